@@ -1,0 +1,1 @@
+"""What setup.py calls: find Paddle, pick the backend, compile the library."""

@@ -1,0 +1,18 @@
+"""Builds the operator library against the installed Paddle. See docs/install.md."""
+
+import setuptools
+
+from builder import find_paddle
+
+requirement = find_paddle.make_importable()
+if requirement is None:
+    # Metadata and source archives need no Paddle. For a build, builder/backend.py supplies one.
+    setuptools.setup(install_requires=[find_paddle.DEFAULT_REQUIREMENT])
+else:
+    from builder.extension import BuildLibrary, library
+
+    setuptools.setup(
+        install_requires=[requirement],
+        ext_modules=[library()],
+        cmdclass={"build_ext": BuildLibrary},
+    )
