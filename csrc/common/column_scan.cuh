@@ -1,0 +1,107 @@
+// An exclusive scan down each column of a row-major matrix of counts.
+//
+// A block takes a strip of columns and a chunk of rows, and each of its threads a segment of one
+// column: it sums the segment, scans the sums with the other threads, and sweeps the segment again.
+// A matrix of more than one chunk takes an earlier launch for the chunks' totals.
+#pragma once
+
+#include "common/gpu.cuh"
+
+namespace pco::gpu {
+
+struct ColumnScan {
+  static constexpr int kThreads = 512;
+  // Leaves a strip 8 columns, a whole 32-byte sector of each row.
+  static constexpr int kMostSegments = 64;
+  static constexpr int kRowsInFlight = 8;
+  // Every block reads the totals of the chunks above it, so they must stay few.
+  static constexpr int kMostChunks = 128;
+
+  int64_t n_row, n_column;
+  int n_segment;  // A power of two.
+  int64_t segment_rows, n_strip, n_chunk;
+  uint64_t* totals;
+
+  ColumnScan(int64_t rows, int64_t columns, Arena& arena)
+      : n_row(rows),
+        n_column(columns),
+        n_segment(
+            lesser(1 << bit_width(lesser<int64_t>((rows - 1) / kRowsInFlight, 64)), kMostSegments)),
+        segment_rows(greater<int64_t>(kRowsInFlight, ceil_div(rows, n_segment * kMostChunks))),
+        n_strip(ceil_div(columns, kThreads / n_segment)),
+        n_chunk(ceil_div(rows, n_segment * segment_rows)),
+        totals(arena.take<uint64_t>((n_chunk - 1) * columns)) {}
+
+  // Counts are below 2^63, and their sums stop there.
+  __device__ static uint64_t add(uint64_t a, uint64_t b) {
+    return lesser<uint64_t>(a + b, INT64_MAX);
+  }
+};
+
+template <bool kTotalsOnly, typename Load, typename Store>
+__global__ void __launch_bounds__(ColumnScan::kThreads)
+    scan_columns_kernel(ColumnScan scan, Load load, Store store) {
+  begin_kernel();
+  constexpr int kBatch = ColumnScan::kRowsInFlight;
+  __shared__ uint64_t sums[ColumnScan::kThreads], carried[ColumnScan::kThreads];
+  const int width = ColumnScan::kThreads / scan.n_segment;
+  const int segment = threadIdx.x / width, in_strip = threadIdx.x % width;
+  const uint32_t chunk = blockIdx.x / static_cast<uint32_t>(scan.n_strip);
+  const int64_t column = (blockIdx.x - chunk * scan.n_strip) * width + in_strip;
+  const bool active = column < scan.n_column;
+  const int64_t first = (int64_t{chunk} * scan.n_segment + segment) * scan.segment_rows;
+  const int64_t past = active ? lesser(first + scan.segment_rows, scan.n_row) : 0;
+
+  uint64_t batch[kBatch];
+  const auto load_batch = [&](int64_t row) {
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) batch[i] = row + i < past ? load(row + i, column) : 0;
+  };
+  uint64_t sum = 0, carry = 0;
+  for (int64_t row = first; row < past; row += kBatch) {
+    load_batch(row);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) sum = scan.add(sum, batch[i]);
+  }
+  if (!kTotalsOnly && active) {
+    for (int64_t above = segment; above < chunk; above += scan.n_segment) {
+      carry = scan.add(carry, scan.totals[above * scan.n_column + column]);
+    }
+  }
+  for (int distance = width;; distance *= 2) {
+    sums[threadIdx.x] = sum;
+    carried[threadIdx.x] = carry;
+    __syncthreads();
+    if (distance >= ColumnScan::kThreads) break;
+    if (threadIdx.x >= distance) sum = scan.add(sum, sums[threadIdx.x - distance]);
+    carry = scan.add(carry, carried[threadIdx.x ^ distance]);
+    __syncthreads();
+  }
+  if (kTotalsOnly) {
+    if (active && segment == scan.n_segment - 1) scan.totals[chunk * scan.n_column + column] = sum;
+    return;
+  }
+  uint64_t before = scan.add(carry, segment > 0 ? sums[threadIdx.x - width] : 0);
+  for (int64_t row = first; row < past; row += kBatch) {
+    if (scan.segment_rows > kBatch) load_batch(row);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (row + i < past) store(row + i, column, before, batch[i]);
+      before = scan.add(before, batch[i]);
+    }
+  }
+}
+
+// Calls `store(row, column, sum of the counts above, count)` for each count that `load(row,
+// column)` gives. `store` may overwrite its own count.
+template <typename Load, typename Store>
+void scan_columns(Gpu device, const ColumnScan& scan, Load load, Store store) {
+  if (scan.n_chunk > 1) {
+    launch(device, {scan.n_strip * (scan.n_chunk - 1), ColumnScan::kThreads},
+           scan_columns_kernel<true, Load, Store>, scan, load, store);
+  }
+  launch(device, {scan.n_strip * scan.n_chunk, ColumnScan::kThreads},
+         scan_columns_kernel<false, Load, Store>, scan, load, store);
+}
+
+}  // namespace pco::gpu

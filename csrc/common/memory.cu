@@ -1,0 +1,32 @@
+#include "common/memory.h"
+
+#include "common/gpu.cuh"
+
+namespace pco {
+
+void fill_zero(Gpu device, void* memory, int64_t bytes) {
+  if (bytes > 0) gpu::check(cudaMemsetAsync(memory, 0, bytes, gpu::stream(device)));
+}
+
+void copy_bytes(Gpu device, void* to, const void* from, int64_t bytes) {
+  if (bytes == 0) return;
+  gpu::check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, gpu::stream(device)));
+}
+
+void copy_to_host(Gpu device, void* to, const void* from, int64_t bytes) {
+  gpu::check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, gpu::stream(device)));
+  gpu::check(cudaStreamSynchronize(gpu::stream(device)));
+}
+
+bool is_capturing(Gpu device) { return gpu::is_capturing(gpu::stream(device)); }
+
+GpuScope::GpuScope(int index) : current_(index) {
+  gpu::check(cudaGetDevice(&previous_));
+  if (previous_ != current_) gpu::check(cudaSetDevice(current_));
+}
+
+GpuScope::~GpuScope() {
+  if (previous_ != current_) static_cast<void>(cudaSetDevice(previous_));
+}
+
+}  // namespace pco

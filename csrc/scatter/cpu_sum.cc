@@ -1,0 +1,120 @@
+// The gradient of a broadcast x. Each sum is cut into slices of a fixed length, which threads share
+// and which are then added in order, so the number of threads changes no bit.
+// Scratch: one accumulator for each slice, if a sum has more than one.
+#include <algorithm>
+
+#include "common/cpu.h"
+#include "scatter/kernels.h"
+
+namespace pco::scatter {
+namespace {
+
+constexpr int kWord = Selection::kWordCells;
+// Columns that a task sums side by side: their accumulators stay in the first-level cache.
+constexpr int kColumns = 1024;
+
+// Along the innermost axis a slice is read in one piece, so it can be longer.
+int64_t slice_length(const Reduction& axes) { return axes.sums_inner_axis ? 16384 : 256; }
+
+int64_t slice_count(const Reduction& axes) {
+  return ceil_div(axes.summed.count(), slice_length(axes));
+}
+
+// Adds to `sums[0..n)` the gradient at `begin` and after, where x was taken. `n` is at most 32.
+template <typename T>
+PCO_HOST_DEVICE void add_kept(const Selection& selection, int64_t cutoff, const T* grad,
+                              int64_t begin, int n, Accumulator<T>* sums) {
+  const uint32_t taken = selection.taken_bits(begin, n, cutoff);
+  using Bits = Unsigned<sizeof(Accumulator<T>)>;
+  for (int i = 0; i < n; ++i) {
+    const Bits term = bit_cast<Bits>(static_cast<Accumulator<T>>(grad[begin + i]));
+    sums[i] += bit_cast<Accumulator<T>>(term & (Bits{taken >> i & 1} - 1));
+  }
+}
+
+// Terms `first` to `past` of `n` sums whose first terms lie side by side from `base` on.
+template <typename T>
+PCO_CPU_CLONES void sum_columns(const Selection& selection, int64_t cutoff, const IndexMap& summed,
+                                const T* grad, int64_t base, int n, int64_t first, int64_t past,
+                                Accumulator<T>* sums) {
+  std::fill_n(sums, n, 0);
+  for (int64_t k = first; k < past; ++k) {
+    const int64_t begin = base + summed(k);
+    for (int i = 0; i < n; i += kWord) {
+      add_kept(selection, cutoff, grad, begin + i, std::min(n - i, kWord), sums + i);
+    }
+  }
+}
+
+// Terms `first` to `past` of one sum along the innermost axis.
+template <typename T>
+PCO_CPU_CLONES Accumulator<T> sum_runs(const Selection& selection, int64_t cutoff,
+                                       const IndexMap& summed, const T* grad, int64_t base,
+                                       int64_t first, int64_t past) {
+  Accumulator<T> lanes[kWord] = {};
+  const int n_lane = std::min<int64_t>(summed.sizes[0].value(), kWord);
+  for (int64_t k = first; k < past;) {
+    const IndexMap::Run run = summed.run(k);
+    const int n = std::min({run.length, past - k, int64_t{kWord}});
+    add_kept(selection, cutoff, grad, base + run.offset, n, lanes);
+    k += n;
+  }
+  Accumulator<T> sum = 0;
+  for (int i = 0; i < n_lane; ++i) sum += lanes[i];
+  return sum;
+}
+
+template <typename T>
+void sum_typed(const Selection& selection, int64_t cutoff, const Reduction& axes, const T* grad,
+               T* x_grad, Accumulator<T>* partials) {
+  const int64_t n_sum = axes.kept.count(), n_term = axes.summed.count();
+  const int64_t length = slice_length(axes), n_slice = slice_count(axes);
+  const int64_t task_bytes = std::min(length, n_term) * sizeof(T);
+  cpu::parallel_for(n_slice * n_sum, task_bytes, [&](int64_t task, int64_t last) {
+    Accumulator<T> sums[kColumns];
+    while (task < last) {
+      const int64_t first = task / n_sum * length, past = std::min(first + length, n_term);
+      const IndexMap::Run run = axes.kept.run(task % n_sum);
+      int n = 1;
+      if (axes.sums_inner_axis) {
+        sums[0] = sum_runs(selection, cutoff, axes.summed, grad, run.offset, first, past);
+      } else {
+        n = std::min({run.length, last - task, int64_t{kColumns}});
+        sum_columns(selection, cutoff, axes.summed, grad, run.offset, n, first, past, sums);
+      }
+      for (int i = 0; i < n; ++i, ++task) {
+        if (n_slice == 1) {
+          x_grad[task] = static_cast<T>(sums[i]);
+        } else {
+          partials[task] = sums[i];
+        }
+      }
+    }
+  });
+  if (n_slice == 1) return;
+  cpu::parallel_for(n_sum, n_slice * sizeof(*partials), [&](int64_t begin, int64_t end) {
+    for (int64_t slice = 1; slice < n_slice; ++slice) {
+      for (int64_t i = begin; i < end; ++i) partials[i] += partials[slice * n_sum + i];
+    }
+    for (int64_t i = begin; i < end; ++i) x_grad[i] = static_cast<T>(partials[i]);
+  });
+}
+
+}  // namespace
+
+int64_t scratch_bytes(Cpu, const KeptSum& sum) {
+  const int64_t n_slice = slice_count(sum.axes);
+  return n_slice == 1 ? 0 : n_slice * sum.axes.kept.count() * sizeof(double);
+}
+
+void sum_kept(Cpu, const Problem& problem, const Selection& selection, const KeptSum& sum,
+              void* scratch) {
+  visit_float(sum.type, [&](auto element) {
+    using T = decltype(element);
+    sum_typed(selection, selection.cutoff(problem.n_value), sum.axes,
+              static_cast<const T*>(sum.grad), static_cast<T*>(sum.x_grad),
+              static_cast<Accumulator<T>*>(scratch));
+  });
+}
+
+}  // namespace pco::scatter

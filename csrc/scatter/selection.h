@@ -1,0 +1,92 @@
+// The packed form of a mask, which the CPU and GPU kernels both work from.
+#pragma once
+
+#include "common/broadcast.h"
+
+namespace pco::scatter {
+
+// One bit for each cell of the output, and for each tile of cells the number of set bits before it.
+// A cell is a whole row where the mask is constant along rows, and otherwise one element.
+struct Selection {
+  static constexpr int kWordCells = 32;
+  static constexpr int kElementTileWords = 32;
+  static constexpr int kElementTileCells = kElementTileWords * kWordCells;
+
+  Broadcast mask;  // Indexed by cell.
+  Divisor cell_size;
+  int64_t n_cell;
+  int tile_words;
+  int64_t n_tile;
+  uint32_t* words;   // Zero past the last cell, to the end of its tile.
+  int64_t* offsets;  // One for each tile, and then the total.
+  void* scan_scratch = nullptr;
+  size_t scan_bytes = 0;
+
+  // `row` is 1, or the length of the mask's innermost axis if that is broadcast.
+  Selection(const Broadcast& element_mask, int64_t size, int64_t row, Arena& arena)
+      : mask(element_mask),
+        cell_size(row),
+        n_cell(size / row),
+        tile_words(row > 1 ? 1 : kElementTileWords),
+        n_tile(ceil_div(n_cell, tile_words * kWordCells)),
+        words(arena.take<uint32_t>(n_tile * tile_words)),
+        offsets(arena.take<int64_t>(n_tile + 1)) {
+    if (row > 1) mask.map = mask.map.outer();
+  }
+
+  PCO_HOST_DEVICE bool by_rows() const { return tile_words == 1; }
+
+  PCO_HOST_DEVICE bool is_set(uint64_t cell) const {
+    return words[cell / kWordCells] >> (cell % kWordCells) & 1;
+  }
+
+  // The number of selected elements.
+  PCO_HOST_DEVICE int64_t total() const { return offsets[n_tile] * cell_size.value(); }
+
+  // For a selection by rows: the index in `value` of a row's first element, or -1.
+  PCO_HOST_DEVICE int64_t row_source(uint64_t row) const {
+    const uint32_t word = words[row / kWordCells];
+    const int bit = row % kWordCells;
+    const int64_t rank = offsets[row / kWordCells] + popcount(word & low_bits(bit));
+    return word >> bit & 1 ? rank * cell_size.value() : -1;
+  }
+
+  // The index of the first selected element that `n_value` values do not reach, or the output's
+  // size.
+  PCO_HOST_DEVICE int64_t cutoff(int64_t n_value) const {
+    if (total() <= n_value) return n_cell * cell_size.value();
+    const int64_t rank = cell_size.divide(n_value);
+    int64_t tile = 0;
+    for (int64_t past = n_tile; past - tile > 1;) {
+      const int64_t middle = (tile + past) / 2;
+      (offsets[middle] <= rank ? tile : past) = middle;
+    }
+    int64_t cell = tile * tile_words * kWordCells;
+    for (int64_t seen = offsets[tile]; (seen += is_set(cell)) <= rank;) ++cell;
+    return (cell - rank) * cell_size.value() + n_value;
+  }
+
+  // Bit i says whether element `begin + i` comes from `value`, for i below n, which is at most 32.
+  PCO_HOST_DEVICE uint32_t taken_bits(uint64_t begin, int n, int64_t cutoff) const {
+    uint64_t bits = 0;
+    if (by_rows()) {
+      int64_t row = cell_size.divide(begin);
+      for (int64_t i = 0; i < n; i = ++row * cell_size.value() - begin) {
+        const uint64_t from_here = ~uint64_t{0} << i;
+        bits = is_set(row) ? bits | from_here : bits & ~from_here;
+      }
+    } else {
+      const int shift = begin % kWordCells;
+      const uint32_t* word = words + begin / kWordCells;
+      bits = (word[0] | (shift + n > kWordCells ? uint64_t{word[1]} << kWordCells : 0)) >> shift;
+    }
+    return bits & ((uint64_t{1} << clamp<int64_t>(cutoff - begin, 0, n)) - 1);
+  }
+};
+
+// The length of the rows along which `mask` is constant, which is 1 if there are none.
+inline int64_t row_length(const Broadcast& mask) {
+  return mask.map.strides[0] == 0 ? mask.map.sizes[0].value() : 1;
+}
+
+}  // namespace pco::scatter

@@ -1,0 +1,74 @@
+"""Checks of the arguments' types. Shapes and devices are checked by the ops, as they run."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+from paddle import Tensor
+from paddle.base import core
+
+from ._native import TENSOR_TYPES
+
+_INT64_MAX = 2**63 - 1
+_LEGACY_NAMES = {"float16": "FP16", "bfloat16": "BF16", "float32": "FP32", "float64": "FP64"}
+
+
+def _spellings(name: str) -> list[Any]:
+    """Paddle has two enums for dtypes, and which one a tensor reports depends on the mode."""
+    legacy = _LEGACY_NAMES.get(name, name.upper())
+    found = [getattr(core.VarDesc.VarType, legacy), getattr(core.DataType, name.upper(), None)]
+    return [dtype for dtype in found if dtype is not None]
+
+
+def dtypes(*names: str) -> dict[Any, str]:
+    """A set of dtypes for `tensor`, as a map from each spelling to the name."""
+    return {dtype: name for name in names for dtype in _spellings(name)}
+
+
+BOOL = dtypes("bool")
+INDEX = dtypes("int64", "int32")
+FLOAT = dtypes("float32", "float64", "float16", "bfloat16")
+ANY = FLOAT | INDEX | dtypes("int16", "int8", "uint8") | BOOL
+
+
+def tensor(op: str, name: str, value: Tensor, allowed: dict[Any, str]) -> str:
+    """Return the name of the dtype, which must be one of `allowed`."""
+    if not isinstance(value, TENSOR_TYPES):
+        raise TypeError(f"{op}: {name} must be a Tensor, but is {type(value).__name__}")
+    dtype = allowed.get(value.dtype)
+    if dtype is None:
+        expected = " or ".join(dict.fromkeys(allowed.values()))
+        raise TypeError(f"{op}: {name} must be {expected}, but is {_dtype_name(value)}")
+    return dtype
+
+
+def _dtype_name(value: Tensor) -> str:
+    return ANY.get(value.dtype) or str(value.dtype).rpartition(".")[2].lower()
+
+
+def same_dtype(op: str, name: str, value: Tensor, other_name: str, dtype: str) -> None:
+    if tensor(op, name, value, ANY) != dtype:
+        raise TypeError(
+            f"{op}: {name} must be {dtype} like {other_name}, but is {_dtype_name(value)}"
+        )
+
+
+def integer(op: str, name: str, value: int, least: int, most: int = _INT64_MAX) -> int:
+    """Return the value as a Python int."""
+    if type(value) is not int:
+        if not isinstance(value, np.integer):
+            raise TypeError(f"{op}: {name} must be an int, but is {type(value).__name__}")
+        value = operator.index(value)
+    if not least <= value <= most:
+        bound = f"at least {least}" if value < least else f"at most {most}"
+        raise ValueError(f"{op}: {name} must be {bound}, but is {value}")
+    return value
+
+
+def flag(op: str, name: str, value: bool) -> bool:
+    """Return the value as a Python bool."""
+    if not isinstance(value, (bool, np.bool_)):
+        raise TypeError(f"{op}: {name} must be a bool, but is {type(value).__name__}")
+    return bool(value)

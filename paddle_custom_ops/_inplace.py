@@ -1,0 +1,72 @@
+"""Gives an op's in-place form the same meaning in each of Paddle's modes.
+
+An op `name` that updates its first input is registered twice, as `name` and `name_inplace`. Only
+dygraph calls the second. A static program computes a new tensor and assigns it: Paddle's static
+autograd does not see through an in-place custom op, and neither do later reads under `to_static`.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.base.dygraph.base import in_to_static_mode
+from paddle.jit.sot import psdb
+
+from . import _native
+
+
+def is_differentiated_in_sot(*inputs: Tensor) -> bool:
+    """Whether the caller must write `x[...] = op(x, ...)` itself, where SOT can see it.
+
+    That is the only update through which SOT gets gradients right.
+    """
+    if psdb.in_sot():
+        for tensor in inputs:
+            if not tensor.stop_gradient:
+                return True
+    return False
+
+
+def update(op: str, name: str, x: Tensor, *arguments: Any) -> Tensor:
+    """Store in `x` what the registered op `name` makes of `x` and `arguments`."""
+    tracked = not x.stop_gradient or any(map(_native.needs_gradient, arguments))
+    if not _native.in_dynamic_mode():
+        return _update_in_program(op, name, x, arguments, tracked)
+    tracked = tracked and paddle.is_grad_enabled()
+    if tracked and x.is_leaf and not x.stop_gradient:
+        # Paddle raises this too, but only after the kernel has run.
+        raise ValueError(f"{op}: cannot update a leaf tensor that needs a gradient")
+    # The op would update a copy of any other view, and 2.6 refuses an empty tensor.
+    if x.is_contiguous() and 0 not in x.shape:
+        result = _native.call(name + "_inplace", x, *arguments)[0]
+        if tracked:
+            x._inplace_assign(result)  # The same memory, but only `result` has the history.
+    else:
+        paddle.assign(_compute(op, name, x, arguments), x)
+    return x
+
+
+def _update_in_program(
+    op: str, name: str, x: Tensor, arguments: tuple[Any, ...], tracked: bool
+) -> Tensor:
+    if tracked and not in_to_static_mode():
+        raise ValueError(
+            f"{op}: a paddle.static program cannot differentiate an in-place update. "
+            f"Call {op[:-1]}, or set stop_gradient on the inputs."
+        )
+    result = _compute(op, name, x, arguments)
+    if not tracked:
+        paddle.assign(result, x)  # Static autograd would add the gradients of both versions of x.
+    if in_to_static_mode():
+        _native.redirect_reads(x, result)
+    return result
+
+
+def _compute(op: str, name: str, x: Tensor, arguments: tuple[Any, ...]) -> Tensor:
+    result = _native.call(name, x, *arguments)[0]
+    old, new = list(x.shape), list(result.shape)
+    if len(old) != len(new) or any(a != b and min(a, b) >= 0 for a, b in zip(old, new)):
+        raise ValueError(f"{op}: the result must keep the shape {old}, but broadcasts to {new}")
+    return result

@@ -1,0 +1,57 @@
+"""For `python -m paddle_custom_ops`: a call of each op on the current device, and its result."""
+
+from __future__ import annotations
+
+from typing import Callable
+
+import numpy as np
+import paddle
+from numpy.typing import ArrayLike
+from paddle import Tensor, to_tensor
+
+import paddle_custom_ops as pco
+
+Call = tuple[Callable[[], Tensor], ArrayLike]
+Sample = Callable[[], Call]
+
+
+def _scatter(scatter: Callable[..., Tensor]) -> Call:
+    random = np.random.default_rng(0)
+    x, value = random.standard_normal((2, 256, 1024), np.float32)
+    mask = random.random(x.shape) < 0.5
+    inputs = [to_tensor(array) for array in (x, mask, value)]
+    expected = x.copy()
+    expected[mask] = value.ravel()[: mask.sum()]
+    return lambda: scatter(*inputs), expected
+
+
+def _scatter_gradient() -> Call:
+    random = np.random.default_rng(0)
+    grad = random.standard_normal((256, 1024), np.float32)
+    mask = random.random(grad.shape) < 0.5
+    value, seed = to_tensor(grad[mask], stop_gradient=False), to_tensor(grad)
+    out = pco.masked_scatter(seed, to_tensor(mask), value)
+    return lambda: paddle.grad(out, value, seed, retain_graph=True)[0], grad[mask]
+
+
+def _limit() -> Call:
+    asked = np.random.default_rng(0).integers(0, 100, (64, 64))
+    inputs = to_tensor(asked), to_tensor(np.full(64, 3000))
+    expected = np.diff(np.minimum(asked.cumsum(0), 3000), axis=0, prepend=0)
+    return lambda: pco.limit_by_capacity(*inputs, 64), expected
+
+
+def _prune() -> Call:
+    ids = np.random.default_rng(0).integers(0, 16, 65536)
+    inputs = to_tensor(ids), to_tensor(np.full(16, 4000))
+    arrival = np.cumsum(ids[:, None] == np.arange(16), 0)[np.arange(ids.size), ids]
+    return lambda: pco.prune_gate_by_capacity(*inputs, 16, 1), np.where(arrival <= 4000, ids, -1)
+
+
+SAMPLES: dict[str, Sample] = {
+    "masked_scatter": lambda: _scatter(pco.masked_scatter),
+    "masked_scatter_": lambda: _scatter(pco.masked_scatter_),
+    "masked_scatter's gradient": _scatter_gradient,
+    "limit_by_capacity": _limit,
+    "prune_gate_by_capacity": _prune,
+}

@@ -1,0 +1,67 @@
+"""`masked_scatter` and its in-place form."""
+
+from __future__ import annotations
+
+from paddle import Tensor
+
+from . import _checks, _inplace, _native
+
+
+def _check(op: str, x: Tensor, mask: Tensor, value: Tensor, validate: bool) -> bool:
+    dtype = _checks.tensor(op, "x", x, _checks.ANY)
+    _checks.tensor(op, "mask", mask, _checks.BOOL)
+    _checks.same_dtype(op, "value", value, "x", dtype)
+    return _checks.flag(op, "validate", validate)
+
+
+@_native.traced_whole
+def masked_scatter(x: Tensor, mask: Tensor, value: Tensor, *, validate: bool = True) -> Tensor:
+    """Replace the elements of `x` that `mask` selects with successive elements of `value`.
+
+    Differentiable, twice, in `x` and `value`.
+
+    Args:
+        x: A tensor of any real or bool dtype.
+        mask: A bool tensor. It and `x` broadcast against each other.
+        value: A tensor of x's dtype and any shape. The selected positions take its elements in
+            row-major order, and a surplus is ignored.
+        validate: Whether too short a `value` raises `ValueError`, which may wait for the device.
+            If not, the positions that it does not reach keep `x`.
+
+    Returns:
+        A new tensor of the broadcast shape.
+
+    Example:
+        >>> x = paddle.to_tensor([[0, 0], [0, 0], [0, 0]])
+        >>> rows = paddle.to_tensor([[True], [False], [True]])
+        >>> masked_scatter(x, rows, paddle.to_tensor([1, 2, 3, 4, 5])).tolist()
+        [[1, 2], [0, 0], [3, 4]]
+    """
+    validate = _check("masked_scatter", x, mask, value, validate)
+    return _native.call("pco_masked_scatter", x, value, mask, validate)[0]
+
+
+@_native.traced_inside
+def masked_scatter_(x: Tensor, mask: Tensor, value: Tensor, *, validate: bool = True) -> Tensor:
+    """The in-place form of `masked_scatter`, which returns `x`.
+
+    `mask` must broadcast to the shape of `x`. A mask over whole rows touches only the rows that it
+    selects. If the call raises, `x` is as it was.
+
+    Example:
+        >>> x = paddle.to_tensor([0, 0, 0])
+        >>> _ = masked_scatter_(x, paddle.to_tensor([True, False, True]), paddle.to_tensor([7, 8]))
+        >>> x.tolist()
+        [7, 0, 8]
+    """
+    if _inplace.is_differentiated_in_sot(x, value):
+        x[...] = masked_scatter(x, mask, value, validate=validate)
+        return x
+    return _scatter_in_place(x, mask, value, validate)
+
+
+@_native.traced_whole
+def _scatter_in_place(x: Tensor, mask: Tensor, value: Tensor, validate: bool) -> Tensor:
+    op = "masked_scatter_"
+    validate = _check(op, x, mask, value, validate)
+    return _inplace.update(op, "pco_masked_scatter", x, value, mask, validate)
