@@ -1,0 +1,117 @@
+"""A wrong argument raises TypeError or ValueError, which names the op and the argument."""
+
+import contextlib
+
+import numpy as np
+import paddle
+import pytest
+
+import paddle_custom_ops as pco
+import programs
+from support import tensor
+
+
+def zeros(*shape, dtype=np.int64):
+    return np.zeros(shape, dtype)
+
+
+SCATTER = {"x": zeros(2, 3), "mask": zeros(2, 3, dtype=bool), "value": zeros(6), "validate": True}
+GOOD = {
+    pco.masked_scatter: SCATTER,
+    pco.masked_scatter_: SCATTER,
+    pco.limit_by_capacity: {"expert_count": zeros(2, 3), "capacity": zeros(3), "n_worker": 2},
+    pco.prune_gate_by_capacity: {
+        "gate_idx": zeros(5),
+        "expert_count": zeros(6),
+        "n_expert": 3,
+        "n_worker": 2,
+        "validate": True,
+    },
+}
+
+# Wrong for every argument of a kind.
+BY_KIND = {
+    np.ndarray: [(TypeError, v) for v in (None, [0], 1.5, zeros(3, dtype=np.complex64))],
+    int: [(TypeError, v) for v in (None, 2.0, "2", True)]
+    + [(ValueError, v) for v in (-1, 2**40, 2**63, -(2**70))],
+    bool: [(TypeError, v) for v in (None, "no", 0)],
+}
+
+SPECIFIC = [
+    (pco.masked_scatter, "mask", TypeError, zeros(2, 3, dtype=np.uint8)),
+    (pco.masked_scatter, "value", TypeError, zeros(6, dtype=np.int32)),
+    (pco.masked_scatter, "mask", ValueError, zeros(2, dtype=bool)),
+    (pco.masked_scatter, "mask", ValueError, zeros(0, 3, dtype=bool)),
+    (pco.masked_scatter, "x", ValueError, zeros(*[1] * 9)),
+    (pco.masked_scatter, "value", ValueError, zeros(*[1] * 9)),
+    (pco.limit_by_capacity, "expert_count", TypeError, zeros(2, 3, dtype=np.float32)),
+    (pco.limit_by_capacity, "expert_count", ValueError, zeros(3, 2)),
+    (pco.limit_by_capacity, "expert_count", ValueError, zeros(5)),
+    (pco.limit_by_capacity, "expert_count", ValueError, zeros()),
+    (pco.limit_by_capacity, "capacity", ValueError, zeros(1, 3)),
+    (pco.limit_by_capacity, "n_worker", ValueError, 0),
+    (pco.prune_gate_by_capacity, "gate_idx", TypeError, zeros(5, dtype=np.int16)),
+    (pco.prune_gate_by_capacity, "expert_count", ValueError, zeros(3)),
+    (pco.prune_gate_by_capacity, "n_expert", ValueError, 4),
+]
+
+CASES = SPECIFIC + [
+    (function, name, error, value)
+    for function, arguments in GOOD.items()
+    for name, good in arguments.items()
+    for error, value in BY_KIND[type(good)]
+]
+
+
+def call(function, arguments, static=False):
+    def convert(name, value):
+        if not isinstance(value, np.ndarray):
+            return value
+        return paddle.static.data(name, value.shape, value.dtype.name) if static else tensor(value)
+
+    with programs.static_program() if static else contextlib.nullcontext():
+        return function(**{name: convert(name, value) for name, value in arguments.items()})
+
+
+@pytest.mark.parametrize("static", [False, True], ids=["dygraph", "static"])
+@pytest.mark.parametrize("function", GOOD)
+def test_the_good_arguments_are_good(function, static):
+    assert call(function, GOOD[function], static) is not None
+
+
+@pytest.mark.parametrize("static", [False, True], ids=["dygraph", "static"])
+@pytest.mark.parametrize(("function", "name", "error", "value"), CASES)
+def test_wrong_argument(device, function, name, error, value, static):
+    with pytest.raises(error, match=rf"{function.__name__.rstrip('_')}_?: .*\b{name}\b"):
+        call(function, {**GOOD[function], name: value}, static)
+
+
+@pytest.mark.parametrize("static", [False, True], ids=["dygraph", "static"])
+@pytest.mark.parametrize("shape", [(4, 2, 3), (1, 2, 3)])
+def test_in_place_cannot_change_the_shape(shape, static):
+    with pytest.raises(ValueError, match=r"masked_scatter_: .* shape \[2, 3\]"):
+        call(pco.masked_scatter_, {**SCATTER, "mask": np.zeros(shape, bool)}, static)
+
+
+@pytest.mark.parametrize("function", GOOD)
+def test_tensors_on_two_devices(gpu, function):
+    name = [name for name, value in GOOD[function].items() if isinstance(value, np.ndarray)][-1]
+    with pytest.raises(ValueError, match=rf"{name} must be on Place\(gpu:0\)"):
+        call(function, {**GOOD[function], name: tensor(GOOD[function][name]).cpu()})
+
+
+def test_a_tensor_whose_data_was_released():
+    x = tensor([1.0, 2.0])
+    x._clear_data()
+    with pytest.raises((TypeError, ValueError), match="x"):
+        pco.masked_scatter(x, tensor([True, False]), tensor([1.0]))
+
+
+def test_a_sparse_tensor():
+    x = tensor([1.0, 0.0]).to_sparse_coo(1)
+    with pytest.raises(ValueError, match="x must be a dense tensor"):
+        pco.masked_scatter(x, tensor([True, False]), tensor([1.0]))
+
+
+def test_numpy_integers_are_accepted():
+    assert pco.limit_by_capacity(tensor([4, 4]), tensor([5]), np.int32(2)).tolist() == [4, 1]

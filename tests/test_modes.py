@@ -1,0 +1,134 @@
+"""Each op in dygraph, AMP, both kinds of to_static, paddle.static, and after jit.save."""
+
+import sys
+
+import numpy as np
+import paddle
+import pytest
+
+import paddle_custom_ops as pco
+import programs
+import reference
+import support
+from support import assert_same_bits, tensor
+
+RNG = np.random.default_rng(0)
+X, SEED = RNG.standard_normal((2, 6, 40), np.float32)
+VALUE = RNG.standard_normal((5, 40), np.float32)
+MASK = RNG.random((6, 40)) < 0.5
+
+
+@pytest.fixture
+def run(mode, device, tmp_path):
+    if mode is programs.sot and not support.PADDLE_3 and sys.version_info >= (3, 12):
+        pytest.skip("Paddle 2.6 has no SOT on Python 3.12")
+    if mode is programs.saved and not support.builtins_work(device):
+        pytest.skip("jit.save adds a built-in op, and this Paddle has none for this GPU")
+    return lambda function, arrays, wrt=(), seed=None: mode(function, arrays, wrt, seed, tmp_path)
+
+
+def scatter(x, mask, value):
+    return pco.masked_scatter(x, mask, value)
+
+
+def scatter_and_read_again(x, mask, value):
+    copy = x.clone()
+    pco.masked_scatter_(copy, mask, value)
+    return copy.clone()
+
+
+def scatter_and_use_the_result(x, mask, value):
+    return pco.masked_scatter_(x.clone(), mask, value).clone()
+
+
+def capacity(asked, capacity, ids):
+    granted = pco.limit_by_capacity(asked, capacity, 2)
+    return granted, pco.prune_gate_by_capacity(ids, granted, 3, 2)
+
+
+@pytest.mark.parametrize("mode", programs.INFERENCE_MODES)
+class TestInference:
+    @pytest.mark.parametrize("function", [scatter, scatter_and_read_again])
+    def test_scatter(self, run, function):
+        (out,) = run(function, [X, MASK, VALUE])
+        assert_same_bits(out, reference.masked_scatter(X, MASK, VALUE))
+
+    def test_capacity(self, run):
+        asked, limit, ids = np.array([[1, 2, 2], [8, 3, 6]]), np.full(3, 5), RNG.integers(-1, 6, 50)
+        granted, kept = run(capacity, [asked, limit, ids])
+        assert granted.tolist() == [[1, 2, 2], [4, 3, 3]]
+        assert_same_bits(kept, reference.prune_gate_by_capacity(ids, granted))
+
+    def test_a_bad_value_is_a_value_error(self, run):
+        with pytest.raises(ValueError, match="but value has only 40"):
+            run(scatter, [X, MASK, VALUE[:1]])
+
+    def test_a_bad_shape_is_a_value_error(self, run, mode):
+        # SOT wraps whatever is raised while it traces, also by Paddle's own functions.
+        error = paddle.jit.sot.utils.InnerError if mode is programs.sot else ValueError
+        with pytest.raises(error, match="must broadcast"):
+            run(scatter, [X, MASK[:4], VALUE])
+
+
+@pytest.mark.parametrize("mode", programs.TRAINING_MODES)
+@pytest.mark.parametrize("wrt", [(0, 2), (0,), (2,)], ids=["both", "x", "value"])
+class TestTraining:
+    def check(self, run, function, x, wrt):
+        out, *grads = run(function, [x, MASK, VALUE], wrt, SEED)
+        assert_same_bits(out, reference.masked_scatter(x, MASK, VALUE))
+        expected = reference.masked_scatter_grad(x.shape, MASK, VALUE.shape, SEED)
+        for grad, i in zip(grads, wrt):
+            np.testing.assert_allclose(grad, expected[i // 2], atol=0 if x is X else 1e-6, rtol=0)
+
+    @pytest.mark.parametrize("x", [X, X[:1]], ids=["whole", "broadcast"])
+    def test_scatter(self, run, x, wrt):
+        self.check(run, scatter, x, wrt)
+
+    @pytest.mark.parametrize("function", [scatter_and_read_again, scatter_and_use_the_result])
+    def test_scatter_in_place(self, run, builtins, mode, function, wrt):
+        if mode is programs.static:
+            with pytest.raises(ValueError, match="cannot differentiate an in-place update"):
+                self.check(run, function, X, wrt)
+        else:
+            self.check(run, function, X, wrt)
+
+
+@pytest.mark.parametrize("full_graph", [False, True])
+def test_to_static_updates_the_callers_tensor(device, full_graph):
+    def update(x, mask, value):
+        pco.masked_scatter_(x, mask, value)
+        return mask.clone()
+
+    x = tensor(X)
+    paddle.jit.to_static(update, full_graph=full_graph)(x, tensor(MASK), tensor(VALUE))
+    assert_same_bits(x, reference.masked_scatter(X, MASK, VALUE))
+
+
+def test_no_grad_records_nothing(device):
+    with paddle.no_grad():
+        assert scatter(tensor(X, grad=True), tensor(MASK), tensor(VALUE)).stop_gradient
+
+
+def test_sot_follows_changing_sizes_and_integers(device):
+    def limit(asked, capacity, n_worker):
+        return pco.limit_by_capacity(asked, capacity, n_worker)
+
+    compiled = paddle.jit.to_static(limit, full_graph=False)
+    for n_worker in range(2, 7):
+        asked, room = np.full((n_worker, 3), 2), np.array([3, 5, 9])
+        expected = reference.limit_by_capacity(asked, room, n_worker)
+        assert_same_bits(compiled(tensor(asked), tensor(room), n_worker), expected)
+
+
+def test_ops_follow_the_current_stream(gpu):
+    x, mask = RNG.standard_normal((4096, 1024), np.float32), RNG.random((4096, 1024)) < 0.5
+    out, on_device = tensor(x), tensor(mask)
+    paddle.device.synchronize()
+    with paddle.device.stream_guard(paddle.device.Stream()):
+        for _ in range(4):
+            # The clone is Paddle's: on another stream than the op, it would run ahead.
+            out = pco.masked_scatter(out, on_device, out, validate=False).clone()
+        paddle.device.synchronize()
+    for _ in range(4):
+        x = reference.masked_scatter(x, mask, x)
+    assert_same_bits(out, x)
