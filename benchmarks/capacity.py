@@ -1,0 +1,78 @@
+"""limit_by_capacity and prune_gate_by_capacity."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+import paddle_custom_ops as pco
+from harness import HAS_TORCH, Array, Work, check, to_paddle, to_torch
+from timer import Call
+
+# Eight sets of a million int64 ids and results are more than the caches hold.
+_INPUT_SETS = 8
+
+
+def _torch_prune(ids: Array, budgets: Array) -> Call:
+    """torch has no such op. This is the usual deterministic form: rank by a stable sort."""
+    import torch
+
+    on_device, allowed = to_torch(ids), to_torch(budgets)
+    places = to_torch(np.arange(ids.size))
+
+    def prune() -> torch.Tensor:
+        experts, order = on_device.sort(stable=True)
+        stays = places - torch.searchsorted(experts, experts) < allowed[experts]
+        return torch.empty_like(order).scatter_(0, order, torch.where(stays, experts, -1))
+
+    return prune
+
+
+def _prune(n_token: int, n_expert: int) -> Iterator[Work]:
+    sets = np.random.default_rng(0).integers(0, n_expert, (_INPUT_SETS, n_token))
+    budgets = np.full(n_expert, max(n_token // n_expert * 3 // 4, 1))
+    calls = [
+        partial(
+            pco.prune_gate_by_capacity,
+            to_paddle(ids),
+            to_paddle(budgets),
+            n_expert,
+            1,
+            validate=False,
+        )
+        for ids in sets
+    ]
+    order = np.argsort(sets[0], kind="stable")
+    expected = sets[0].copy()
+    ranks = np.arange(n_token) - np.searchsorted(sets[0][order], sets[0][order])
+    expected[order[ranks >= budgets[0]]] = -1
+    check(calls[0](), expected)
+    name, moved = (
+        f"prune {n_token} tokens, {n_expert} experts",
+        2 * expected.nbytes + budgets.nbytes,
+    )
+    yield Work(name, moved, calls, {"torch": _torch_prune(sets[0], budgets)} if HAS_TORCH else {})
+    if (n_token, n_expert) == (2**20, 64):
+        yield Work(f"{name}, validate", moved, [partial(calls[0], validate=True)], waits=True)
+
+
+def _limit(n_worker: int, n_expert: int) -> Work:
+    asked = np.random.default_rng(0).integers(0, 100, (n_worker, n_expert))
+    capacity = np.full(n_expert, 40 * n_worker)
+    call = partial(pco.limit_by_capacity, to_paddle(asked), to_paddle(capacity), n_worker)
+    check(call(), np.diff(np.minimum(asked.cumsum(0), capacity), axis=0, prepend=0))
+    peers: dict[str, Call] = {}
+    if HAS_TORCH:
+        theirs, room = to_torch(asked), to_torch(capacity)
+        peers["torch"] = lambda: (room - theirs.cumsum(0) + theirs).clamp(min=0).minimum(theirs)
+    name = f"limit {n_worker} workers, {n_expert} experts"
+    return Work(name, 2 * asked.nbytes + capacity.nbytes, [call], peers)
+
+
+def works() -> Iterator[Work]:
+    for n_token, n_expert in [(2**20, 64), (2**20, 2), (2**20, 2048), (2**20, 65536), (256, 64)]:
+        yield from _prune(n_token, n_expert)
+    for n_worker, n_expert in [(1, 64), (1, 65536), (8192, 64), (8192, 1024)]:
+        yield _limit(n_worker, n_expert)

@@ -1,0 +1,79 @@
+"""What a family's benchmark describes, and the helpers that it describes it with."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.util
+from collections.abc import Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+from paddle import Tensor
+
+from timer import Call, on_gpu
+
+Array = NDArray[Any]
+DTYPES: dict[str, Any] = {
+    "bf16": ml_dtypes.bfloat16,
+    "f32": np.float32,
+    "f64": np.float64,
+    "u8": np.uint8,
+}
+HAS_TORCH = importlib.util.find_spec("torch") is not None
+
+
+@dataclasses.dataclass
+class Work:
+    """One row of the results. Its maker has checked that `calls` compute the right thing."""
+
+    name: str
+    bytes_moved: float  # The least that the op must read and write.
+    calls: Sequence[Call]  # The same work on several inputs, where one would fit in the cache.
+    peers: dict[str, Call] = dataclasses.field(default_factory=dict)
+    waits: bool = False  # Whether it waits for the device, and so cannot be captured.
+
+
+def noise(shape: tuple[int, ...], dtype: str, seed: int = 0) -> Array:
+    """Normal numbers. A block of prime length repeats, since drawing them all takes seconds."""
+    block = np.random.default_rng(seed).standard_normal(1_000_003, np.float32)
+    return np.resize((np.abs(block) * 50 if dtype == "u8" else block).astype(DTYPES[dtype]), shape)
+
+
+def to_paddle(array: Array, grad: bool = False) -> Tensor:
+    raw = array.view(np.uint16) if array.dtype == DTYPES["bf16"] else array
+    return paddle.to_tensor(raw, stop_gradient=not grad)
+
+
+def to_torch(array: Array, grad: bool = False) -> Any:
+    import torch
+
+    if array.dtype == DTYPES["bf16"]:
+        tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    else:
+        tensor = torch.from_numpy(array)
+    return tensor.to("cuda" if on_gpu() else "cpu", copy=True).requires_grad_(grad)
+
+
+def check(actual: Tensor, expected: Array) -> None:
+    if actual.numpy().tobytes() != expected.tobytes():
+        raise SystemExit("a result is wrong, so its time would mean nothing")
+
+
+class _Inject(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(context: Any, out: Tensor, grad: Tensor) -> Tensor:
+        context.grad = grad
+        return paddle.to_tensor(np.zeros(1, np.float32))
+
+    @staticmethod
+    def backward(context: Any, _: Tensor) -> tuple[Tensor, None]:
+        return context.grad, None
+
+
+def backward_of(out: Tensor, inputs: list[Tensor], grad: Tensor) -> Call:
+    """A call of the backward pass alone. Given `grad` directly, Paddle would first copy it."""
+    loss, seed = _Inject.apply(out, grad), paddle.to_tensor(np.zeros(1, np.float32))
+    return lambda: paddle.grad(loss, inputs, seed, retain_graph=True)

@@ -1,0 +1,76 @@
+"""Times the ops beside their floors and their peers: python benchmarks/run.py --help."""
+
+from __future__ import annotations
+
+import argparse
+import csv
+import importlib
+import zlib  # noqa: F401  (before Paddle, as in paddle_custom_ops/__init__.py)
+from pathlib import Path
+
+import paddle
+
+import timer
+from harness import HAS_TORCH, Work
+
+FAMILIES = ["scatter", "capacity"]
+COLUMNS = ["family", "work", "us", "floor_us", "efficiency", "peers_us"]
+
+
+def _measure(family: str, work: Work, bandwidth: float, peers: bool) -> dict[str, str]:
+    captured = timer.on_gpu() and not work.waits
+    time = timer.replayed(work.calls) if captured else timer.queued(work.calls[0])
+    floor = work.bytes_moved / bandwidth
+    others = [f"{name} {timer.queued(call):.1f}" for name, call in work.peers.items() if peers]
+    cells = [
+        family,
+        work.name,
+        f"{time:.1f}",
+        f"{floor:.1f}",
+        f"{floor / time:.1%}",
+        "; ".join(others),
+    ]
+    return dict(zip(COLUMNS, cells))
+
+
+def _save(path: Path, rows: list[dict[str, str]]) -> None:
+    """Replace the measured families' rows, and keep the others."""
+    measured = {row["family"] for row in rows}
+    old = list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
+    rows = [row for row in old if row["family"] not in measured] + rows
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(sorted(rows, key=lambda row: FAMILIES.index(row["family"])))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--family", nargs="+", choices=FAMILIES, default=FAMILIES)
+    parser.add_argument("--device", default=paddle.device.get_device(), help="cpu or gpu")
+    parser.add_argument("--threads", type=int, default=1, help="CPU threads, for the peers too")
+    parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--csv", type=Path, help="a file of results to update")
+    options = parser.parse_args()
+
+    paddle.set_device(options.device)
+    if not timer.on_gpu():
+        if HAS_TORCH:
+            importlib.import_module("torch").set_num_threads(options.threads)
+        paddle.base.core.set_num_threads(options.threads)
+    bandwidth = timer.copy_bandwidth()
+    hardware = paddle.device.cuda.get_device_name() if timer.on_gpu() else "CPU"
+    print(f"{hardware}, Paddle {paddle.__version__}, copy {bandwidth / 1e3:.0f} GB/s")
+    line = "{work:66} {us:>9} {floor_us:>9} {efficiency:>10}  {peers_us}"
+    print(line.format(**{column: column for column in COLUMNS}))
+    rows = []
+    for family in options.family:
+        for work in importlib.import_module(family).works():
+            rows.append(_measure(family, work, bandwidth, not options.no_peers))
+            print(line.format(**rows[-1]), flush=True)
+    if options.csv:
+        _save(options.csv, rows)
+
+
+if __name__ == "__main__":
+    main()

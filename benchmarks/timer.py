@@ -1,0 +1,73 @@
+"""The one timer of all benchmarks. docs/benchmarks.md gives the method."""
+
+from __future__ import annotations
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+
+Call = Callable[[], Any]
+
+_ROUNDS = 7
+_ROUND_SECONDS = 0.02
+_CALLS_IN_A_GRAPH = 10
+
+
+def on_gpu() -> bool:
+    return bool(paddle.device.get_device() != "cpu")
+
+
+def _synchronize() -> None:
+    if on_gpu():
+        paddle.device.cuda.synchronize()
+
+
+def queued(call: Call) -> float:
+    """Microseconds a call: the median of several rounds of calls between two synchronizations."""
+
+    def seconds_each(count: int) -> float:
+        _synchronize()
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        _synchronize()
+        return (time.perf_counter() - start) / count
+
+    seconds_each(1)
+    count = max(1, round(_ROUND_SECONDS / seconds_each(2)))
+    return statistics.median(seconds_each(count) for _ in range(_ROUNDS)) * 1e6
+
+
+def replayed(calls: Sequence[Call]) -> float:
+    """Microseconds of device time a call, from a CUDA graph that takes the calls in turn."""
+    from paddle.device.cuda.graphs import CUDAGraph
+
+    for call in calls:
+        call()
+    gc.collect()  # Freeing an earlier graph's tensor during a capture aborts the process.
+    count = max(_CALLS_IN_A_GRAPH, len(calls))
+    graph = CUDAGraph()
+    graph.capture_begin()
+    # Each call keeps its result until its next turn, so that outputs rotate as the inputs do.
+    results = [None] * len(calls)
+    for turn in range(count):
+        results[turn % len(calls)] = calls[turn % len(calls)]()
+    graph.capture_end()
+    microseconds = queued(graph.replay) / count
+    results.clear()
+    graph.reset()
+    return microseconds
+
+
+def copy_bandwidth() -> float:
+    """Bytes read and written a microsecond, by a large copy between buffers that exist."""
+    source = np.random.default_rng(0).integers(0, 255, 2**30 if on_gpu() else 2**28, np.uint8)
+    if on_gpu():
+        return 2 * source.size / queued(paddle.to_tensor(source).clone)
+    target = source.copy()
+    return 2 * source.size / queued(lambda: np.copyto(target, source))
