@@ -1,8 +1,8 @@
 """Gives an op's in-place form the same meaning in each of Paddle's modes.
 
 An op `name` that updates its first input is registered twice, as `name` and `name_inplace`. Only
-dygraph calls the second. A static program computes a new tensor and assigns it: Paddle's static
-autograd does not see through an in-place custom op, and neither do later reads under `to_static`.
+dygraph calls the second. A static program computes a new tensor and assigns it. Paddle's static
+autograd gets that silently wrong (it adds the gradients of both versions), so it is made to raise.
 """
 
 from __future__ import annotations
@@ -12,21 +12,8 @@ from typing import Any
 import paddle
 from paddle import Tensor
 from paddle.base.dygraph.base import in_to_static_mode
-from paddle.jit.sot import psdb
 
 from . import _native
-
-
-def is_differentiated_in_sot(*inputs: Tensor) -> bool:
-    """Whether the caller must write `x[...] = op(x, ...)` itself, where SOT can see it.
-
-    That is the only update through which SOT gets gradients right.
-    """
-    if psdb.in_sot():
-        for tensor in inputs:
-            if not tensor.stop_gradient:
-                return True
-    return False
 
 
 def update(op: str, name: str, x: Tensor, *arguments: Any) -> Tensor:
@@ -51,16 +38,23 @@ def update(op: str, name: str, x: Tensor, *arguments: Any) -> Tensor:
 def _update_in_program(
     op: str, name: str, x: Tensor, arguments: tuple[Any, ...], tracked: bool
 ) -> Tensor:
-    if tracked and not in_to_static_mode():
+    # No gradient would flow back through such an x, so none would reach the op that refuses it.
+    if tracked and x.stop_gradient and _native.is_grad_enabled():
         raise ValueError(
-            f"{op}: a paddle.static program cannot differentiate an in-place update. "
-            f"Call {op[:-1]}, or set stop_gradient on the inputs."
+            f"{op}: a static program cannot differentiate an in-place update. "
+            "Call the plain form, or run under paddle.no_grad()."
+        )
+    if _native.in_control_flow():
+        raise ValueError(
+            f"{op}: a static program loses in-place updates inside a branch or loop. "
+            f"Write x = {op[:-1]}(x, ...)."
         )
     result = _compute(op, name, x, arguments)
-    if not tracked:
-        paddle.assign(result, x)  # Static autograd would add the gradients of both versions of x.
+    if tracked:
+        (result,) = _native.call("pco_forward_only", result, op)
+    paddle.assign(result, x)
     if in_to_static_mode():
-        _native.redirect_reads(x, result)
+        _native.redirect_reads(x, result)  # Or jit.save would prune the assignment.
     return result
 
 

@@ -16,6 +16,8 @@ from paddle import Tensor
 from paddle.base import core, framework
 from paddle.base.layer_helper import LayerHelper
 
+from . import _dtypes
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _FOLDER = Path(__file__).parent
@@ -26,7 +28,7 @@ _REBUILD = (
 )
 _PADDLE_3 = hasattr(paddle._C_ops, "_run_custom_op")
 _run_op = paddle._C_ops._run_custom_op if _PADDLE_3 else core.eager._run_custom_op
-_is_grad_enabled = paddle.is_grad_enabled
+_tracer = core.Tracer()
 in_dynamic_mode: Callable[[], bool] = framework.in_dygraph_mode
 
 TENSOR_TYPES = (Tensor, framework.Variable, paddle.pir.Value)
@@ -64,6 +66,19 @@ _take_deferred_error = ctypes.CDLL(str(_LIBRARY)).pco_take_deferred_error
 _take_deferred_error.restype = ctypes.c_char_p
 
 
+def is_grad_enabled() -> bool:
+    """Paddle 2.6's own says no whenever a program is being built. All tracers share the flag."""
+    return _tracer._has_grad
+
+
+def in_control_flow() -> bool:
+    """Whether ops are being added to a branch or loop of a static program."""
+    program = paddle.static.default_main_program()
+    if isinstance(program, framework.Program):
+        return program.current_block().idx != 0
+    return paddle.pir.get_current_insertion_point().block() != program.global_block()
+
+
 def needs_gradient(argument: Any) -> bool:
     return not getattr(argument, "stop_gradient", True)
 
@@ -71,17 +86,35 @@ def needs_gradient(argument: Any) -> bool:
 def call(name: str, *arguments: Any) -> list[Tensor]:
     """Run or record an op. Its inputs come first and then its attributes, none left out."""
     if in_dynamic_mode():
-        if not _is_grad_enabled():
-            # Paddle would record a custom op for a backward pass all the same.
-            arguments = tuple([a.detach() if needs_gradient(a) else a for a in arguments])
+        for argument in arguments:
+            if not getattr(argument, "stop_gradient", True):
+                return _run_tracked(name, arguments)
         return _run_op(name, *arguments)
     _take_deferred_error()
     if _PADDLE_3 and framework.in_pir_mode():
-        outputs = _run_op(name, *arguments)
+        outputs = _stop_integer_gradients(_run_op(name, *arguments))
     else:
         outputs = _append_to_legacy_program(name, arguments)
     if error := _take_deferred_error():
         raise ValueError(error.decode().strip())
+    return outputs
+
+
+def _run_tracked(name: str, arguments: tuple[Any, ...]) -> list[Tensor]:
+    """Paddle records a custom op even under `no_grad`. And it waits for a gradient for each input
+    that asks for one, so an integer that does would silently stall the backward pass."""
+    enabled = is_grad_enabled()
+    kept = [
+        a.detach() if needs_gradient(a) and not (enabled and a.dtype in _dtypes.FLOAT) else a
+        for a in arguments
+    ]
+    return _stop_integer_gradients(_run_op(name, *kept))
+
+
+def _stop_integer_gradients(outputs: list[Tensor]) -> list[Tensor]:
+    for output in outputs:
+        if output.dtype not in _dtypes.FLOAT:
+            output.stop_gradient = True
     return outputs
 
 
@@ -94,8 +127,8 @@ def _append_to_legacy_program(name: str, arguments: tuple[Any, ...]) -> list[Ten
         protos.update({proto.type: proto for proto in framework.get_all_op_protos()})
     proto = protos[name]
     given = iter(arguments)
-    inputs = {slot.name: next(given) for slot in proto.inputs}
-    tracked = any(paddle.is_floating_point(v) and not v.stop_gradient for v in inputs.values())
+    inputs = {slot.name: value for slot, value in zip(proto.inputs, given) if value is not None}
+    tracked = any(v.dtype in _dtypes.FLOAT and not v.stop_gradient for v in inputs.values())
     if tracked:
         inputs = {slot: _with_gradient(value) for slot, value in inputs.items()}
     attributes = {slot.name: value for slot, value in zip(proto.attrs, given)}
@@ -103,7 +136,7 @@ def _append_to_legacy_program(name: str, arguments: tuple[Any, ...]) -> list[Ten
     outputs = {slot.name: helper.create_variable(dtype="float32") for slot in proto.outputs}
     helper.append_op(type=name, inputs=inputs, outputs=outputs, attrs=attributes)
     for output in outputs.values():
-        output.stop_gradient = not (tracked and paddle.is_floating_point(output))
+        output.stop_gradient = not (tracked and output.dtype in _dtypes.FLOAT)
     if core.has_grad_op_maker(name):
         return list(outputs.values())
     # to_static asks the last op before each result for its grad op, even if nothing needs it.
@@ -112,7 +145,7 @@ def _append_to_legacy_program(name: str, arguments: tuple[Any, ...]) -> list[Ten
 
 def _with_gradient(value: Tensor) -> Tensor:
     """A legacy program cannot leave out one of a grad op's outputs, so give it a place to go."""
-    if not value.stop_gradient or not paddle.is_floating_point(value):
+    if not value.stop_gradient or value.dtype not in _dtypes.FLOAT:
         return value
     copy = paddle.assign(value)
     copy.stop_gradient = False
@@ -147,3 +180,8 @@ def traced_inside(function: _Function) -> _Function:
     if _PADDLE_3:
         return paddle.jit.marker.unified(function, for_sot=False)
     return paddle.jit.not_to_static(function)
+
+
+def named_tuple(kind: Any, fields: tuple[Any, ...]) -> Any:
+    """`kind(*fields)`. SOT in 2.6 fails on that call, and merely breaks the graph on the other."""
+    return kind(*fields) if _PADDLE_3 else kind._make(fields)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from paddle import Tensor
 
-from . import _checks, _inplace, _native
+from . import _checks, _dtypes, _inplace, _native
 
 
 def _check(op: str, x: Tensor, mask: Tensor, value: Tensor, validate: bool) -> bool:
-    dtype = _checks.tensor(op, "x", x, _checks.ANY)
-    _checks.tensor(op, "mask", mask, _checks.BOOL)
+    dtype = _checks.tensor(op, "x", x, _dtypes.ANY)
+    _checks.tensor(op, "mask", mask, _dtypes.BOOL)
     _checks.same_dtype(op, "value", value, "x", dtype)
     return _checks.flag(op, "validate", validate)
 
@@ -41,7 +41,7 @@ def masked_scatter(x: Tensor, mask: Tensor, value: Tensor, *, validate: bool = T
     return _native.call("pco_masked_scatter", x, value, mask, validate)[0]
 
 
-@_native.traced_inside
+@_native.traced_whole
 def masked_scatter_(x: Tensor, mask: Tensor, value: Tensor, *, validate: bool = True) -> Tensor:
     """The in-place form of `masked_scatter`, which returns `x`.
 
@@ -54,14 +54,6 @@ def masked_scatter_(x: Tensor, mask: Tensor, value: Tensor, *, validate: bool = 
         >>> x.tolist()
         [7, 0, 8]
     """
-    if _inplace.is_differentiated_in_sot(x, value):
-        x[...] = masked_scatter(x, mask, value, validate=validate)
-        return x
-    return _scatter_in_place(x, mask, value, validate)
-
-
-@_native.traced_whole
-def _scatter_in_place(x: Tensor, mask: Tensor, value: Tensor, validate: bool) -> Tensor:
     op = "masked_scatter_"
     validate = _check(op, x, mask, value, validate)
     return _inplace.update(op, "pco_masked_scatter", x, value, mask, validate)
