@@ -72,7 +72,7 @@ def _limit(n_worker: int, n_expert: int) -> Work:
 
 
 def works() -> Iterator[Work]:
-    for n_token, n_expert in [(2**20, 64), (2**20, 2), (2**20, 2048), (2**20, 65536), (256, 64)]:
+    for n_token, n_expert in [(2**20, 64), (2**20, 2), (2**20, 1024), (2**20, 65536), (256, 64)]:
         yield from _prune(n_token, n_expert)
     for n_worker, n_expert in [(1, 64), (1, 65536), (8192, 64), (8192, 1024)]:
         yield _limit(n_worker, n_expert)

@@ -20,7 +20,8 @@ from builder import cuda, ninja
 _SOURCES = Path("csrc")
 _RECORD = "_build.json"
 _COMMON_FLAGS = ["-std=c++17", "-O3", "-DPADDLE_NO_PYTHON"]
-# No -march: the library must run on other CPUs. No contraction: results must not depend on FMA.
+# No -march: the library must run on other CPUs. No contraction, here or on the GPU: results
+# must not depend on where a compiler fuses a multiplication and an addition.
 _HOST_FLAGS = ["-g0", "-fopenmp", "-ffp-contract=off", f"-ffile-prefix-map={Path.cwd()}/="]
 
 
@@ -53,7 +54,7 @@ def _visible_archs() -> list[int]:
 
 def _configure(plain: Extension) -> Extension:
     """Add Paddle's and the backend's sources, headers, flags and libraries."""
-    flags = {"cxx": _COMMON_FLAGS + _HOST_FLAGS, "nvcc": list(_COMMON_FLAGS)}
+    flags = {"cxx": _COMMON_FLAGS + _HOST_FLAGS, "nvcc": [*_COMMON_FLAGS, "-fmad=false"]}
     options = {"include_dirs": [str(_SOURCES.resolve())], "extra_compile_args": flags}
     # Paddle 3 would add flags of its own for this variable, and no PTX.
     requested_archs = os.environ.pop(cuda.ARCH_VARIABLE, "")

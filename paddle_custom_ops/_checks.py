@@ -7,30 +7,11 @@ from typing import Any
 
 import numpy as np
 from paddle import Tensor
-from paddle.base import core
 
+from ._dtypes import ANY
 from ._native import TENSOR_TYPES
 
 _INT64_MAX = 2**63 - 1
-_LEGACY_NAMES = {"float16": "FP16", "bfloat16": "BF16", "float32": "FP32", "float64": "FP64"}
-
-
-def _spellings(name: str) -> list[Any]:
-    """Paddle has two enums for dtypes, and which one a tensor reports depends on the mode."""
-    legacy = _LEGACY_NAMES.get(name, name.upper())
-    found = [getattr(core.VarDesc.VarType, legacy), getattr(core.DataType, name.upper(), None)]
-    return [dtype for dtype in found if dtype is not None]
-
-
-def dtypes(*names: str) -> dict[Any, str]:
-    """A set of dtypes for `tensor`, as a map from each spelling to the name."""
-    return {dtype: name for name in names for dtype in _spellings(name)}
-
-
-BOOL = dtypes("bool")
-INDEX = dtypes("int64", "int32")
-FLOAT = dtypes("float32", "float64", "float16", "bfloat16")
-ANY = FLOAT | INDEX | dtypes("int16", "int8", "uint8") | BOOL
 
 
 def tensor(op: str, name: str, value: Tensor, allowed: dict[Any, str]) -> str:
@@ -72,3 +53,10 @@ def flag(op: str, name: str, value: bool) -> bool:
     if not isinstance(value, (bool, np.bool_)):
         raise TypeError(f"{op}: {name} must be a bool, but is {type(value).__name__}")
     return bool(value)
+
+
+def one_of(op: str, name: str, value: str, allowed: tuple[str, ...]) -> None:
+    if not isinstance(value, str):
+        raise TypeError(f"{op}: {name} must be a str, but is {type(value).__name__}")
+    if value not in allowed:
+        raise ValueError(f"{op}: {name} must be one of {allowed}, but is {value!r}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Callable
 
 import numpy as np
@@ -48,10 +49,41 @@ def _prune() -> Call:
     return lambda: pco.prune_gate_by_capacity(*inputs, 16, 1), np.where(arrival <= 4000, ids, -1)
 
 
+def _moe() -> Call:
+    """With tied logits every token halves itself between experts 0 and 1, until they are full."""
+    x = np.random.default_rng(0).standard_normal((1024, 256), np.float32)
+    tokens, logits = to_tensor(x), to_tensor(np.zeros((1024, 16), np.float32))
+
+    def run() -> Tensor:
+        routing = pco.moe.route(logits, 2, capacity=100)
+        return pco.moe.combine(pco.moe.dispatch(tokens, routing), routing)
+
+    return run, np.where(np.arange(1024)[:, None] < 100, x, 0)
+
+
+def _indices(op: str) -> Call:
+    random = np.random.default_rng(0)
+    ids, weights, draws = (
+        random.integers(0, 16, (4096, 2)),
+        random.random((4096, 2)),
+        random.random(4096),
+    )
+    counts = np.bincount(ids.ravel())
+    kept = np.where((2 * weights < draws[:, None]) & [False, True], -1, ids)
+    arguments, expected = {
+        "number_count": ([16], counts),
+        "assign_pos": ([to_tensor(counts.cumsum())], np.argsort(ids, axis=None, kind="stable")),
+        "random_routing": ([to_tensor(weights), to_tensor(draws)], kept),
+    }[op]
+    return partial(getattr(pco, op), to_tensor(ids), *arguments), expected
+
+
 SAMPLES: dict[str, Sample] = {
     "masked_scatter": lambda: _scatter(pco.masked_scatter),
     "masked_scatter_": lambda: _scatter(pco.masked_scatter_),
     "masked_scatter's gradient": _scatter_gradient,
     "limit_by_capacity": _limit,
     "prune_gate_by_capacity": _prune,
+    **{op: partial(_indices, op) for op in ("number_count", "assign_pos", "random_routing")},
+    "route, dispatch and combine": _moe,
 }

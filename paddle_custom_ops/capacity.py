@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from paddle import Tensor
 
-from . import _checks, _native
+from . import _checks, _dtypes, _native
 
 
 @_native.traced_whole
@@ -28,8 +28,8 @@ def limit_by_capacity(expert_count: Tensor, capacity: Tensor, n_worker: int) -> 
         [[4, 1], [1, 1]]
     """
     op = "limit_by_capacity"
-    _checks.tensor(op, "expert_count", expert_count, _checks.INDEX)
-    _checks.tensor(op, "capacity", capacity, _checks.INDEX)
+    _checks.tensor(op, "expert_count", expert_count, _dtypes.INDEX)
+    _checks.tensor(op, "capacity", capacity, _dtypes.INDEX)
     n_worker = _checks.integer(op, "n_worker", n_worker, 1)
     return _native.call("pco_limit_by_capacity", expert_count, capacity, n_worker)[0]
 
@@ -59,8 +59,8 @@ def prune_gate_by_capacity(
         [0, -1, -1, 1]
     """
     op = "prune_gate_by_capacity"
-    _checks.tensor(op, "gate_idx", gate_idx, _checks.INDEX)
-    _checks.tensor(op, "expert_count", expert_count, _checks.INDEX)
+    _checks.tensor(op, "gate_idx", gate_idx, _dtypes.INDEX)
+    _checks.tensor(op, "expert_count", expert_count, _dtypes.INDEX)
     n_expert = _checks.integer(op, "n_expert", n_expert, 0)
     n_worker = _checks.integer(op, "n_worker", n_worker, 1)
     validate = _checks.flag(op, "validate", validate)

@@ -67,7 +67,7 @@ def test_prune_by_hand(device, ids, budgets, expected):
 
 @given(
     st.sampled_from([0, 1, 31, 33, 500, 2047, 2048, 2049, 9000]),
-    st.sampled_from([0, 1, 2, 3, 32, 63, 64, 1000, 2048, 2049]),
+    st.sampled_from([0, 1, 2, 3, 32, 63, 64, 1000, 1024, 1025]),
     st.integers(1, 3),
     index_types,
     index_types,
@@ -83,7 +83,7 @@ def test_prune_for_any_shape(device, n_token, n_expert, n_worker, dtype, budget_
     assert_same_bits(kept, reference.prune_gate_by_capacity(ids, budgets))
 
 
-@pytest.mark.parametrize("n_expert", [1, 2, 64, 2048, 65536])
+@pytest.mark.parametrize("n_expert", [1, 2, 64, 1024, 65536])
 @pytest.mark.parametrize("skewed", [False, True])
 def test_prune_is_stable_for_many_tokens(device, rng, n_expert, skewed):
     n_token = 1_200_001

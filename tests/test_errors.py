@@ -1,6 +1,8 @@
 """A wrong argument raises TypeError or ValueError, which names the op and the argument."""
 
 import contextlib
+import functools
+import inspect
 
 import numpy as np
 import paddle
@@ -16,7 +18,33 @@ def zeros(*shape, dtype=np.int64):
 
 
 SCATTER = {"x": zeros(2, 3), "mask": zeros(2, 3, dtype=bool), "value": zeros(6), "validate": True}
+IDS, WEIGHTS = zeros(5, 2), zeros(5, 2, dtype=np.float32)
+SLOTS = {"capacity": 2, "priority": "token"}
+
+
+def with_routing(function):
+    """`function`, taking the logits to make its routing from."""
+
+    @functools.wraps(function)
+    def routed(logits, **arguments):
+        return function(**{"routing": pco.moe.route(logits, 2, 3), **arguments})
+
+    return routed
+
+
+dispatch, combine = with_routing(pco.moe.dispatch), with_routing(pco.moe.combine)
 GOOD = {
+    pco.moe.route: {"logits": WEIGHTS, "k": 2, "score": "softmax", "normalize": True, **SLOTS},
+    pco.moe.assign: {"experts": IDS, "weights": WEIGHTS, "n_expert": 3, "validate": True, **SLOTS},
+    dispatch: {"logits": WEIGHTS, "x": WEIGHTS},
+    combine: {"logits": WEIGHTS, "y": zeros(2, 3, 4, dtype=np.float32)},
+    pco.number_count: {"gate_idx": IDS, "n_expert": 3, "validate": True},
+    pco.assign_pos: {"gate_idx": IDS, "cum_count": zeros(3)},
+    pco.random_routing: {
+        "topk_idx": IDS,
+        "topk_value": WEIGHTS,
+        "prob": zeros(5, dtype=np.float32),
+    },
     pco.masked_scatter: SCATTER,
     pco.masked_scatter_: SCATTER,
     pco.limit_by_capacity: {"expert_count": zeros(2, 3), "capacity": zeros(3), "n_worker": 2},
@@ -34,10 +62,30 @@ BY_KIND = {
     np.ndarray: [(TypeError, v) for v in (None, [0], 1.5, zeros(3, dtype=np.complex64))],
     int: [(TypeError, v) for v in (None, 2.0, "2", True)]
     + [(ValueError, v) for v in (-1, 2**40, 2**63, -(2**70))],
+    str: [(TypeError, None), (TypeError, 1), (ValueError, "other")],
     bool: [(TypeError, v) for v in (None, "no", 0)],
 }
 
 SPECIFIC = [
+    (pco.moe.route, "logits", TypeError, IDS),
+    (pco.moe.route, "logits", ValueError, zeros(5, dtype=np.float32)),
+    (pco.moe.route, "logits", ValueError, zeros(1, 2049, dtype=np.float32)),
+    (pco.moe.route, "k", ValueError, 0),
+    (pco.moe.route, "k", ValueError, 3),
+    (pco.moe.assign, "experts", ValueError, zeros(5, 33)),
+    (pco.moe.assign, "experts", ValueError, zeros()),
+    (pco.moe.assign, "weights", ValueError, zeros(2, 5, dtype=np.float32)),
+    (dispatch, "x", ValueError, zeros(4, 2, dtype=np.float32)),
+    (dispatch, "x", ValueError, zeros(dtype=np.float32)),
+    (dispatch, "routing", TypeError, None),
+    (combine, "y", ValueError, zeros(6, 4, dtype=np.float32)),
+    (combine, "y", ValueError, zeros(3, 2, 4, dtype=np.float32)),
+    (combine, "y", ValueError, zeros(dtype=np.float32)),
+    (combine, "routing", TypeError, (1, 2)),
+    (pco.assign_pos, "cum_count", ValueError, zeros(1, 3)),
+    (pco.random_routing, "topk_idx", ValueError, zeros(5, 3)),
+    (pco.random_routing, "topk_value", ValueError, zeros(5, dtype=np.float32)),
+    (pco.random_routing, "prob", ValueError, zeros(4, dtype=np.float32)),
     (pco.masked_scatter, "mask", TypeError, zeros(2, 3, dtype=np.uint8)),
     (pco.masked_scatter, "value", TypeError, zeros(6, dtype=np.int32)),
     (pco.masked_scatter, "mask", ValueError, zeros(2, dtype=bool)),
@@ -60,6 +108,8 @@ CASES = SPECIFIC + [
     for function, arguments in GOOD.items()
     for name, good in arguments.items()
     for error, value in BY_KIND[type(good)]
+    if name in inspect.signature(function).parameters
+    and (name, type(good), type(value)) != ("capacity", int, type(None))
 ]
 
 
@@ -95,8 +145,10 @@ def test_in_place_cannot_change_the_shape(shape, static):
 
 @pytest.mark.parametrize("function", GOOD)
 def test_tensors_on_two_devices(gpu, function):
-    name = [name for name, value in GOOD[function].items() if isinstance(value, np.ndarray)][-1]
-    with pytest.raises(ValueError, match=rf"{name} must be on Place\(gpu:0\)"):
+    *others, name = [n for n, value in GOOD[function].items() if isinstance(value, np.ndarray)]
+    if not others:
+        pytest.skip("it takes one tensor")
+    with pytest.raises(ValueError, match=r"must be on Place\((gpu:0|cpu)\) like"):
         call(function, {**GOOD[function], name: tensor(GOOD[function][name]).cpu()})
 
 

@@ -15,6 +15,8 @@ from support import assert_same_bits, tensor
 RNG = np.random.default_rng(0)
 X, SEED = RNG.standard_normal((2, 6, 40), np.float32)
 VALUE = RNG.standard_normal((5, 40), np.float32)
+# SOT wraps whatever is raised while it traces, also by Paddle's own functions.
+ERRORS = (ValueError, paddle.jit.sot.utils.InnerError)
 MASK = RNG.random((6, 40)) < 0.5
 
 
@@ -46,6 +48,50 @@ def capacity(asked, capacity, ids):
     return granted, pco.prune_gate_by_capacity(ids, granted, 3, 2)
 
 
+def route_and_move(x, logits):
+    routing = pco.moe.route(logits, 2, 3, priority="score")
+    return pco.moe.combine(pco.moe.dispatch(x, routing), routing), routing.counts
+
+
+def assign_and_move(x, weights, experts):
+    routing = pco.moe.assign(experts, weights, 4)
+    return pco.moe.combine(pco.moe.dispatch(x, routing), routing), routing.slots
+
+
+def indices(ids, weights, draws, cum_count):
+    kept = pco.random_routing(ids, weights, draws)
+    return pco.number_count(kept, 4), pco.assign_pos(kept, cum_count)
+
+
+# At which SOT breaks the graph on Paddle 2.6.
+route_and_move.makes_a_routing = assign_and_move.makes_a_routing = True
+
+LOGITS, WEIGHTS, EXPERTS = X[:, :4].copy(), X[:, 4:6].copy(), RNG.integers(0, 4, (6, 2))
+MOE_CALLS = [(route_and_move, [X, LOGITS]), (assign_and_move, [X, WEIGHTS, EXPERTS])]
+CALLS = [*MOE_CALLS, (indices, [EXPERTS, WEIGHTS, X[:, 6].copy(), np.arange(1, 9, 2)])]
+
+
+def assert_as_in_dygraph(run, function, arrays, wrt=()):
+    expected = programs.dygraph(function, arrays, wrt, SEED, None)
+    results = run(function, arrays, wrt, SEED)
+    assert len(results) == len(expected)
+    for result, right in zip(results, expected):
+        assert_same_bits(result, right)
+
+
+@pytest.mark.parametrize("mode", programs.TRAINING_MODES[1:])
+@pytest.mark.parametrize("wrt", [(0, 1), (0,), (1,)], ids=["both", "x", "gate"])
+@pytest.mark.parametrize(("function", "arrays"), MOE_CALLS)
+def test_training_a_moe(run, function, arrays, wrt):
+    assert_as_in_dygraph(run, function, arrays, wrt)
+
+
+@pytest.mark.parametrize("mode", programs.INFERENCE_MODES[1:])
+@pytest.mark.parametrize(("function", "arrays"), CALLS)
+def test_same_results_as_in_dygraph(run, function, arrays):
+    assert_as_in_dygraph(run, function, arrays)
+
+
 @pytest.mark.parametrize("mode", programs.INFERENCE_MODES)
 class TestInference:
     @pytest.mark.parametrize("function", [scatter, scatter_and_read_again])
@@ -64,8 +110,7 @@ class TestInference:
             run(scatter, [X, MASK, VALUE[:1]])
 
     def test_a_bad_shape_is_a_value_error(self, run, mode):
-        # SOT wraps whatever is raised while it traces, also by Paddle's own functions.
-        error = paddle.jit.sot.utils.InnerError if mode is programs.sot else ValueError
+        error = ERRORS if mode is programs.sot else ValueError
         with pytest.raises(error, match="must broadcast"):
             run(scatter, [X, MASK[:4], VALUE])
 
@@ -86,22 +131,52 @@ class TestTraining:
 
     @pytest.mark.parametrize("function", [scatter_and_read_again, scatter_and_use_the_result])
     def test_scatter_in_place(self, run, builtins, mode, function, wrt):
-        if mode is programs.static:
-            with pytest.raises(ValueError, match="cannot differentiate an in-place update"):
-                self.check(run, function, X, wrt)
-        else:
+        if mode in (programs.dygraph, programs.amp):
             self.check(run, function, X, wrt)
+        else:
+            with pytest.raises(ERRORS, match="cannot differentiate an in-place update"):
+                self.check(run, function, X, wrt)
 
 
 @pytest.mark.parametrize("full_graph", [False, True])
-def test_to_static_updates_the_callers_tensor(device, full_graph):
+@pytest.mark.parametrize("grad", [False, True])
+def test_to_static_updates_the_callers_tensor(device, full_graph, grad):
     def update(x, mask, value):
         pco.masked_scatter_(x, mask, value)
         return mask.clone()
 
     x = tensor(X)
-    paddle.jit.to_static(update, full_graph=full_graph)(x, tensor(MASK), tensor(VALUE))
+    with paddle.no_grad():
+        paddle.jit.to_static(update, full_graph=full_graph)(
+            x, tensor(MASK), tensor(VALUE, grad=grad)
+        )
     assert_same_bits(x, reference.masked_scatter(X, MASK, VALUE))
+
+
+def test_an_update_in_a_static_branch_is_refused():
+    def update(x, mask, value):
+        if x.sum() > 0:
+            pco.masked_scatter_(x, mask, value)
+        return x * x
+
+    with pytest.raises(ValueError, match="inside a branch or loop"):
+        paddle.jit.to_static(update, full_graph=True)(tensor(X), tensor(MASK), tensor(VALUE))
+
+
+def test_a_saved_layer_keeps_its_update_of_a_computed_tensor(tmp_path):
+    class Embed(paddle.nn.Linear):
+        def forward(self, x, mask):
+            hidden = paddle.nn.functional.linear(x, self.weight)
+            pco.masked_scatter_(hidden, mask, x)
+            return hidden * 2
+
+    layer, inputs = Embed(40, 40), [tensor(X), tensor(MASK)]
+    expected = layer(*inputs).numpy()
+    paddle.jit.save(paddle.jit.to_static(layer, inputs, full_graph=True), str(tmp_path / "model"))
+    with paddle.no_grad():
+        np.testing.assert_allclose(
+            paddle.jit.load(str(tmp_path / "model"))(*inputs), expected, 1e-5
+        )
 
 
 def test_no_grad_records_nothing(device):

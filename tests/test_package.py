@@ -28,7 +28,7 @@ MODULES = [
 
 def test_docstring_examples():
     results = [
-        doctest.testmod(importlib.import_module(name), extraglobs={"paddle": paddle})
+        doctest.testmod(importlib.import_module(name), extraglobs={"paddle": paddle, "pco": pco})
         for name in MODULES
     ]
     assert sum(result.failed for result in results) == 0

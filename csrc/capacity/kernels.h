@@ -1,6 +1,7 @@
 // Expert capacity. Claimants are served in index order, and negative numbers count as 0.
 #pragma once
 
+#include "common/key_rank.h"
 #include "common/numbers.h"
 
 namespace pco::capacity {
@@ -21,27 +22,25 @@ void limit(Cpu, const Limit&, void* scratch);
 void limit(Gpu, const Limit&, void* scratch);
 
 // kept[i] is ids[i] if fewer than budgets[ids[i]] earlier tokens have that id, and otherwise -1.
+template <typename T>
 struct Prune {
-  Integers ids;
+  static constexpr bool kTotals = false;
+  const T* ids;
   Integers budgets;
-  int64_t n_token;   // Not 0.
-  int64_t n_expert;  // Below 2^31.
-  void* kept;        // Of the type of `ids`.
-  // Unless null, a zeroed number on the device. If some id is neither -1 nor an expert, it becomes
-  // `n_token` less the index of the first such id.
-  int64_t* bad_from_end;
+  T* kept;
+
+  PCO_HOST_DEVICE int64_t id(int64_t token) const { return ids[token]; }
+
+  PCO_HOST_DEVICE void visit(int64_t token, Ranked ranked) const {
+    const bool stays = ranked.key != kNoKey && ranked.rank < budgets[ranked.key];
+    kept[token] = stays ? ranked.key : -1;
+  }
 };
 
-int64_t scratch_bytes(Cpu, const Prune&);
-int64_t scratch_bytes(Gpu, const Prune&);
-
-void prune(Cpu, const Prune&, void* scratch);
-void prune(Gpu, const Prune&, void* scratch);
-
-PCO_HOST_DEVICE bool is_expert(int64_t id, int64_t n_expert) {
-  return static_cast<uint64_t>(id) < static_cast<uint64_t>(n_expert);
-}
-
-PCO_HOST_DEVICE bool is_bad_id(int64_t id, int64_t n_expert) { return id < -1 || id >= n_expert; }
+// `scratch` holds `scratch_bytes(device, keys)`.
+template <typename T>
+void prune(Cpu, const Keys& keys, const Prune<T>&, void* scratch);
+template <typename T>
+void prune(Gpu, const Keys& keys, const Prune<T>&, void* scratch);
 
 }  // namespace pco::capacity

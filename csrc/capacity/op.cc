@@ -1,7 +1,5 @@
 #include "common/op.h"
 
-#include <limits>
-
 #include "capacity/kernels.h"
 
 namespace pco::capacity {
@@ -9,7 +7,6 @@ namespace {
 
 constexpr Op kLimit("limit_by_capacity");
 constexpr Op kPrune("prune_gate_by_capacity");
-constexpr int64_t kMostExperts = std::numeric_limits<int32_t>::max();
 
 // `expert_count` must be [n_worker, n_expert], or that flattened.
 void check_counts(const Op& op, const Shape& counts, int64_t n_worker, int64_t n_expert) {
@@ -63,27 +60,17 @@ Tensors prune_op(const Tensor& ids, const Tensor& counts, int64_t n_expert, int6
   kPrune.run({ids_argument, counts_argument}, [&](auto device) {
     kept = allocate(prune_shapes(ids.shape(), counts.shape(), n_expert, n_worker, validate)[0],
                     ids.dtype(), ids.place());
-    Prune work{kPrune.integers(ids_argument),
-               kPrune.integers(counts_argument),
-               ids.numel(),
-               counts.numel(),
-               data_of(kept),
-               nullptr};
-    if (work.n_token == 0) return;
-    Scratch scratch(ids.place());
-    if (validate) {
-      kPrune.check_can_wait(device);
-      work.bad_from_end = static_cast<int64_t*>(scratch.take(sizeof(int64_t)));
-      fill_zero(device, work.bad_from_end, sizeof(int64_t));
-    }
-    prune(device, work, scratch.take(scratch_bytes(device, work)));
-    if (const int64_t from_end = validate ? fetch(device, work.bad_from_end) : 0) {
-      const int64_t index = work.n_token - from_end;
-      work.ids.visit([&](auto* data) {
-        kPrune.fail("gate_idx must hold ids from -1 to ", work.n_expert - 1, ", but element ",
-                    index, " is ", fetch(device, data + index));
+    const Integers budgets = kPrune.integers(counts_argument);
+    if (ids.numel() == 0) return;
+    kPrune.validate_ids(device, validate, ids_argument, counts.numel(), [&](int64_t* bad_from_end) {
+      const Keys keys{ids.numel(), counts.numel(), bad_from_end};
+      Scratch scratch(ids.place());
+      kPrune.integers(ids_argument).visit([&](auto* data) {
+        using T = std::decay_t<decltype(*data)>;
+        prune(device, keys, Prune<T>{data, budgets, static_cast<T*>(kept.data())},
+              scratch.take(scratch_bytes(device, keys)));
       });
-    }
+    });
   });
   return {kept};
 }

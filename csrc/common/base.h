@@ -15,6 +15,14 @@
 #define PCO_DEVICE_PASS
 #endif
 
+// The NVIDIA architecture that this pass compiles for, such as 900, and otherwise 0. Code under it
+// has a portable form beside it that gives the same bits.
+#ifdef __CUDA_ARCH__
+#define PCO_PTX __CUDA_ARCH__
+#else
+#define PCO_PTX 0
+#endif
+
 namespace pco {
 
 // A family's kernels.h declares each function once for each of these.
@@ -53,6 +61,18 @@ PCO_HOST_DEVICE int popcount(uint32_t bits) {
   return __popc(bits);
 #else
   return __builtin_popcount(bits);
+#endif
+}
+
+// The result is the same in whatever order these arrive.
+PCO_HOST_DEVICE void atomic_max(int64_t* target, int64_t value) {
+#ifdef PCO_DEVICE_PASS
+  atomicMax(reinterpret_cast<long long*>(target), static_cast<long long>(value));
+#else
+  int64_t old = __atomic_load_n(target, __ATOMIC_RELAXED);
+  while (old < value && !__atomic_compare_exchange_n(target, &old, value, true, __ATOMIC_RELAXED,
+                                                     __ATOMIC_RELAXED)) {
+  }
 #endif
 }
 

@@ -13,12 +13,13 @@ void scan(Gpu device, int64_t* in_place, int64_t n, void* scratch, size_t& bytes
   check(cub::DeviceScan::ExclusiveSum(scratch, bytes, in_place, in_place, n, stream(device)));
 }
 
-void sort(Gpu device, SortBuffers& buffers, int64_t n, int key_bits, void* scratch, size_t& bytes) {
-  cub::DoubleBuffer<uint32_t> keys(buffers.keys[0], buffers.keys[1]);
-  cub::DoubleBuffer<int64_t> values(buffers.values[0], buffers.values[1]);
-  check(cub::DeviceRadixSort::SortPairs(scratch, bytes, keys, values, n, 0, key_bits,
-                                        stream(device)));
-  buffers = {{keys.Current(), keys.Alternate()}, {values.Current(), values.Alternate()}};
+void sort(Gpu device, PairSort& work) {
+  cub::DoubleBuffer<uint32_t> keys(work.keys[0], work.keys[1]);
+  cub::DoubleBuffer<int64_t> values(work.values[0], work.values[1]);
+  check(cub::DeviceRadixSort::SortPairs(work.scratch, work.bytes, keys, values, work.n, 0,
+                                        work.key_bits, stream(device)));
+  work.keys[0] = keys.Current(), work.keys[1] = keys.Alternate();
+  work.values[0] = values.Current(), work.values[1] = values.Alternate();
 }
 
 }  // namespace
@@ -33,16 +34,17 @@ void exclusive_sum(Gpu device, int64_t* in_place, int64_t n, void* scratch, size
   scan(device, in_place, n, scratch, bytes);
 }
 
-size_t sort_pairs_bytes(int64_t n, int key_bits) {
-  size_t bytes = 0;
-  SortBuffers none{};
-  sort(Gpu{}, none, n, key_bits, nullptr, bytes);
-  return bytes;
+PairSort::PairSort(int64_t n, int key_bits, Arena& arena)
+    : n(n),
+      key_bits(key_bits),
+      keys{arena.take<uint32_t>(n), arena.take<uint32_t>(n)},
+      values{arena.take<int64_t>(n), arena.take<int64_t>(n)} {
+  sort(Gpu{}, *this);
+  scratch = arena.take<char>(bytes);
 }
 
-void sort_pairs(Gpu device, SortBuffers& buffers, int64_t n, int key_bits, void* scratch,
-                size_t bytes) {
-  sort(device, buffers, n, key_bits, scratch, bytes);
+void PairSort::run(Gpu device) {
+  if (n > 0) sort(device, *this);
 }
 
 }  // namespace pco::gpu

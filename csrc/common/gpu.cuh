@@ -33,7 +33,7 @@ struct Grid {
 // From Hopper on, a kernel can be made ready while the one before it still runs, which saves a
 // microsecond or two a launch. It must then wait by itself, so every kernel starts with this call.
 __device__ inline void begin_kernel() {
-#if CUDART_VERSION >= 12030 && __CUDA_ARCH__ >= 900
+#if CUDART_VERSION >= 12030 && PCO_PTX >= 900
   cudaGridDependencySynchronize();
   cudaTriggerProgrammaticLaunchCompletion();
 #endif

@@ -27,8 +27,12 @@ struct BFloat16 {
 
   BFloat16() = default;
   PCO_HOST_DEVICE explicit BFloat16(float value) {
+#if PCO_PTX >= 800
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+#else
     const uint32_t wide = bit_cast<uint32_t>(value);
     bits = value != value ? 0x7fff : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+#endif
   }
   PCO_HOST_DEVICE explicit operator float() const { return bit_cast<float>(uint32_t{bits} << 16); }
 };
@@ -38,6 +42,9 @@ struct Float16 {
 
   Float16() = default;
   PCO_HOST_DEVICE explicit Float16(float value) {
+#if PCO_PTX
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+#else
     const uint32_t wide = bit_cast<uint32_t>(value);
     const uint32_t size = wide & 0x7fffffff;
     const uint32_t normal = (size - kBiasGap + 0xfff + (size >> 13 & 1)) >> 13;
@@ -45,14 +52,21 @@ struct Float16 {
     const uint32_t subnormal = bit_cast<uint32_t>(bit_cast<float>(size) + 0.5f) & 0x7ff;
     const uint32_t code = size < kBiasGap + (1 << 23) ? subnormal : lesser(normal, 0x7c00u);
     bits = value != value ? 0x7fff : (wide >> 16 & 0x8000) | code;
+#endif
   }
   PCO_HOST_DEVICE explicit operator float() const {
+#if PCO_PTX
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+#else
     const int32_t size = bits & 0x7fff;
     const uint32_t normal = (size << 13) + (size >= 0x7c00 ? 2 * kBiasGap : kBiasGap);
     const uint32_t subnormal = bit_cast<uint32_t>(static_cast<float>(size) * 0x1p-24f);
     const uint32_t is_subnormal = -static_cast<uint32_t>(size < 0x400);
     const uint32_t sign = static_cast<uint32_t>(bits & 0x8000) << 16;
     return bit_cast<float>(sign | (subnormal & is_subnormal) | (normal & ~is_subnormal));
+#endif
   }
 
  private:
@@ -99,6 +113,34 @@ template <typename Function>
 void visit_bool(bool flag, Function function) {
   return flag ? function(std::true_type{}) : function(std::false_type{});
 }
+
+// A small array of any float type, read and written as T. Large ones deserve a template.
+struct Floats {
+  void* data;
+  FloatType type;
+
+  template <typename T>
+  PCO_HOST_DEVICE T get(int64_t i) const {
+    if (type == FloatType::kFloat32) return static_cast<const float*>(data)[i];
+    if (type == FloatType::kFloat64) return static_cast<const double*>(data)[i];
+    if (type == FloatType::kFloat16)
+      return static_cast<float>(static_cast<const Float16*>(data)[i]);
+    return static_cast<float>(static_cast<const BFloat16*>(data)[i]);
+  }
+
+  template <typename T>
+  PCO_HOST_DEVICE void set(int64_t i, T value) const {
+    if (type == FloatType::kFloat32) {
+      static_cast<float*>(data)[i] = value;
+    } else if (type == FloatType::kFloat64) {
+      static_cast<double*>(data)[i] = value;
+    } else if (type == FloatType::kFloat16) {
+      static_cast<Float16*>(data)[i] = Float16(static_cast<float>(value));
+    } else {
+      static_cast<BFloat16*>(data)[i] = BFloat16(static_cast<float>(value));
+    }
+  }
+};
 
 // An array of int32 or int64.
 struct Integers {

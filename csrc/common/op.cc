@@ -50,6 +50,13 @@ Tensor allocate(const Shape& shape, DataType dtype, const paddle::Place& place) 
   return tensor;
 }
 
+Tensors allocate(const Shapes& shapes, const Dtypes& dtypes, const paddle::Place& place) {
+  Tensors tensors;
+  for (size_t i = 0; i < shapes.size(); ++i)
+    tensors.push_back(allocate(shapes[i], dtypes[i], place));
+  return tensors;
+}
+
 bool overlap(const Tensor& a, const Tensor& b) {
   const auto a_begin = reinterpret_cast<uintptr_t>(data_of(a));
   const auto b_begin = reinterpret_cast<uintptr_t>(data_of(b));
@@ -63,6 +70,17 @@ Shape shape_token(const Shape& shape) {
 }
 
 Shape shape_from_token(const Shape& token) { return Shape(token.begin() + 1, token.end()); }
+
+void Op::check_shape(const char* name, const Shape& shape, const Shape& expected) const {
+  if (!std::equal(shape.begin(), shape.end(), expected.begin(), expected.end(), may_equal)) {
+    fail(name, " must have shape ", expected, ", but has ", shape);
+  }
+}
+
+void Op::check_gradient(const Tensor& grad, const Shape& shape, DataType dtype) const {
+  check_shape("the output gradient", grad.shape(), shape);
+  check_dtype({"the output gradient", grad}, dtype);
+}
 
 void Op::check_rank(const char* name, const Shape& shape) const {
   if (shape.size() > kMaxRank) {
@@ -103,6 +121,17 @@ FloatType Op::float_type(const Argument& argument) const {
     default:
       fail(argument.name, " must be a float tensor, but is ", argument.tensor.dtype());
   }
+}
+
+Floats Op::floats(const Argument& argument) const {
+  return {const_cast<void*>(data_of(argument.tensor)), float_type(argument)};
+}
+
+int Op::choose(const char* name, const std::string& value,
+               std::initializer_list<const char*> names) const {
+  const auto found = std::find(names.begin(), names.end(), value);
+  if (found == names.end()) fail(name, " cannot be '", value, "'");
+  return found - names.begin();
 }
 
 Integers Op::integers(const Argument& argument) const {

@@ -32,6 +32,8 @@ std::ostream& operator<<(std::ostream& stream, const Shape& shape);
 // An uninitialized tensor, which may be empty.
 Tensor allocate(const Shape& shape, DataType dtype, const paddle::Place& place);
 
+Tensors allocate(const Shapes& shapes, const Dtypes& dtypes, const paddle::Place& place);
+
 // Memory from Paddle's allocator for the length of a call.
 class Scratch {
  public:
@@ -60,6 +62,9 @@ class Scratch {
 inline const void* data_of(const Tensor& t) { return t.numel() == 0 ? nullptr : t.data(); }
 inline void* data_of(Tensor& t) { return t.numel() == 0 ? nullptr : t.data(); }
 
+inline const int64_t* int64s(const Tensor& t) { return static_cast<const int64_t*>(data_of(t)); }
+inline int64_t* int64s(Tensor& t) { return static_cast<int64_t*>(data_of(t)); }
+
 inline int64_t bytes_of(const Tensor& t) { return t.numel() * phi::SizeOf(t.dtype()); }
 
 bool overlap(const Tensor& a, const Tensor& b);
@@ -71,6 +76,17 @@ Shape shape_from_token(const Shape& token);
 
 // Paddle's stream on the current GPU.
 void* current_stream(const Tensor& tensor);
+
+// One value from the device's memory. Waits for the device.
+template <typename T, typename Device>
+T fetch(Device device, const T* address) {
+  T value;
+  copy_to_host(device, &value, address, sizeof(T));
+  return value;
+}
+
+// Expert ids are ranked as 32-bit keys.
+constexpr int64_t kMostExperts = INT32_MAX;
 
 struct Argument {
   const char* name;
@@ -90,13 +106,20 @@ class Op {
     raise_value_error(message.str());
   }
 
+  void check_shape(const char* name, const Shape& shape, const Shape& expected) const;
+  void check_gradient(const Tensor& grad, const Shape& shape, DataType dtype) const;
   void check_rank(const char* name, const Shape& shape) const;
   Shape broadcast(const char* a_name, const Shape& a, const char* b_name, const Shape& b) const;
 
   // Python has raised TypeError by now. These guard the kernels against any other caller.
   void check_dtype(const Argument& argument, DataType expected) const;
   FloatType float_type(const Argument& argument) const;
+  Floats floats(const Argument& argument) const;
   Integers integers(const Argument& argument) const;
+
+  // The position of `value` in `names`.
+  int choose(const char* name, const std::string& value,
+             std::initializer_list<const char*> names) const;
 
   // Checks that the arguments are dense and share a device, then calls `body` with its tag.
   template <typename Body>
@@ -118,6 +141,32 @@ class Op {
   template <typename Device>
   void check_can_wait(Device device) const {
     if (is_capturing(device)) fail("pass validate=False while a CUDA graph is being captured");
+  }
+
+  // Calls `body(bad_from_end)`, which ranks ids (see Keys), and then raises for the first bad one.
+  // `index_of` maps its position to its index in `ids`.
+  template <typename Device, typename Body, typename IndexOf>
+  void validate_ids(Device device, bool validate, const Argument& ids, int64_t n_expert, Body body,
+                    IndexOf index_of) const {
+    if (!validate) return body(nullptr);
+    check_can_wait(device);
+    Scratch scratch(ids.tensor.place());
+    auto* bad_from_end = static_cast<int64_t*>(scratch.take(sizeof(int64_t)));
+    fill_zero(device, bad_from_end, sizeof(int64_t));
+    body(bad_from_end);
+    if (const int64_t from_end = fetch(device, bad_from_end)) {
+      const int64_t index = index_of(ids.tensor.numel() - from_end);
+      integers(ids).visit([&](auto* data) {
+        fail(ids.name, " must hold ids from -1 to ", n_expert - 1, ", but element ", index, " is ",
+             fetch(device, data + index));
+      });
+    }
+  }
+
+  template <typename Device, typename Body>
+  void validate_ids(Device device, bool validate, const Argument& ids, int64_t n_expert,
+                    Body body) const {
+    validate_ids(device, validate, ids, n_expert, body, [](int64_t position) { return position; });
   }
 
  private:
@@ -149,15 +198,22 @@ struct Inference<kInfer, kOutputs> {
   }
 };
 
-// One value from the device's memory. Waits for the device.
-template <typename T, typename Device>
-T fetch(Device device, const T* address) {
-  T value;
-  copy_to_host(device, &value, address, sizeof(T));
-  return value;
+template <const Op& kOp>
+Tensors refuse_double_grad(const Tensor&) {
+  kOp.fail("second derivatives are not implemented");
 }
 
+inline Shapes same_shape(const Shape& shape) { return {shape}; }
+
 }  // namespace pco
+
+// Without a double grad op, Paddle silently takes a second derivative for zero.
+#define PCO_REFUSE_DOUBLE_GRAD(name, op, input, output)    \
+  PD_BUILD_DOUBLE_GRAD_OP(name)                            \
+      .Inputs({paddle::Grad(paddle::Grad(input))})         \
+      .Outputs({paddle::Grad(paddle::Grad(output))})       \
+      .SetKernelFn(PD_KERNEL(pco::refuse_double_grad<op>)) \
+      .SetInferShapeFn(PD_INFER_SHAPE(pco::same_shape))
 
 #define PCO_INFER_SHAPES(function, n_output) \
   PD_INFER_SHAPE(pco::Inference<function, n_output>::shapes)

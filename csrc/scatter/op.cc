@@ -90,9 +90,7 @@ Tensors backward(const Tensor& grad, const Tensor& mask, const Tensor& x_token,
   Tensor x_grad, value_grad;
   kScatter.run({{"the output gradient", grad}, {"mask", mask}}, [&](auto device) {
     const Shape shape = output_shape(kScatter, x_shape, value_shape, mask.shape());
-    if (grad.shape() != shape) {
-      kScatter.fail("the output gradient must have shape ", shape, ", but has ", grad.shape());
-    }
+    kScatter.check_gradient(grad, shape, grad.dtype());
     x_grad = allocate(x_shape, grad.dtype(), grad.place());
     value_grad = allocate(value_shape, grad.dtype(), grad.place());
     if (grad.numel() == 0) {

@@ -1,0 +1,194 @@
+// Pass 1 counts the keys of each tile of items. A scan down each key's column of counts gives the
+// rank that each tile starts from, and pass 2 ranks within the tiles. A block takes a tile, each
+// warp a run of it, and lane l of a warp items l, l + 32 and so on. At usual sizes the launches
+// cost more than the memory traffic. Scratch: 12 bytes a tile and key, at most 6 bytes an item.
+#pragma once
+
+#include "common/column_scan.cuh"
+#include "common/key_rank.h"
+#include "common/warp.cuh"
+
+namespace pco::gpu {
+
+struct KeyTiles {
+  static constexpr int kWarps = 8;
+  static constexpr int kThreads = kWarps * kWarp;
+  static constexpr int kItems = 8;
+  static constexpr int kSize = kThreads * kItems;
+  // In shared memory, a key has a first rank, a start, and a counter for each warp: 32 KiB in all.
+  static constexpr int kMostKeys = 1024;
+  static constexpr int kSharedBytesPerKey = 2 * sizeof(int64_t) + kWarps * sizeof(uint16_t);
+  // Up to here, it is faster for each block to add up the counts than to launch the scan.
+  static constexpr int kMostTilesUnscanned = 16;
+
+  Keys keys;
+  int64_t n_tile;
+  int* counts;      // [n_tile, n_key]
+  int64_t* before;  // [n_tile + 1, n_key], if scanned.
+  ColumnScan scan;
+
+  KeyTiles(const Keys& keys, Arena& arena)
+      : keys(keys),
+        n_tile(greater<int64_t>(ceil_div(keys.n_item, kSize), 1)),
+        counts(arena.take<int>(n_tile * keys.n_key)),
+        before(arena.take<int64_t>(is_scanned() ? (n_tile + 1) * keys.n_key : 0)),
+        scan(n_tile, keys.n_key, arena) {}
+
+  PCO_HOST_DEVICE bool is_scanned() const { return n_tile > kMostTilesUnscanned; }
+
+  __device__ static int64_t position(int item) {
+    return int64_t{blockIdx.x} * kSize + (warp_in_block() * kItems + item) * kWarp + lane();
+  }
+
+  template <typename Visitor>
+  __device__ void load(const Visitor& visitor, bool report, int (&own)[kItems]) const {
+    int64_t ids[kItems];
+#pragma unroll
+    for (int i = 0; i < kItems; ++i)
+      ids[i] = position(i) < keys.n_item ? visitor.id(position(i)) : -1;
+#pragma unroll
+    for (int i = 0; i < kItems; ++i) {
+      own[i] = keys.key_of(ids[i]);
+      if (report) keys.report_if_bad(ids[i], position(i));
+    }
+  }
+
+  // How often a key occurs in this block's tile's predecessors, and with `kTotal` in all tiles.
+  template <bool kTotal>
+  __device__ void sum_counts(int key, int64_t& earlier, int64_t& total) const {
+    if (is_scanned()) {
+      earlier = before[blockIdx.x * keys.n_key + key];
+      total = kTotal ? before[n_tile * keys.n_key + key] : 0;
+      return;
+    }
+    const int n_read = kTotal ? n_tile : blockIdx.x;
+    int sums[2] = {};
+#pragma unroll
+    for (int tile = 0; tile < kMostTilesUnscanned; ++tile) {
+      const int count = tile < n_read ? counts[tile * keys.n_key + key] : 0;
+      sums[0] += tile < blockIdx.x ? count : 0;
+      sums[1] += count;
+    }
+    earlier = sums[0], total = sums[1];
+  }
+
+  // As the column scan's `load` and `store`.
+  __device__ uint64_t operator()(int64_t tile, int64_t key) const {
+    return counts[tile * keys.n_key + key];
+  }
+  __device__ void operator()(int64_t tile, int64_t key, int64_t earlier, int64_t count) const {
+    before[tile * keys.n_key + key] = earlier;
+    if (tile == n_tile - 1) before[n_tile * keys.n_key + key] = earlier + count;
+  }
+};
+
+// Integer atomics give the same sums in any order. Blocks past the last tile only fill the blank.
+template <typename Visitor>
+__global__ void __launch_bounds__(KeyTiles::kThreads)
+    count_keys_kernel(KeyTiles tiles, Visitor visitor) {
+  begin_kernel();
+  __shared__ int counts[KeyTiles::kMostKeys];
+  const int n_key = tiles.keys.n_key;
+  int keys[KeyTiles::kItems];
+  tiles.load(visitor, false, keys);
+  for (int key = threadIdx.x; key < n_key; key += KeyTiles::kThreads) counts[key] = 0;
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < KeyTiles::kItems; ++i) {
+    if (tiles.position(i) < tiles.keys.n_blank) tiles.keys.blank[tiles.position(i)] = -1;
+    if (keys[i] != kNoKey) atomicAdd(&counts[keys[i]], 1);
+  }
+  __syncthreads();
+  if (blockIdx.x >= tiles.n_tile) return;
+  for (int key = threadIdx.x; key < n_key; key += KeyTiles::kThreads) {
+    tiles.counts[blockIdx.x * int64_t{n_key} + key] = counts[key];
+  }
+}
+
+// For each of this lane's items, the earlier ones of its warp with its key. Leaves the warp's count
+// of each key in `seen`.
+__device__ inline void rank_in_warp(const int (&keys)[KeyTiles::kItems], int n_key, uint16_t* seen,
+                                    int (&ranks)[KeyTiles::kItems]) {
+  for (int key = lane(); key < n_key; key += kWarp) seen[key] = 0;
+  uint32_t peers[KeyTiles::kItems];
+  find_lanes_with_key(keys, 32 - __clz(n_key), peers);  // Enough bits to tell kNoKey from any key.
+#pragma unroll
+  for (int i = 0; i < KeyTiles::kItems; ++i) {
+    const int lower_peers = popcount(peers[i] & low_bits(lane()));
+    sync_warp();
+    const int earlier = keys[i] == kNoKey ? 0 : seen[keys[i]];
+    sync_warp();
+    if (keys[i] != kNoKey && lower_peers == 0) seen[keys[i]] = earlier + popcount(peers[i]);
+    ranks[i] = earlier + lower_peers;
+  }
+}
+
+// Turns totals into starts. One warp does it, each lane for a run of the keys.
+__device__ inline void scan_totals(int64_t* totals, int n_key) {
+  const int run = (n_key + kWarp - 1) / kWarp, first = lane() * run,
+            past = lesser(first + run, n_key);
+  int64_t sum = 0;
+  for (int key = first; key < past; ++key) sum += totals[key];
+  int64_t start = warp_inclusive_sum(sum) - sum;
+  for (int key = first; key < past; ++key) {
+    const int64_t count = totals[key];
+    totals[key] = start;
+    start += count;
+  }
+}
+
+template <typename Visitor>
+__global__ void __launch_bounds__(KeyTiles::kThreads)
+    rank_keys_kernel(KeyTiles tiles, Visitor visitor) {
+  begin_kernel();
+  extern __shared__ int64_t shared[];
+  const int n_key = tiles.keys.n_key;
+  int64_t *first_ranks = shared, *starts = shared + n_key;
+  uint16_t* warp_counts = reinterpret_cast<uint16_t*>(shared + 2 * n_key);
+  uint16_t* own_counts = warp_counts + warp_in_block() * n_key;
+
+  int keys[KeyTiles::kItems], ranks[KeyTiles::kItems];
+  tiles.load(visitor, true, keys);
+  for (int key = threadIdx.x; key < n_key; key += KeyTiles::kThreads) {
+    tiles.sum_counts<Visitor::kTotals>(key, first_ranks[key], starts[key]);
+    if constexpr (Visitor::kTotals) {
+      if (blockIdx.x == 0) visitor.total(key, starts[key]);
+    }
+  }
+  rank_in_warp(keys, n_key, own_counts, ranks);
+  __syncthreads();
+  if (Visitor::kTotals && warp_in_block() == KeyTiles::kWarps - 1) scan_totals(starts, n_key);
+  for (int key = threadIdx.x; key < n_key; key += KeyTiles::kThreads) {
+    int sum = 0;
+#pragma unroll
+    for (int warp = 0; warp < KeyTiles::kWarps; ++warp) {
+      const int count = warp_counts[warp * n_key + key];
+      warp_counts[warp * n_key + key] = sum;
+      sum += count;
+    }
+  }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < KeyTiles::kItems; ++i) {
+    if (tiles.position(i) >= tiles.keys.n_item) break;
+    const int key = keys[i];
+    Ranked ranked{key, 0, 0};
+    if (key != kNoKey) ranked = {key, first_ranks[key] + own_counts[key] + ranks[i], starts[key]};
+    visitor.visit(tiles.position(i), ranked);
+  }
+}
+
+template <typename Visitor>
+void rank_keys(Gpu device, const KeyTiles& tiles, const Visitor& visitor) {
+  const Keys& keys = tiles.keys;
+  if (tiles.n_tile > 1 || Visitor::kTotals || keys.n_blank > 0) {
+    const int64_t blocks = greater(tiles.n_tile, ceil_div(keys.n_blank, KeyTiles::kSize));
+    launch(device, {blocks, KeyTiles::kThreads}, count_keys_kernel<Visitor>, tiles, visitor);
+  }
+  if (tiles.is_scanned() && keys.n_key > 0) scan_columns(device, tiles.scan, tiles, tiles);
+  const int shared_bytes = keys.n_key * KeyTiles::kSharedBytesPerKey;
+  launch(device, {tiles.n_tile, KeyTiles::kThreads, shared_bytes}, rank_keys_kernel<Visitor>, tiles,
+         visitor);
+}
+
+}  // namespace pco::gpu

@@ -1,0 +1,51 @@
+// Moving hidden states between tokens and the experts' rows. Each is the other's gradient. Both
+// work token by token, so that each vector is read once and no sum needs an atomic.
+#pragma once
+
+#include "common/numbers.h"
+
+namespace pco::routing {
+
+struct Movement {
+  FloatType type;
+  int64_t n_token;
+  int k;
+  int64_t n_row;
+  int64_t hidden;
+  const int64_t* rows;  // [n_token, k]
+  Floats weights;       // [n_token, k]. With no data, all are 1.
+
+  // The row of a choice, or -1. A row that does not exist counts as none.
+  PCO_HOST_DEVICE int64_t row(int64_t choice) const {
+    return static_cast<uint64_t>(rows[choice]) < static_cast<uint64_t>(n_row) ? rows[choice] : -1;
+  }
+
+  template <typename T>
+  PCO_HOST_DEVICE T weight(int64_t choice) const {
+    return weights.data ? weights.get<T>(choice) : T{1};
+  }
+};
+
+// tokens[t] is the sum of weights[t, j] * by_row[rows[t, j]], taken in the order of j.
+struct Collect : Movement {
+  const void* by_row;
+  void* tokens;
+};
+
+void collect(Cpu, const Collect&);
+void collect(Gpu, const Collect&);
+
+// by_row[rows[t, j]] is tokens[t], and a row whose source is negative is zero. With weights, it is
+// scaled by weights[t, j], and dots[t, j] is the dot product of tokens[t] and partners[rows[t, j]].
+struct Spread : Movement {
+  const int64_t* sources;  // [n_row]
+  const void* tokens;
+  void* by_row;
+  const void* partners;
+  Floats dots;
+};
+
+void spread(Cpu, const Spread&);
+void spread(Gpu, const Spread&);
+
+}  // namespace pco::routing

@@ -1,0 +1,214 @@
+// A block takes a token. Its threads hold the token's vectors in registers while they go through
+// its k rows, so each byte moves once, and memory bandwidth is the limit.
+//
+// `kWhole` kernels serve rows of whole, aligned vectors, and the others any row.
+#include "common/vector.cuh"
+#include "common/warp.cuh"
+#include "routing/move.h"
+#include "routing/top_k.h"
+
+namespace pco::routing {
+namespace {
+
+using gpu::kWarp;
+using gpu::Vector;
+
+#ifndef PCO_T
+#define PCO_T 256
+#endif
+#ifndef PCO_L
+#define PCO_L 2
+#endif
+constexpr int kMostThreads = PCO_T;
+constexpr int kVectors = PCO_L;
+// Unused rows are zeroed by the same blocks. Where rows far outnumber tokens, more blocks share
+// them.
+constexpr int kMostRowsChecked = 4;
+
+// This thread's vectors in one stretch of any row.
+template <typename T, bool kWhole>
+struct Stretch {
+  static constexpr int kWidth = Vector<T>::kSize;
+  int64_t start, hidden;
+
+  __device__ bool is_left() const { return start < hidden; }
+  __device__ void advance() { start += kVectors * blockDim.x * kWidth; }
+  __device__ int64_t column(int v) const { return start + (v * blockDim.x + threadIdx.x) * kWidth; }
+
+  // Past the row's end, or for row -1, they are zeros.
+  __device__ void load(const void* matrix, int64_t row, Vector<T> (&vectors)[kVectors]) const {
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      vectors[v] = {};
+      if (row >= 0 && column(v) < hidden) {
+        vectors[v] =
+            gpu::load<kWhole>(static_cast<const T*>(matrix) + row * hidden, hidden, column(v));
+      }
+    }
+  }
+
+  __device__ void store(void* matrix, int64_t row, const Vector<T> (&vectors)[kVectors]) const {
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      if (column(v) < hidden) {
+        gpu::store<kWhole>(static_cast<T*>(matrix) + row * hidden, hidden, column(v), vectors[v]);
+      }
+    }
+  }
+};
+
+// A token's choices, one in each lane of every warp.
+template <typename Sum>
+class Choices {
+ public:
+  __device__ Choices(const Movement& work, int64_t token) {
+    if (gpu::lane() >= work.k) return;
+    row_ = work.row(token * work.k + gpu::lane());
+    weight_ = work.weight<Sum>(token * work.k + gpu::lane());
+  }
+
+  __device__ int64_t row(int j) const { return gpu::shuffle(row_, j); }
+  __device__ Sum weight(int j) const { return gpu::shuffle(weight_, j); }
+
+ private:
+  int64_t row_ = -1;
+  Sum weight_ = 0;
+};
+
+// Two choices at a time, to have both their rows in flight.
+template <typename T, bool kWhole>
+__global__ void __launch_bounds__(kMostThreads) collect_kernel(Collect work) {
+  gpu::begin_kernel();
+  using Sum = Accumulator<T>;
+  constexpr int kWidth = Vector<T>::kSize;
+  const Choices<Sum> choices(work, blockIdx.x);
+  for (Stretch<T, kWhole> stretch{0, work.hidden}; stretch.is_left(); stretch.advance()) {
+    Sum sums[kVectors][kWidth] = {};
+    for (int j = 0; j < work.k; j += 2) {
+      const int64_t rows[2] = {choices.row(j), choices.row(j + 1)};
+      Vector<T> terms[2][kVectors];
+#pragma unroll
+      for (int n = 0; n < 2; ++n) stretch.load(work.by_row, rows[n], terms[n]);
+#pragma unroll
+      for (int n = 0; n < 2; ++n) {
+        const Sum given = choices.weight(j + n), weight = rows[n] < 0 ? 0 : given;
+#pragma unroll
+        for (int i = 0; i < kVectors * kWidth; ++i) {
+          sums[i / kWidth][i % kWidth] +=
+              weight * static_cast<Sum>(terms[n][i / kWidth].get(i % kWidth));
+        }
+      }
+    }
+    Vector<T> out[kVectors] = {};
+#pragma unroll
+    for (int i = 0; i < kVectors * kWidth; ++i) {
+      out[i / kWidth].set(i % kWidth, static_cast<T>(sums[i / kWidth][i % kWidth]));
+    }
+    stretch.store(work.tokens, blockIdx.x, out);
+  }
+}
+
+template <typename T, bool kWhole>
+__device__ inline void copy_token(const Spread& work, int64_t token) {
+  const Choices<float> choices(work, token);
+  for (Stretch<T, kWhole> stretch{0, work.hidden}; stretch.is_left(); stretch.advance()) {
+    Vector<T> own[kVectors];
+    stretch.load(work.tokens, token, own);
+    for (int j = 0; j < work.k; ++j) {
+      const int64_t row = choices.row(j);
+      if (row >= 0) stretch.store(work.by_row, row, own);
+    }
+  }
+}
+
+template <typename T, bool kWhole>
+__device__ inline void scale_token(const Spread& work, int64_t token) {
+  using Sum = Accumulator<T>;
+  constexpr int kWidth = Vector<T>::kSize;
+  __shared__ Sum warp_dots[kMostThreads / kWarp][kMostChoices];
+  const Choices<Sum> choices(work, token);
+  Sum own_dot = 0;  // This warp's part of the dot product of choice `lane`.
+  for (Stretch<T, kWhole> stretch{0, work.hidden}; stretch.is_left(); stretch.advance()) {
+    Vector<T> own[kVectors];
+    stretch.load(work.tokens, token, own);
+    for (int j = 0; j < work.k; ++j) {
+      const int64_t row = choices.row(j);
+      const Sum weight = choices.weight(j);
+      if (row < 0) continue;
+      Vector<T> partner[kVectors], scaled[kVectors] = {};
+      stretch.load(work.partners, row, partner);
+      Sum dot = 0;
+#pragma unroll
+      for (int i = 0; i < kVectors * kWidth; ++i) {
+        const Sum element = static_cast<Sum>(own[i / kWidth].get(i % kWidth));
+        scaled[i / kWidth].set(i % kWidth, static_cast<T>(weight * element));
+        dot += element * static_cast<Sum>(partner[i / kWidth].get(i % kWidth));
+      }
+      stretch.store(work.by_row, row, scaled);
+      dot = gpu::warp_sum(dot);
+      if (gpu::lane() == j) own_dot += dot;
+    }
+  }
+  warp_dots[gpu::warp_in_block()][gpu::lane()] = own_dot;
+  __syncthreads();
+  if (threadIdx.x >= work.k) return;
+  for (int warp = 1; warp < blockDim.x / kWarp; ++warp) own_dot += warp_dots[warp][threadIdx.x];
+  work.dots.set(token * work.k + threadIdx.x, own_dot);
+}
+
+template <typename T, bool kWhole, bool kWeighted>
+__global__ void __launch_bounds__(kMostThreads) spread_kernel(Spread work) {
+  gpu::begin_kernel();
+  // Lane i asks early about this block's i-th row, and the answer is needed last.
+  const auto checked_row = [](int i) { return blockIdx.x + int64_t{gridDim.x} * i; };
+  const bool asks = gpu::lane() < kMostRowsChecked && checked_row(gpu::lane()) < work.n_row;
+  const int64_t source = asks ? work.sources[checked_row(gpu::lane())] : 0;
+  if (blockIdx.x < work.n_token) {
+    kWeighted ? scale_token<T, kWhole>(work, blockIdx.x) : copy_token<T, kWhole>(work, blockIdx.x);
+  }
+  const Vector<T> zeros[kVectors] = {};
+  for (uint32_t unused = gpu::ballot(source < 0); unused != 0; unused &= unused - 1) {
+    for (Stretch<T, kWhole> stretch{0, work.hidden}; stretch.is_left(); stretch.advance()) {
+      stretch.store(work.by_row, checked_row(__ffs(unused) - 1), zeros);
+    }
+  }
+}
+
+// Calls `function(element, whole, threads)` for a row's type, alignment and length.
+template <typename Function>
+void visit_rows(const Movement& work, const void* a, const void* b, Function function) {
+  visit_float(work.type, [&](auto element) {
+    using T = decltype(element);
+    const bool whole =
+        gpu::is_whole(static_cast<const T*>(a), work.hidden) && gpu::misalignment(b) == 0;
+    // The fewest stretches, shared out evenly.
+    const int64_t warps =
+        greater<int64_t>(ceil_div(work.hidden, kVectors * kWarp * Vector<T>::kSize), 1);
+    const int threads = ceil_div(warps, ceil_div(warps, kMostThreads / kWarp)) * kWarp;
+    visit_bool(whole, [&](auto is_whole) { function(element, is_whole, threads); });
+  });
+}
+
+}  // namespace
+
+void collect(Gpu device, const Collect& work) {
+  if (work.n_token == 0) return;
+  visit_rows(work, work.by_row, nullptr, [&](auto element, auto whole, int threads) {
+    gpu::launch(device, {work.n_token, threads},
+                collect_kernel<decltype(element), decltype(whole)::value>, work);
+  });
+}
+
+void spread(Gpu device, const Spread& work) {
+  const int64_t blocks = greater(work.n_token, ceil_div(work.n_row, kMostRowsChecked));
+  if (blocks == 0) return;
+  visit_rows(work, work.tokens, work.partners, [&](auto element, auto whole, int threads) {
+    using T = decltype(element);
+    constexpr bool kWhole = decltype(whole)::value;
+    gpu::launch(
+        device, {blocks, threads},
+        work.weights.data ? spread_kernel<T, kWhole, true> : spread_kernel<T, kWhole, false>, work);
+  });
+}
+
+}  // namespace pco::routing

@@ -1,0 +1,6 @@
+"""Mixture-of-experts routing, dispatch and combine."""
+
+from .movement import combine, dispatch
+from .routing import Routing, assign, expert_capacity, route
+
+__all__ = ["Routing", "assign", "combine", "dispatch", "expert_capacity", "route"]
