@@ -167,7 +167,7 @@ def redirect_reads(old: Tensor, new: Tensor) -> None:
 
 def traced_whole(function: _Function) -> _Function:
     """Make `to_static` treat a function like one of Paddle's own: one node, and no graph break."""
-    if _PADDLE_3:
+    if hasattr(paddle.jit, "marker"):
         return paddle.jit.marker.unified(function)
     from paddle.jit.sot.utils import paddle_api_config
 
@@ -177,7 +177,7 @@ def traced_whole(function: _Function) -> _Function:
 
 def traced_inside(function: _Function) -> _Function:
     """Let SOT step into a function, and have `to_static` call it unchanged otherwise."""
-    if _PADDLE_3:
+    if hasattr(paddle.jit, "marker"):
         return paddle.jit.marker.unified(function, for_sot=False)
     return paddle.jit.not_to_static(function)
 
