@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import ml_dtypes
@@ -55,6 +56,16 @@ def to_torch(array: Array, grad: bool = False) -> Any:
     else:
         tensor = torch.from_numpy(array)
     return tensor.to("cuda" if on_gpu() else "cpu", copy=True).requires_grad_(grad)
+
+
+def compiled(function: Callable[..., Any], *inputs: Any) -> dict[str, Call]:
+    """A torch function as peers: eager, and on the GPU also under `torch.compile`."""
+    import torch
+
+    peers: dict[str, Call] = {"torch": partial(function, *inputs)}
+    if on_gpu():
+        peers["torch.compile"] = partial(torch.compile(function, dynamic=False), *inputs)
+    return peers
 
 
 def check(actual: Tensor, expected: Array) -> None:

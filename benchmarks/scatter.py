@@ -42,8 +42,10 @@ def _case(
         forward_peers["paddle"] = partial(paddle.masked_scatter, *inputs)
         backward_peers["paddle"] = backward_of(forward_peers["paddle"](), inputs[::2], grad)
 
-    # Under single elements every cache line of x is needed. Selected rows of it are not.
-    moved = mask.size + 2 * x.nbytes + (0 if rows or density == 1 else value.nbytes)
+    # Memory is read in sectors of 32 bytes, and x is not needed where all of one is selected.
+    per_sector = 32 // x.itemsize
+    sectors = selected.ravel()[: x.size // per_sector * per_sector].reshape(-1, per_sector)
+    moved = mask.size + value.nbytes + 2 * x.nbytes - 32 * int(sectors.all(axis=1).sum())
     forward = partial(pco.masked_scatter, *inputs, validate=False)
     yield Work(f"forward {name}", moved, [forward], forward_peers)
     if headline:

@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import paddle
 import pytest
+from paddle.jit.sot.utils import InnerError
 
 import paddle_custom_ops as pco
 import programs
@@ -16,7 +17,7 @@ RNG = np.random.default_rng(0)
 X, SEED = RNG.standard_normal((2, 6, 40), np.float32)
 VALUE = RNG.standard_normal((5, 40), np.float32)
 # SOT wraps whatever is raised while it traces, also by Paddle's own functions.
-ERRORS = (ValueError, paddle.jit.sot.utils.InnerError)
+ERRORS = (ValueError, InnerError)
 MASK = RNG.random((6, 40)) < 0.5
 
 
@@ -172,7 +173,8 @@ def test_a_saved_layer_keeps_its_update_of_a_computed_tensor(tmp_path):
 
     layer, inputs = Embed(40, 40), [tensor(X), tensor(MASK)]
     expected = layer(*inputs).numpy()
-    paddle.jit.save(paddle.jit.to_static(layer, inputs, full_graph=True), str(tmp_path / "model"))
+    specs = [paddle.static.InputSpec(array.shape, array.dtype.name) for array in (X, MASK)]
+    paddle.jit.save(paddle.jit.to_static(layer, specs, full_graph=True), str(tmp_path / "model"))
     with paddle.no_grad():
         np.testing.assert_allclose(
             paddle.jit.load(str(tmp_path / "model"))(*inputs), expected, 1e-5

@@ -13,14 +13,10 @@ namespace {
 using gpu::kWarp;
 using gpu::Vector;
 
-#ifndef PCO_T
-#define PCO_T 256
-#endif
-#ifndef PCO_L
-#define PCO_L 2
-#endif
-constexpr int kMostThreads = PCO_T;
-constexpr int kVectors = PCO_L;
+// The fastest on an H100: a plain copy likes larger blocks than the kernels that compute.
+constexpr int kMostThreads = 128;
+constexpr int kMostCopyThreads = 256;
+constexpr int kVectors = 2;
 // Unused rows are zeroed by the same blocks. Where rows far outnumber tokens, more blocks share
 // them.
 constexpr int kMostRowsChecked = 4;
@@ -157,7 +153,8 @@ __device__ inline void scale_token(const Spread& work, int64_t token) {
 }
 
 template <typename T, bool kWhole, bool kWeighted>
-__global__ void __launch_bounds__(kMostThreads) spread_kernel(Spread work) {
+__global__ void __launch_bounds__(kWeighted ? kMostThreads : kMostCopyThreads)
+    spread_kernel(Spread work) {
   gpu::begin_kernel();
   // Lane i asks early about this block's i-th row, and the answer is needed last.
   const auto checked_row = [](int i) { return blockIdx.x + int64_t{gridDim.x} * i; };
@@ -176,7 +173,8 @@ __global__ void __launch_bounds__(kMostThreads) spread_kernel(Spread work) {
 
 // Calls `function(element, whole, threads)` for a row's type, alignment and length.
 template <typename Function>
-void visit_rows(const Movement& work, const void* a, const void* b, Function function) {
+void visit_rows(const Movement& work, const void* a, const void* b, int most_threads,
+                Function function) {
   visit_float(work.type, [&](auto element) {
     using T = decltype(element);
     const bool whole =
@@ -184,7 +182,7 @@ void visit_rows(const Movement& work, const void* a, const void* b, Function fun
     // The fewest stretches, shared out evenly.
     const int64_t warps =
         greater<int64_t>(ceil_div(work.hidden, kVectors * kWarp * Vector<T>::kSize), 1);
-    const int threads = ceil_div(warps, ceil_div(warps, kMostThreads / kWarp)) * kWarp;
+    const int threads = ceil_div(warps, ceil_div(warps, most_threads / kWarp)) * kWarp;
     visit_bool(whole, [&](auto is_whole) { function(element, is_whole, threads); });
   });
 }
@@ -193,7 +191,7 @@ void visit_rows(const Movement& work, const void* a, const void* b, Function fun
 
 void collect(Gpu device, const Collect& work) {
   if (work.n_token == 0) return;
-  visit_rows(work, work.by_row, nullptr, [&](auto element, auto whole, int threads) {
+  visit_rows(work, work.by_row, nullptr, kMostThreads, [&](auto element, auto whole, int threads) {
     gpu::launch(device, {work.n_token, threads},
                 collect_kernel<decltype(element), decltype(whole)::value>, work);
   });
@@ -202,13 +200,16 @@ void collect(Gpu device, const Collect& work) {
 void spread(Gpu device, const Spread& work) {
   const int64_t blocks = greater(work.n_token, ceil_div(work.n_row, kMostRowsChecked));
   if (blocks == 0) return;
-  visit_rows(work, work.tokens, work.partners, [&](auto element, auto whole, int threads) {
-    using T = decltype(element);
-    constexpr bool kWhole = decltype(whole)::value;
-    gpu::launch(
-        device, {blocks, threads},
-        work.weights.data ? spread_kernel<T, kWhole, true> : spread_kernel<T, kWhole, false>, work);
-  });
+  const int most_threads = work.weights.data ? kMostThreads : kMostCopyThreads;
+  visit_rows(
+      work, work.tokens, work.partners, most_threads, [&](auto element, auto whole, int threads) {
+        using T = decltype(element);
+        constexpr bool kWhole = decltype(whole)::value;
+        gpu::launch(
+            device, {blocks, threads},
+            work.weights.data ? spread_kernel<T, kWhole, true> : spread_kernel<T, kWhole, false>,
+            work);
+      });
 }
 
 }  // namespace pco::routing

@@ -9,7 +9,8 @@ from .routing import Routing
 
 
 def _check_routing(op: str, routing: Routing) -> None:
-    if not isinstance(routing, Routing):
+    # SOT takes a named tuple for a plain one.
+    if not (isinstance(routing, tuple) and len(routing) == len(Routing._fields)):
         raise TypeError(f"{op}: routing must be a Routing, but is {type(routing).__name__}")
 
 

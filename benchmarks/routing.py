@@ -1,0 +1,122 @@
+"""route, dispatch and combine, and their gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from harness import HAS_TORCH, Array, Work, backward_of, check, compiled, noise, to_paddle, to_torch
+from paddle_custom_ops import moe
+from timer import Call, on_gpu
+
+
+def _logits(n_token: int, n_expert: int, seed: int = 0) -> Array:
+    return np.random.default_rng(seed).standard_normal((n_token, n_expert), np.float32)
+
+
+def _torch_route(logits: Any, k: int, capacity: int) -> Any:
+    import torch
+
+    weights, experts = logits.softmax(1).topk(k)
+    ordered, order = experts.flatten().sort(stable=True)
+    ranks = torch.arange(order.numel(), device=order.device) - torch.searchsorted(ordered, ordered)
+    slots = torch.empty_like(order).scatter_(0, order, ranks).view_as(experts)
+    return experts, slots, weights / weights.sum(1, keepdim=True) * (slots < capacity)
+
+
+def _route(n_token: int, n_expert: int, k: int, priority: str = "token") -> Work:
+    capacity = moe.expert_capacity(n_token, n_expert, k, 1.25)
+    sets = [_logits(n_token, n_expert, seed) for seed in range(16)]
+    calls = [
+        partial(moe.route, to_paddle(logits), k, capacity, priority=priority) for logits in sets
+    ]
+    chosen = np.argsort(-sets[0], axis=1, kind="stable")[:, :k]
+    check(calls[0]().requested, np.bincount(chosen.ravel(), minlength=n_expert))
+    peers: dict[str, Call] = {}
+    if HAS_TORCH and priority == "token":
+        peers["torch"] = partial(_torch_route, to_torch(sets[0]), k, capacity)
+    moved = sets[0].nbytes + chosen.size * (3 * 8 + 4) + n_expert * capacity * 8
+    return Work(
+        f"route {n_token} tokens, {n_expert} experts, k={k}, by {priority}", moved, calls, peers
+    )
+
+
+def _torch_combine(y: Any, rows: Any, weights: Any) -> Any:
+    return (y[rows].float() * weights[..., None]).sum(1).to(y.dtype)
+
+
+def _move(
+    n_token: int, k: int, hidden: int, factor: float | None, dtype: str, peers: bool = False
+) -> Iterator[Work]:
+    capacity = None if factor is None else moe.expert_capacity(n_token, 64, k, factor)
+    routing = moe.route(to_paddle(_logits(n_token, 64)), k, capacity)
+    rows, sources, weights = routing.rows.numpy(), routing.sources.numpy(), routing.weights.numpy()
+    routing = routing._replace(weights=to_paddle(weights, grad=True))
+    tokens = noise((n_token, hidden), dtype)
+    x = to_paddle(tokens, grad=True)
+    sent = moe.dispatch(x, routing)
+    y = sent.detach()
+    y.stop_gradient = False
+    returned = moe.combine(y, routing)
+
+    # The first rows stand for all: NumPy would take seconds over the whole.
+    some = min(n_token, 256)
+    first_sources = sources.ravel()[:some, None]
+    expected = np.where(
+        first_sources >= 0, tokens[first_sources[:, 0] // k], np.zeros((), tokens.dtype)
+    )
+    check(sent.detach().reshape([-1, hidden])[:some], expected)
+    sums = np.zeros((some, hidden), np.float32)
+    for j in range(k):
+        sums += weights[:some, j, None] * tokens[:some].astype(np.float32)
+    check(returned.detach()[:some], sums.astype(tokens.dtype))
+
+    others: list[dict[str, Call]] = [{}, {}, {}, {}]
+    if HAS_TORCH and peers:
+        import torch
+
+        their_x, their_rows, their_weights = (
+            to_torch(tokens, True),
+            to_torch(rows),
+            to_torch(weights, True),
+        )
+        send = partial(torch.index_select, their_x, 0, to_torch(sources // k))
+        their_y = send().detach().requires_grad_()
+        inputs = (their_y, their_rows, their_weights)
+        others[0]["torch"] = send
+        others[1]["torch"] = partial(torch.autograd.grad, send(), their_x, their_y.detach(), True)
+        others[2] = compiled(_torch_combine, *(t.detach() for t in inputs))
+        others[3]["torch"] = partial(
+            torch.autograd.grad, _torch_combine(*inputs), inputs[::2], their_x.detach(), True
+        )
+
+    row_bytes = hidden * tokens.itemsize
+    buffer, used = sources.size * row_bytes, int((rows >= 0).sum()) * row_bytes
+    name = f"{n_token}x{hidden} {dtype}, k={k}, capacity {capacity}"
+    calls: dict[str, tuple[int, Call]] = {
+        "dispatch": (buffer, partial(moe.dispatch, x, routing)),
+        "dispatch backward": (used, backward_of(sent, [x], y.detach())),
+        "combine": (used, partial(moe.combine, y, routing)),
+        "combine backward": (
+            used + buffer,
+            backward_of(returned, [y, routing.weights], x.detach()),
+        ),
+    }
+    for (step, (moved, call)), peer in zip(calls.items(), others):
+        yield Work(f"{step} {name}", tokens.nbytes + moved, [call], peer)
+
+
+def works() -> Iterator[Work]:
+    n_token, dtype = (16384, "bf16") if on_gpu() else (2048, "f32")
+    yield from _move(n_token, 2, 4096, None, dtype, peers=True)
+    yield from _move(n_token, 2, 4096, 1.25, dtype)
+    yield from _move(n_token, 8, 896, None, dtype)
+    yield from _move(n_token, 4, 2880, None, dtype)
+    yield from _move(32, 2, 4096, None, dtype)
+    for n_expert, k in [(64, 2), (256, 8)]:
+        yield _route(16384, n_expert, k)
+        yield _route(16384, n_expert, k, "score")
+        yield _route(32, n_expert, k)
