@@ -1,0 +1,1 @@
+"""Runs other packages' layers on these ops. Importing it imports none of those packages."""
