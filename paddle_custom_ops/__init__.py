@@ -3,20 +3,28 @@
 # Before Paddle: 2.6 exports a zlib of its own, and Python's crashes if it is loaded after that one.
 import zlib  # noqa: F401
 
-from . import moe
+from . import moe, quantization
 from .capacity import limit_by_capacity, prune_gate_by_capacity
 from .moe.indices import assign_pos, number_count, random_routing
+from .quantization.functions import dequantize, get_scales, quantize, selective_dequantize
+from .quantization.tensor import QuantizedTensor
 from .scatter import masked_scatter, masked_scatter_
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "QuantizedTensor",
     "assign_pos",
+    "dequantize",
+    "get_scales",
     "limit_by_capacity",
     "masked_scatter",
     "masked_scatter_",
     "moe",
     "number_count",
     "prune_gate_by_capacity",
+    "quantization",
+    "quantize",
     "random_routing",
+    "selective_dequantize",
 ]

@@ -11,7 +11,7 @@ from paddle import Tensor
 from ._dtypes import ANY
 from ._native import TENSOR_TYPES
 
-_INT64_MAX = 2**63 - 1
+INT64_MAX = 2**63 - 1
 
 
 def tensor(op: str, name: str, value: Tensor, allowed: dict[Any, str]) -> str:
@@ -36,7 +36,7 @@ def same_dtype(op: str, name: str, value: Tensor, other_name: str, dtype: str) -
         )
 
 
-def integer(op: str, name: str, value: int, least: int, most: int = _INT64_MAX) -> int:
+def integer(op: str, name: str, value: int, least: int, most: int = INT64_MAX) -> int:
     """Return the value as a Python int."""
     if type(value) is not int:
         if not isinstance(value, np.integer):

@@ -6,6 +6,8 @@ from typing import Any
 
 from paddle.base import core
 
+ENUMS = (core.VarDesc.VarType, core.DataType)
+
 _LEGACY_NAMES = {"float16": "FP16", "bfloat16": "BF16", "float32": "FP32", "float64": "FP64"}
 
 
@@ -22,6 +24,9 @@ def _set_of(*names: str) -> dict[Any, str]:
 
 BOOL = _set_of("bool")
 INT64 = _set_of("int64")
+UINT8 = _set_of("uint8")
+FLOAT32 = _set_of("float32")
+UP_TO_FLOAT32 = _set_of("float32", "float16", "bfloat16")
 INDEX = _set_of("int64", "int32")
 FLOAT = _set_of("float32", "float64", "float16", "bfloat16")
 ANY = FLOAT | INDEX | _set_of("int16", "int8", "uint8") | BOOL

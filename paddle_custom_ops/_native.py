@@ -6,7 +6,9 @@ Whatever differs between Paddle's versions stands here.
 from __future__ import annotations
 
 import ctypes
+import functools
 import json
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -176,12 +178,24 @@ def traced_whole(function: _Function) -> _Function:
 
 
 def traced_inside(function: _Function) -> _Function:
-    """Let SOT step into a function, and have `to_static` call it unchanged otherwise."""
-    if hasattr(paddle.jit, "marker"):
+    """For a function that takes or returns an object, around one that is `traced_whole`.
+
+    SOT steps into it. In 2.6 SOT fails on such objects, so there it breaks the graph at the call.
+    """
+    if _PADDLE_3:
         return paddle.jit.marker.unified(function, for_sot=False)
-    return paddle.jit.not_to_static(function)
+    if sys.version_info >= (3, 12):  # 2.6 has no SOT there.
+        return paddle.jit.not_to_static(function)
+    from paddle.jit.sot.utils import paddle_api_config
 
+    @functools.wraps(function)
+    def untraced(*arguments: Any, **options: Any) -> Any:
+        tracer = core.set_eval_frame(None)
+        try:
+            return function(*arguments, **options)
+        finally:
+            core.set_eval_frame(tracer)
 
-def named_tuple(kind: Any, fields: tuple[Any, ...]) -> Any:
-    """`kind(*fields)`. SOT in 2.6 fails on that call, and merely breaks the graph on the other."""
-    return kind(*fields) if _PADDLE_3 else kind._make(fields)
+    paddle_api_config.add_break_graph_apis([untraced])
+    core.eval_frame_skip_file_prefix([untraced.__code__.co_filename])
+    return traced_whole(untraced)

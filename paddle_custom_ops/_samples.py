@@ -78,6 +78,19 @@ def _indices(op: str) -> Call:
     return partial(getattr(pco, op), to_tensor(ids), *arguments), expected
 
 
+def _quantization(selective: bool) -> Call:
+    """Numbers that fp4 holds exactly, times a power of two for each row."""
+    random = np.random.default_rng(0)
+    x = random.choice([0, 0.5, -1, 1.5, 2, -3, 4], (256, 1024)).astype(np.float32)
+    x[:, ::128] = 6
+    x *= 2.0 ** random.integers(-9, 9, (256, 1))
+    original, rows = to_tensor(x), random.integers(0, 256, 32)
+    if selective:
+        q = pco.quantize(original, "fp4_e2m1", layout="packed")
+        return partial(pco.selective_dequantize, q, to_tensor(rows)), x[rows]
+    return lambda: pco.dequantize(pco.quantize(original, "fp4_e2m1")), x
+
+
 SAMPLES: dict[str, Sample] = {
     "masked_scatter": lambda: _scatter(pco.masked_scatter),
     "masked_scatter_": lambda: _scatter(pco.masked_scatter_),
@@ -86,4 +99,6 @@ SAMPLES: dict[str, Sample] = {
     "prune_gate_by_capacity": _prune,
     **{op: partial(_indices, op) for op in ("number_count", "assign_pos", "random_routing")},
     "route, dispatch and combine": _moe,
+    "quantize and dequantize": partial(_quantization, False),
+    "selective_dequantize": partial(_quantization, True),
 }

@@ -49,7 +49,7 @@ def counting_sot_graphs():
 def sot(function, arrays, wrt, seed, folder):
     with counting_sot_graphs() as count:
         results = _eagerly(paddle.jit.to_static(function, full_graph=False), arrays, wrt, seed)
-        if PADDLE_3 or not getattr(function, "makes_a_routing", False):
+        if PADDLE_3 or not getattr(function, "makes_an_object", False):
             assert count() == 1
     return results
 

@@ -112,3 +112,68 @@ def combine(y, rows, weights):
     for token, j in np.argwhere(rows >= 0):
         sums[token] += _wide(weights, y)[token, j] * by_row[rows[token, j]]
     return sums.astype(y.dtype)
+
+
+# Exponent bits, mantissa bits and the largest value.
+FORMATS = {
+    "fp8_e4m3": (4, 3, 448),
+    "fp8_e5m2": (5, 2, 57344),
+    "fp8_e4m3_full": (4, 3, 480),
+    "fp8_e5m2_full": (5, 2, 114688),
+    "fp12_e4m7": (4, 7, 510),
+    "fp6_e3m2": (3, 2, 28),
+    "fp6_e2m3": (2, 3, 7.5),
+    "fp4_e2m1": (2, 1, 6),
+}
+
+
+def magnitudes(format):
+    """The value of each finite code without its sign."""
+    e, m, largest = FORMATS[format]
+    exponent, mantissa = np.divmod(np.arange(2 ** (e + m)), 2**m)
+    values = ((exponent > 0) + mantissa / 2**m) * 2.0 ** (
+        np.maximum(exponent, 1) - 2 ** (e - 1) + 1
+    )
+    return values[values <= largest]
+
+
+def nearest_codes(values, format):
+    """By comparing the distances to both neighbours. A tie goes to the even code."""
+    table, size = magnitudes(format), np.abs(values.astype(np.float64))
+    above = np.clip(np.searchsorted(table, size), 1, len(table) - 1)
+    gain = np.abs(size - table[above - 1]) - np.abs(table[above] - size)
+    codes = above - 1 + ((gain > 0) | ((gain == 0) & (above % 2 == 0)))
+    return codes | np.signbit(values).astype(np.int64) << sum(FORMATS[format][:2])
+
+
+def quantize(x, format, group_size):
+    """The stored bytes in each layout, the scales, and the dequantized values in float32."""
+    e, m, largest = FORMATS[format]
+    width = x.shape[-1] if x.ndim else 1
+    rows = x.astype(np.float32).reshape(int(np.prod(x.shape[:-1])), width)
+    size = max(min(group_size or width, width), 1)
+    group_bytes = -(-size * (1 + e + m) // 8)
+    planar, packed, scales, values = [np.zeros((len(rows), 0), np.uint8)], [], [], [rows[:, :0]]
+    for start in range(0, width, size):
+        group = rows[:, start : start + size]
+        amax = np.abs(group).max(axis=1, keepdims=True)
+        scale = amax / np.float32(largest)
+        codes = nearest_codes(group * (np.float32(largest) / np.where(amax > 0, amax, 1)), format)
+        bits = (codes[..., None] >> np.arange(1 + e + m) & 1).reshape(
+            len(rows), group.shape[1] * (1 + e + m)
+        )
+        planar.append(np.packbits(bits, axis=1, bitorder="little"))
+        padded = np.pad(planar[-1], [(0, 0), (0, group_bytes - planar[-1].shape[1])])
+        packed.append(np.hstack([padded, scale.view(np.uint8)]))
+        scales.append(scale)
+        size_of_code = magnitudes(format)[codes % 2 ** (e + m)].astype(np.float32)
+        values.append(np.copysign(size_of_code, group) * scale)
+    planar = np.hstack(planar)
+    stored = {
+        "planar": planar.reshape(*x.shape[:-1], planar.shape[1]),
+        "packed": np.hstack([planar[:, :0], *packed]).reshape(
+            len(rows) * len(packed), group_bytes + 4
+        ),
+    }
+    scales = np.hstack([rows[:, :0], *scales]).reshape(-1, 1)
+    return stored, scales, np.hstack(values).reshape(x.shape)

@@ -32,8 +32,31 @@ def with_routing(function):
     return routed
 
 
+def with_quantized(function):
+    """`function`, taking the tensor to quantize."""
+
+    @functools.wraps(function)
+    def quantized(original, **arguments):
+        return function(**{"q": pco.quantize(original), **arguments})
+
+    return quantized
+
+
+dequantize, selective, get_scales = map(
+    with_quantized, [pco.dequantize, pco.selective_dequantize, pco.get_scales]
+)
 dispatch, combine = with_routing(pco.moe.dispatch), with_routing(pco.moe.combine)
 GOOD = {
+    pco.quantize: {
+        "x": WEIGHTS,
+        "format": "fp4_e2m1",
+        "stochastic_rounding": True,
+        "layout": "packed",
+        "validate": True,
+    },
+    dequantize: {"original": WEIGHTS},
+    get_scales: {"original": WEIGHTS},
+    selective: {"original": WEIGHTS, "indexes": IDS, "validate": True},
     pco.moe.route: {"logits": WEIGHTS, "k": 2, "score": "softmax", "normalize": True, **SLOTS},
     pco.moe.assign: {"experts": IDS, "weights": WEIGHTS, "n_expert": 3, "validate": True, **SLOTS},
     dispatch: {"logits": WEIGHTS, "x": WEIGHTS},
@@ -67,6 +90,14 @@ BY_KIND = {
 }
 
 SPECIFIC = [
+    (pco.quantize, "x", TypeError, zeros(3, dtype=np.float64)),
+    (pco.quantize, "x", ValueError, zeros(*[1] * 9, dtype=np.float32)),
+    *[(pco.quantize, "group_size", ValueError, value) for value in (0, -1, 2**63)],
+    *[(pco.quantize, "seed", ValueError, value) for value in (-1, 2**64)],
+    *[(pco.quantize, name, TypeError, 2.0) for name in ("seed", "group_size")],
+    *[(function, "q", TypeError, WEIGHTS) for function in (dequantize, selective, get_scales)],
+    *[(dequantize, "dtype", TypeError, value) for value in ("int8", paddle.float64, [], 5)],
+    (selective, "indexes", ValueError, zeros(*[1] * 8)),
     (pco.moe.route, "logits", TypeError, IDS),
     (pco.moe.route, "logits", ValueError, zeros(5, dtype=np.float32)),
     (pco.moe.route, "logits", ValueError, zeros(1, 2049, dtype=np.float32)),

@@ -64,12 +64,28 @@ def indices(ids, weights, draws, cum_count):
     return pco.number_count(kept, 4), pco.assign_pos(kept, cum_count)
 
 
+def planar(x, indexes):
+    q = pco.quantize(x, "fp6_e3m2", 16)
+    return pco.dequantize(q), pco.selective_dequantize(q, indexes, "float16")
+
+
+def packed(x):
+    q = pco.quantize(x, "fp4_e2m1", None, stochastic_rounding=True, seed=2**40, layout="packed")
+    return pco.dequantize(q), pco.get_scales(q)
+
+
 # At which SOT breaks the graph on Paddle 2.6.
-route_and_move.makes_a_routing = assign_and_move.makes_a_routing = True
+for function in (route_and_move, assign_and_move, planar, packed):
+    function.makes_an_object = True
 
 LOGITS, WEIGHTS, EXPERTS = X[:, :4].copy(), X[:, 4:6].copy(), RNG.integers(0, 4, (6, 2))
 MOE_CALLS = [(route_and_move, [X, LOGITS]), (assign_and_move, [X, WEIGHTS, EXPERTS])]
-CALLS = [*MOE_CALLS, (indices, [EXPERTS, WEIGHTS, X[:, 6].copy(), np.arange(1, 9, 2)])]
+CALLS = [
+    *MOE_CALLS,
+    (indices, [EXPERTS, WEIGHTS, X[:, 6].copy(), np.arange(1, 9, 2)]),
+    (planar, [X, np.array([5, 0])]),
+    (packed, [X]),
+]
 
 
 def assert_as_in_dygraph(run, function, arrays, wrt=()):
@@ -77,7 +93,7 @@ def assert_as_in_dygraph(run, function, arrays, wrt=()):
     results = run(function, arrays, wrt, SEED)
     assert len(results) == len(expected)
     for result, right in zip(results, expected):
-        assert_same_bits(result, right)
+        np.testing.assert_array_equal(result, right, strict=True)  # jit.save turns -0 into 0.
 
 
 @pytest.mark.parametrize("mode", programs.TRAINING_MODES[1:])
@@ -195,6 +211,16 @@ def test_sot_follows_changing_sizes_and_integers(device):
         asked, room = np.full((n_worker, 3), 2), np.array([3, 5, 9])
         expected = reference.limit_by_capacity(asked, room, n_worker)
         assert_same_bits(compiled(tensor(asked), tensor(room), n_worker), expected)
+
+
+@pytest.mark.parametrize("layout", ["planar", "packed"])
+def test_sot_follows_a_changing_batch_through_quantization(layout):
+    def round_trip(x):
+        return pco.dequantize(pco.quantize(x, layout=layout))
+
+    compiled = paddle.jit.to_static(round_trip, full_graph=False)
+    for n in range(2, 7):
+        assert_same_bits(compiled(tensor(X[:n])), reference.quantize(X[:n], "fp8_e4m3", 128)[2])
 
 
 def test_ops_follow_the_current_stream(gpu):

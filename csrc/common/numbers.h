@@ -9,7 +9,7 @@
 namespace pco {
 
 template <typename To, typename From>
-PCO_HOST_DEVICE To bit_cast(const From& from) {
+PCO_HOST_DEVICE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
   memcpy(&to, &from, sizeof(To));

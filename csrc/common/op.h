@@ -85,6 +85,13 @@ T fetch(Device device, const T* address) {
   return value;
 }
 
+template <typename Device>
+int64_t fetch(Device device, Integers array, int64_t index) {
+  int64_t value;
+  array.visit([&](auto* data) { value = fetch(device, data + index); });
+  return value;
+}
+
 // Expert ids are ranked as 32-bit keys.
 constexpr int64_t kMostExperts = INT32_MAX;
 
@@ -143,24 +150,32 @@ class Op {
     if (is_capturing(device)) fail("pass validate=False while a CUDA graph is being captured");
   }
 
-  // Calls `body(bad_from_end)`, which ranks ids (see Keys), and then raises for the first bad one.
-  // `index_of` maps its position to its index in `ids`.
-  template <typename Device, typename Body, typename IndexOf>
-  void validate_ids(Device device, bool validate, const Argument& ids, int64_t n_expert, Body body,
-                    IndexOf index_of) const {
-    if (!validate) return body(nullptr);
+  // Calls `body(bad_from_end)`, and returns the first of `count` positions that it reported there
+  // as bad, by an `atomic_max` of `count - position`, or -1. Unless it validates, that is a null
+  // pointer.
+  template <typename Device, typename Body>
+  int64_t find_bad(Device device, bool validate, const paddle::Place& place, int64_t count,
+                   Body body) const {
+    if (!validate) return body(nullptr), -1;
     check_can_wait(device);
-    Scratch scratch(ids.tensor.place());
+    Scratch scratch(place);
     auto* bad_from_end = static_cast<int64_t*>(scratch.take(sizeof(int64_t)));
     fill_zero(device, bad_from_end, sizeof(int64_t));
     body(bad_from_end);
-    if (const int64_t from_end = fetch(device, bad_from_end)) {
-      const int64_t index = index_of(ids.tensor.numel() - from_end);
-      integers(ids).visit([&](auto* data) {
-        fail(ids.name, " must hold ids from -1 to ", n_expert - 1, ", but element ", index, " is ",
-             fetch(device, data + index));
-      });
-    }
+    const int64_t from_end = fetch(device, bad_from_end);
+    return from_end > 0 ? count - from_end : -1;
+  }
+
+  // The same for a body that ranks expert ids, and raises for a bad one. `index_of` maps its
+  // position to its index in `ids`.
+  template <typename Device, typename Body, typename IndexOf>
+  void validate_ids(Device device, bool validate, const Argument& ids, int64_t n_expert, Body body,
+                    IndexOf index_of) const {
+    const int64_t bad = find_bad(device, validate, ids.tensor.place(), ids.tensor.numel(), body);
+    if (bad < 0) return;
+    const int64_t index = index_of(bad);
+    fail(ids.name, " must hold ids from -1 to ", n_expert - 1, ", but element ", index, " is ",
+         fetch(device, integers(ids), index));
   }
 
   template <typename Device, typename Body>

@@ -44,6 +44,29 @@ PCO_HOST_DEVICE int misalignment(const void* address) {
   return reinterpret_cast<uintptr_t>(address) % kVectorBytes;
 }
 
+// A vector of these numbers, each rounded to T.
+template <typename T>
+__device__ inline Vector<T> round_to(const Accumulator<T> (&values)[Vector<T>::kSize]) {
+  Vector<T> vector{};
+#if PCO_PTX >= 800
+  if constexpr (sizeof(T) == 2) {
+#pragma unroll
+    for (int w = 0; w < 4; ++w) {
+      const float low = values[2 * w], high = values[2 * w + 1];
+      if (std::is_same_v<T, BFloat16>) {
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(vector.words[w]) : "f"(high), "f"(low));
+      } else {
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(vector.words[w]) : "f"(high), "f"(low));
+      }
+    }
+    return vector;
+  }
+#endif
+#pragma unroll
+  for (int i = 0; i < Vector<T>::kSize; ++i) vector.set(i, static_cast<T>(values[i]));
+  return vector;
+}
+
 // Whether an array consists of whole, aligned vectors, as the `kWhole` forms below assume.
 template <typename T>
 bool is_whole(const T* data, int64_t size) {
@@ -52,7 +75,7 @@ bool is_whole(const T* data, int64_t size) {
 
 template <typename T>
 __device__ inline Vector<T> load_aligned(const T* from) {
-  return bit_cast<Vector<T>>(uint4(*reinterpret_cast<const uint4*>(from)));
+  return bit_cast<Vector<T>>(*reinterpret_cast<const uint4*>(from));
 }
 
 template <typename T>

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/broadcast.h"
+#include "common/for_each.h"
 #include "common/key_rank.h"
 #include "routing/scores.h"
 
@@ -95,7 +96,8 @@ void place(Gpu, const Keys& keys, const Visitor&, void* scratch);
 void count_keys(Cpu, const Keys&, Integers ids, int64_t* counts);
 void count_keys(Gpu, const Keys&, Integers ids, int64_t* counts);
 
-// `from` where a choice has a row, and 0 elsewhere: the kept weights, and their gradient too.
+// For `for_each`: `from` where a choice has a row, and 0 elsewhere: the kept weights, and their
+// gradient too.
 struct ZeroDropped {
   const int64_t* rows;
   Floats from, to;
@@ -109,7 +111,7 @@ struct ZeroDropped {
   }
 };
 
-// GShard's rule for two choices.
+// For `for_each`: GShard's rule for two choices.
 struct RandomRouting {
   Integers ids;
   Floats weights, draws;
@@ -126,11 +128,5 @@ struct RandomRouting {
     }
   }
 };
-
-// Calls one of the two above for each index below `count`.
-template <typename Step>
-void for_each(Cpu, int64_t count, const Step&);
-template <typename Step>
-void for_each(Gpu, int64_t count, const Step&);
 
 }  // namespace pco::routing

@@ -1,5 +1,6 @@
 #include <numeric>
 
+#include "common/for_each_cpu.h"
 #include "common/key_rank_cpu.h"
 #include "routing/slots.h"
 
@@ -30,13 +31,6 @@ void count_keys(Cpu, const Keys& keys, Integers ids, int64_t* counts) {
   }
 }
 
-template <typename Step>
-void for_each(Cpu, int64_t count, const Step& step) {
-  cpu::parallel_for(count, 2 * sizeof(int64_t), [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) step(i);
-  });
-}
-
 template <typename Visitor>
 void place(Cpu device, const Keys& keys, const Visitor& visitor, void* scratch) {
   rank_keys(device, keys, visitor, scratch);
@@ -44,7 +38,8 @@ void place(Cpu device, const Keys& keys, const Visitor& visitor, void* scratch) 
 
 template void place(Cpu, const Keys&, const Assign&, void*);
 template void place(Cpu, const Keys&, const AssignPos&, void*);
-template void for_each(Cpu, int64_t, const ZeroDropped&);
-template void for_each(Cpu, int64_t, const RandomRouting&);
 
 }  // namespace pco::routing
+
+template void pco::for_each(Cpu, int64_t, const routing::ZeroDropped&);
+template void pco::for_each(Cpu, int64_t, const routing::RandomRouting&);

@@ -1,3 +1,4 @@
+#include "common/for_each.cuh"
 #include "common/key_rank.cuh"
 #include "routing/slots.h"
 
@@ -8,12 +9,6 @@ constexpr int kThreads = 256;
 constexpr int kScoreBits = 32;
 constexpr int kCountedItems = 16;
 constexpr int kMostSharedCounts = 4096;
-
-template <typename Step>
-__global__ void for_each_kernel(int64_t count, Step step) {
-  gpu::begin_kernel();
-  if (gpu::thread_in_grid() < count) step(gpu::thread_in_grid());
-}
 
 struct ListScores {
   ScoreOrder order;
@@ -63,12 +58,6 @@ __global__ void __launch_bounds__(kThreads) count_kernel(Keys keys, const T* ids
 
 }  // namespace
 
-template <typename Step>
-void for_each(Gpu device, int64_t count, const Step& step) {
-  if (count == 0) return;
-  gpu::launch(device, {ceil_div(count, kThreads), kThreads}, for_each_kernel<Step>, count, step);
-}
-
 int64_t scratch_bytes(Gpu, const ScoreOrder& work) {
   Arena arena;
   const gpu::PairSort sort(work.n_choice, kScoreBits, arena);
@@ -98,7 +87,8 @@ void place(Gpu device, const Keys& keys, const Visitor& visitor, void* scratch) 
 
 template void place(Gpu, const Keys&, const Assign&, void*);
 template void place(Gpu, const Keys&, const AssignPos&, void*);
-template void for_each(Gpu, int64_t, const ZeroDropped&);
-template void for_each(Gpu, int64_t, const RandomRouting&);
 
 }  // namespace pco::routing
+
+template void pco::for_each(Gpu, int64_t, const routing::ZeroDropped&);
+template void pco::for_each(Gpu, int64_t, const routing::RandomRouting&);

@@ -40,7 +40,7 @@ class Routing(NamedTuple):
 
 def _as_routing(outputs: list[Tensor]) -> Routing:
     weights, experts, slots, counts, requested, rows, sources = outputs
-    return _native.named_tuple(Routing, (experts, weights, slots, counts, requested, rows, sources))
+    return Routing(experts, weights, slots, counts, requested, rows, sources)
 
 
 def _check_slots(op: str, capacity: int | None, priority: str) -> int:

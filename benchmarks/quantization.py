@@ -1,0 +1,105 @@
+"""quantize, dequantize and selective_dequantize."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from paddle import Tensor
+
+import paddle_custom_ops as pco
+from harness import HAS_TORCH, Array, Work, check, compiled, noise, to_paddle, to_torch
+from paddle_custom_ops.quantization.tensor import FORMATS
+from timer import Call, on_gpu
+
+_ML_DTYPES: dict[str, Any] = {
+    "fp8_e4m3": ml_dtypes.float8_e4m3fn,
+    "fp4_e2m1": ml_dtypes.float4_e2m1fn,
+}
+
+
+_LARGEST = {ml_dtypes.float8_e4m3fn: 448, ml_dtypes.float4_e2m1fn: 6}
+
+
+def _numpy_quantize(x: Array, dtype: Any, group_size: int) -> tuple[Array, Array]:
+    """It leaves 4-bit codes unpacked."""
+    groups = x.reshape(-1, group_size).astype(np.float32, copy=False)
+    amax, largest = (
+        np.abs(groups).max(axis=1, keepdims=True),
+        np.float32(_LARGEST[dtype]),
+    )
+    return (groups * (largest / amax)).astype(dtype), amax / largest
+
+
+def _torch_quantize(x: Any, group_size: int) -> Any:
+    import torch
+
+    groups = x.view(-1, group_size).float()
+    amax = groups.abs().amax(1, keepdim=True)
+    return (groups * (448 / amax)).clamp(-448, 448).to(torch.float8_e4m3fn), amax / 448
+
+
+def _case(
+    x: Tensor, array: Array, name: str, format: str, group_size: int, **options: Any
+) -> Iterator[Work]:
+    quantize = partial(pco.quantize, x, format, group_size, validate=False, **options)
+    q = quantize()
+    dequantize = partial(pco.dequantize, q)
+    # The first rows, against ml_dtypes where it has the format, and otherwise against the CPU.
+    head = array[:16]
+    if format in _ML_DTYPES and "seed" not in options:
+        codes, scales = _numpy_quantize(head, _ML_DTYPES[format], group_size)
+        expected = (codes.astype(np.float32) * scales).astype(array.dtype)
+    else:
+        expected = pco.dequantize(
+            pco.quantize(to_paddle(head).cpu(), format, group_size, **options)
+        ).numpy()
+    check(dequantize()[:16], expected)
+
+    peers: dict[str, Call] = {}
+    if format == "fp8_e4m3" and group_size in (128, 512) and not options and HAS_TORCH:
+        peers = compiled(_torch_quantize, to_torch(array), group_size)
+    if format in _ML_DTYPES and not options and not on_gpu():
+        peers["numpy"] = partial(_numpy_quantize, array, _ML_DTYPES[format], group_size)
+    variant = ", stochastic" if "seed" in options else ", packed" if options else ""
+    name, moved = f"{name} {format}/{group_size}{variant}", array.nbytes + q.nbytes
+    yield Work(f"quantize {name}", moved, [quantize], peers)
+    if "seed" not in options:
+        yield Work(
+            f"dequantize {name}", moved, [dequantize], {} if on_gpu() else {"clone": x.clone}
+        )
+
+
+def _selective(x: Tensor, name: str) -> Iterator[Work]:
+    """The rows as 64 experts. Each call takes others, so that none stays in the cache."""
+    q = pco.quantize(x.reshape([64, -1, x.shape[1]]))
+    whole = pco.dequantize(q).numpy()
+    order = np.random.default_rng(0).permutation(64)
+    for count in (64, 16, 4):
+        picks = order.reshape(-1, count)
+        calls = [partial(pco.selective_dequantize, q, to_paddle(p), validate=False) for p in picks]
+        check(calls[0](), whole[picks[0]])
+        yield Work(
+            f"selective {name} fp8_e4m3/128, {count} of 64",
+            (whole.nbytes + q.nbytes) * count / 64,
+            calls,
+        )
+
+
+def works() -> Iterator[Work]:
+    n_row, dtype = (16384, "bf16") if on_gpu() else (2048, "f32")
+    array, name = noise((n_row, 4096), dtype), f"{n_row}x4096 {dtype}"
+    x = to_paddle(array)
+    case = partial(_case, x, array, name)
+    for group_size in (128, 512) if on_gpu() else (128,):
+        for format in FORMATS:
+            yield from case(format, group_size)
+    for format in ("fp8_e4m3", "fp4_e2m1"):
+        yield from case(format, 32)
+        yield from case(format, 4096)
+        yield from case(format, 128, layout="packed")
+        yield from case(format, 128, stochastic_rounding=True, seed=0)
+    yield from _selective(x, name)

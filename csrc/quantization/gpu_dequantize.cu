@@ -1,0 +1,118 @@
+// A thread decodes several 16-byte vectors of the output, and has the codes and scales of them all
+// in flight at once. A team of threads takes a piece of one row. Memory bandwidth is the limit.
+#include "common/for_each.cuh"
+#include "quantization/gpu_codes.cuh"
+#include "quantization/kernels.h"
+
+namespace pco::quantization {
+namespace {
+
+#ifndef PCO_DT
+#define PCO_DT 128
+#endif
+#ifndef PCO_DV
+#define PCO_DV 4
+#endif
+constexpr int kThreads = PCO_DT;
+constexpr int kVectors = PCO_DV;
+
+struct Teams {
+  Divisor group_vectors;
+  int64_t row_vectors;
+  int shift;       // A team has 2^shift threads.
+  Divisor pieces;  // Teams for a row.
+
+  Teams(const Layout& layout, int vector_size)
+      : group_vectors(ceil_div(layout.group_size, vector_size)),
+        row_vectors(group_vectors.value() * layout.row_groups.value()),
+        shift(bit_width(lesser<int64_t>(ceil_div(row_vectors, kVectors), kThreads) - 1)),
+        pieces(ceil_div(row_vectors, kVectors << shift)) {}
+};
+
+// With a `kAlignment`, every vector is whole and aligned, the scales are aligned, and the codes of
+// a vector are aligned to that many bytes, or as far as their length allows. With 0, nothing is.
+template <typename T, int kBits, int kAlignment>
+__global__ void __launch_bounds__(kThreads) dequantize_kernel(Dequantize work, Teams teams) {
+  gpu::begin_kernel();
+  constexpr int kWidth = gpu::Vector<T>::kSize;
+  using Run = Codes<kBits, kWidth>;
+  const Layout& layout = work.layout;
+  const int64_t team = gpu::thread_in_grid() >> teams.shift, out_row = teams.pieces.divide(team);
+  if (out_row >= work.n_out_row()) return;
+  const int64_t row = work.source_row(out_row), piece = team - out_row * teams.pieces.value();
+  const int64_t first = (piece * kVectors << teams.shift) + (threadIdx.x & low_bits(teams.shift));
+  const Layout::Group row_start = layout.group(row, 0);
+
+  Run codes[kVectors] = {};
+  float scales[kVectors] = {};
+  int64_t columns[kVectors];
+  int sizes[kVectors];
+#pragma unroll
+  for (int v = 0; v < kVectors; ++v) {
+    const int64_t vector = first + (v << teams.shift), group = teams.group_vectors.divide(vector);
+    const int64_t in_group = vector - group * teams.group_vectors.value();
+    columns[v] = kAlignment ? vector * kWidth : group * layout.group_size + in_group * kWidth;
+    const int64_t left =
+        kAlignment ? layout.width - columns[v]
+                   : lesser(layout.width - columns[v], layout.group_size - in_group * kWidth);
+    sizes[v] = kAlignment ? (left > 0) * kWidth : clamp<int64_t>(left, 0, kWidth);
+    if (sizes[v] == 0 || row < 0) continue;
+    const uint8_t* from = row_start.codes + group * layout.group_stride + in_group * Run::kBytes;
+    const uint8_t* scale = row_start.scale + group * layout.scale_stride;
+    if constexpr (kAlignment > 0) {
+      codes[v].template load<kAlignment>(from);
+      scales[v] = *reinterpret_cast<const float*>(scale);
+    } else {
+      codes[v].load_part(from, ceil_div(sizes[v] * kBits, 8));
+      scales[v] = load_scale(scale);
+    }
+  }
+  T* out = static_cast<T*>(work.out) + out_row * layout.width;
+#pragma unroll
+  for (int v = 0; v < kVectors; ++v) {
+    if (sizes[v] == 0) continue;
+    float values[kWidth];
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i)
+      values[i] = work.codec.decode<kBits>(codes[v].top(i)) * scales[v];
+    if (may_overflow<T>(scales[v], work.codec.largest)) {
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) values[i] = saturate<T>(values[i]);
+    }
+    gpu::store<(kAlignment > 0)>(out + columns[v], sizes[v], 0, gpu::round_to<T>(values));
+  }
+}
+
+template <typename T, int kBits>
+auto kernel_for(const Layout& layout) {
+  constexpr int kWidth = gpu::Vector<T>::kSize;
+  const auto scales = reinterpret_cast<uintptr_t>(layout.scales) | layout.scale_stride;
+  const auto codes =
+      reinterpret_cast<uintptr_t>(layout.codes) | layout.row_stride | layout.group_stride;
+  constexpr int kWidest = Codes<kBits, kWidth>::kWidest, kWord = lesser(kWidest, 4);
+  if ((layout.width | layout.group_size) % kWidth || scales % 4 || codes % kWord) {
+    return &dequantize_kernel<T, kBits, 0>;
+  }
+  return codes % kWidest ? &dequantize_kernel<T, kBits, kWord>
+                         : &dequantize_kernel<T, kBits, kWidest>;
+}
+
+}  // namespace
+
+void dequantize(Gpu device, const Dequantize& work) {
+  visit_element(work.type, [&](auto element) {
+    using T = decltype(element);
+    const Teams teams(work.layout, gpu::Vector<T>::kSize);
+    const int64_t threads = work.n_out_row() * teams.pieces.value() << teams.shift;
+    visit_bits(work.codec.format, [&](auto bits) {
+      gpu::launch(device, {ceil_div(threads, kThreads), kThreads},
+                  kernel_for<T, decltype(bits)::value>(work.layout), work, teams);
+    });
+  });
+}
+
+}  // namespace pco::quantization
+
+template void pco::for_each(Gpu, int64_t, const quantization::DequantizeElement&);
+template void pco::for_each(Gpu, int64_t, const quantization::ExtractScale&);
+template void pco::for_each(Gpu, int64_t, const quantization::CheckIndex&);

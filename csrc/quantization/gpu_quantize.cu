@@ -1,0 +1,216 @@
+// A team of threads, from one to a block, takes a group. Each thread keeps a run of it in registers
+// while the team finds the largest magnitude, so the input is read once. Hardware fp8 leaves memory
+// bandwidth as the limit, and the software encoder comes close to the limit on instructions.
+//
+// A group too long for a block is cut into pieces, and takes an earlier launch for its magnitude.
+// Scratch: then 4 bytes a group.
+#include "common/memory.h"
+#include "common/warp.cuh"
+#include "quantization/gpu_codes.cuh"
+#include "quantization/kernels.h"
+
+namespace pco::quantization {
+namespace {
+
+using gpu::kWarp;
+
+#ifndef PCO_QT
+#define PCO_QT 128
+#endif
+#ifndef PCO_QR
+#define PCO_QR 2
+#endif
+constexpr int kRun = 16;  // Elements: 16 bytes of fp8, and whole words of any format.
+constexpr int kRuns = PCO_QR;
+constexpr int kLeastThreads = PCO_QT;
+constexpr int kMostThreads = 512;
+
+struct Teams {
+  int shift;         // A team has 2^shift threads.
+  Divisor pieces;    // Teams for a group.
+  bool whole;        // Whether every run is whole and aligned.
+  uint32_t* amaxes;  // For each group, if it has several pieces.
+
+  explicit Teams(const Quantize& work, void* scratch = nullptr)
+      : amaxes(static_cast<uint32_t*>(scratch)) {
+    const Layout& layout = work.layout;
+    const int64_t threads = ceil_div(layout.group_size, kRun * kRuns);
+    shift = bit_width(lesser<int64_t>(threads, kMostThreads) - 1);
+    pieces = Divisor(ceil_div(threads, kMostThreads));
+    whole =
+        gpu::misalignment(work.x) == 0 && layout.width % kRun == 0 && layout.group_size % kRun == 0;
+  }
+};
+
+// A thread's runs. Past the end of the group, they hold zeros.
+template <typename T>
+struct Share {
+  static constexpr int kWidth = gpu::Vector<T>::kSize, kVectors = kRun / kWidth;
+  int64_t index;  // Of the group.
+  Layout::Group group;
+  int64_t starts[kRuns];
+  gpu::Vector<T> vectors[kRuns][kVectors] = {};
+
+  __device__ Share(const Quantize& work, const Teams& teams) {
+    const int64_t team = gpu::thread_in_grid() >> teams.shift;
+    const int member = threadIdx.x & low_bits(teams.shift);
+    index = teams.amaxes ? teams.pieces.divide(team) : team;
+    const int64_t piece = teams.amaxes ? team - index * teams.pieces.value() : 0;
+    group = work.layout.group(index);
+    if (index >= work.layout.n_group()) group.size = group.n_byte = 0;
+    const T* x = static_cast<const T*>(work.x);
+#pragma unroll
+    for (int r = 0; r < kRuns; ++r)
+      starts[r] = (((piece * kRuns + r) << teams.shift) + member) * kRun;
+    if (teams.whole) {
+      each_vector([&](int64_t i) { return gpu::load_aligned(x + group.first + i); });
+    } else {
+      each_vector([&](int64_t i) { return gpu::load<false>(x + group.first, group.size, i); });
+    }
+  }
+
+  __device__ float get(int r, int i) const {
+    return static_cast<float>(vectors[r][i / kWidth].get(i % kWidth));
+  }
+
+  // As float32 bits. Magnitudes compare as integers, and two 16-bit ones at a time.
+  __device__ uint32_t amax() const {
+    uint32_t high = 0, low = 0;
+#pragma unroll
+    for (int w = 0; w < kRuns * kVectors * 4; ++w) {
+      const uint32_t word = vectors[w / 4 / kVectors][w / 4 % kVectors].words[w % 4];
+      high = greater(high, word * 2);
+      if (sizeof(T) == 2) low = greater(low, word * (2 << 16));
+    }
+    const auto bits = static_cast<Unsigned<sizeof(T)>>(greater(high, low) >> (33 - 8 * sizeof(T)));
+    return bit_cast<uint32_t>(static_cast<float>(bit_cast<T>(bits))) & ~kSignBit;
+  }
+
+ private:
+  template <typename Load>
+  __device__ void each_vector(Load load) {
+#pragma unroll
+    for (int r = 0; r < kRuns; ++r) {
+      if (starts[r] >= group.size) continue;
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) vectors[r][v] = load(starts[r] + v * kWidth);
+    }
+  }
+};
+
+// A team of more than a warp may be one of several in its block.
+__device__ inline uint32_t team_max(uint32_t value, int shift) {
+  __shared__ uint32_t of_warps[kMostThreads / kWarp];
+  const int size = 1 << shift;
+  for (int distance = 1; distance < lesser(size, kWarp); distance *= 2) {
+    value = greater(value, gpu::shuffle_xor(value, distance));
+  }
+  if (size <= kWarp) return value;
+  if (gpu::lane() == 0) of_warps[gpu::warp_in_block()] = value;
+  __syncthreads();
+  return gpu::warp_max(of_warps[gpu::warp_in_block() ^ (gpu::lane() & (size / kWarp - 1))]);
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kMostThreads) amax_kernel(Quantize work, Teams teams) {
+  gpu::begin_kernel();
+  const Share<T> share(work, teams);
+  const uint32_t amax = team_max(share.amax(), teams.shift);
+  if (threadIdx.x == 0) atomicMax(teams.amaxes + share.index, amax);
+}
+
+// Ada and later convert to OCP's fp8 in hardware, to the same bits as the encoder.
+template <int kBits>
+__device__ inline bool encode_in_hardware(const Format& format, const float (&values)[kRun],
+                                          Codes<kBits, kRun>& codes) {
+#if PCO_PTX >= 890
+  if constexpr (kBits == 8) {
+    if (format.reserved_codes == 0) return false;
+    uint16_t pairs[kRun / 2];
+    if (format.exponent_bits == 4) {
+#pragma unroll
+      for (int i = 0; i < kRun; i += 2) {
+        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
+            : "=h"(pairs[i / 2])
+            : "f"(values[i + 1]), "f"(values[i]));
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kRun; i += 2) {
+        asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;"
+            : "=h"(pairs[i / 2])
+            : "f"(values[i + 1]), "f"(values[i]));
+      }
+    }
+#pragma unroll
+    for (int w = 0; w < kRun / 4; ++w)
+      codes.words[w] = pairs[2 * w] | uint32_t{pairs[2 * w + 1]} << 16;
+    return true;
+  }
+#endif
+  return false;
+}
+
+template <typename T, int kBits, bool kStochastic>
+__global__ void __launch_bounds__(kMostThreads) quantize_kernel(Quantize work, Teams teams) {
+  gpu::begin_kernel();
+  const Share<T> share(work, teams);
+  const Layout::Group& group = share.group;
+  const uint32_t amax =
+      teams.amaxes ? teams.amaxes[share.index] : team_max(share.amax(), teams.shift);
+  const Scaling scaling(amax, work.codec.largest);
+  if (share.starts[0] == 0 && group.size > 0) {
+    store_scale(group.scale, scaling.scale);
+    if (!scaling.is_finite && work.bad_from_end) {
+      atomic_max(work.bad_from_end, work.layout.n_group() - share.index);
+    }
+  }
+#pragma unroll
+  for (int r = 0; r < kRuns; ++r) {
+    const int64_t first_byte = share.starts[r] / kRun * Codes<kBits, kRun>::kBytes;
+    if (first_byte >= group.n_byte) break;
+    float values[kRun];
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) values[i] = share.get(r, i) * scaling.boost * scaling.multiplier;
+    Codes<kBits, kRun> codes = {};
+    if (scaling.is_finite &&
+        (kStochastic || !encode_in_hardware(work.codec.format, values, codes))) {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        codes.put(i, kStochastic ? work.codec.encode<kBits>(
+                                       values[i], work.random(group.first + share.starts[r] + i))
+                                 : work.codec.encode<kBits>(values[i]));
+      }
+    }
+    codes.store(group.codes + first_byte, lesser<int64_t>(group.n_byte - first_byte, codes.kBytes));
+  }
+}
+
+}  // namespace
+
+int64_t scratch_bytes(Gpu, const Quantize& work) {
+  return Teams(work).pieces.value() > 1 ? work.layout.n_group() * sizeof(uint32_t) : 0;
+}
+
+void quantize(Gpu device, const Quantize& work, void* scratch) {
+  const Teams teams(work, scratch);
+  const int threads = greater(1 << teams.shift, kLeastThreads);
+  const gpu::Grid grid{
+      ceil_div(work.layout.n_group() * teams.pieces.value() << teams.shift, threads), threads};
+  visit_element(work.type, [&](auto element) {
+    using T = decltype(element);
+    if (teams.amaxes) {
+      fill_zero(device, teams.amaxes, scratch_bytes(device, work));
+      gpu::launch(device, grid, amax_kernel<T>, work, teams);
+    }
+    visit_bits(work.codec.format, [&](auto bits) {
+      constexpr int kBits = decltype(bits)::value;
+      gpu::launch(
+          device, grid,
+          work.stochastic ? quantize_kernel<T, kBits, true> : quantize_kernel<T, kBits, false>,
+          work, teams);
+    });
+  });
+}
+
+}  // namespace pco::quantization

@@ -1,0 +1,75 @@
+#include "paddle/phi/core/generator.h"
+#include "quantization/op_storage.h"
+
+namespace pco::quantization {
+namespace {
+
+constexpr Op kQuantize("quantize");
+
+FloatType element_type(const Op& op, const Argument& argument) {
+  const FloatType type = op.float_type(argument);
+  if (type == FloatType::kFloat64) op.fail(argument.name, " cannot be float64");
+  return type;
+}
+
+Shapes quantize_shapes(const Shape& x, const std::string& format, int64_t group_size,
+                       const std::string& layout, const std::string&, int64_t, bool) {
+  const Storage storage(kQuantize, x, format, group_size, layout);
+  return {storage.codes_shape(), storage.scales_shape()};
+}
+
+Dtypes quantize_dtypes(DataType) { return {DataType::UINT8, DataType::FLOAT32}; }
+
+// Under the rounding "fresh", the seed comes from Paddle's generator. The attribute then only keeps
+// a static program from merging two calls.
+Tensors quantize_op(const Tensor& x, const std::string& format, int64_t group_size,
+                    const std::string& layout, const std::string& rounding_name, int64_t seed,
+                    bool validate) {
+  enum Rounding { kNearest, kSeeded, kFresh };
+  Tensors out;
+  kQuantize.run({{"x", x}}, [&](auto device) {
+    const Storage storage(kQuantize, x.shape(), format, group_size, layout);
+    const FloatType type = element_type(kQuantize, {"x", x});
+    const int rounding =
+        kQuantize.choose("rounding", rounding_name, {"nearest", "seeded", "fresh"});
+    if (rounding == kFresh) {
+      if (is_capturing(device)) kQuantize.fail("a CUDA graph cannot draw afresh: pass a seed");
+      seed = phi::DefaultCPUGenerator()->Random64();
+    }
+    out = allocate({storage.codes_shape(), storage.scales_shape()}, quantize_dtypes(x.dtype()),
+                   x.place());
+    if (x.numel() == 0) return;
+    Quantize work{storage.layout(out[0], data_of(out[1])),
+                  Codec(storage.format),
+                  type,
+                  x.data(),
+                  rounding != kNearest,
+                  RandomBits(seed),
+                  nullptr};
+    const int64_t bad = kQuantize.find_bad(
+        device, validate, x.place(), work.layout.n_group(), [&](int64_t* bad_from_end) {
+          work.bad_from_end = bad_from_end;
+          Scratch scratch(x.place());
+          quantize(device, work, scratch.take(scratch_bytes(device, work)));
+        });
+    if (bad >= 0) {
+      kQuantize.fail("x must be finite, but the group that starts at element ",
+                     work.layout.group(bad).first, " is not");
+    }
+  });
+  return out;
+}
+
+}  // namespace
+}  // namespace pco::quantization
+
+using namespace pco::quantization;
+
+PD_BUILD_OP(pco_quantize)
+    .Inputs({"X"})
+    .Attrs({"format: std::string", "group_size: int64_t", "layout: std::string",
+            "rounding: std::string", "seed: int64_t", "validate: bool"})
+    .Outputs({"Codes", "Scales"})
+    .SetKernelFn(PD_KERNEL(quantize_op))
+    .SetInferShapeFn(PCO_INFER_SHAPES(quantize_shapes, 2))
+    .SetInferDtypeFn(PD_INFER_DTYPE(quantize_dtypes));

@@ -1,0 +1,7 @@
+"""Group-wise quantization to 4-, 6-, 8- and 12-bit floats."""
+
+from .layers import QuantizedLinear
+from .swap import quantize_model
+from .tensor import QuantizedTensor
+
+__all__ = ["QuantizedLinear", "QuantizedTensor", "quantize_model"]
