@@ -1,0 +1,140 @@
+"""A linear layer that stores its weight quantized."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+
+from .. import _checks, _dtypes, _native
+from .functions import dequantize, quantize
+from .tensor import FORMATS, QuantizedTensor
+
+# Saved states hold these names. Paddle loads a state by name and shape, and asks no sublayer, so
+# only the name can keep out codes that have the same shape and another meaning.
+_BUFFER_NAME = "weight_v1_{format}_g{group_size}_{part}"
+
+
+class QuantizedLinear(nn.Layer):
+    """`linear`, with its weight frozen and stored only as codes and scales.
+
+    It dequantizes the weight to the input's dtype for each pass. In dygraph it does so again for
+    the input's gradient, and keeps nothing in between.
+
+    Args:
+        linear: Its weight is quantized and its bias is shared. It is not changed.
+        format: As in `quantize`.
+        group_size: The input features that share a scale, or None for all.
+
+    Example:
+        >>> linear = paddle.nn.Linear(2, 1)
+        >>> linear.weight.set_value(paddle.to_tensor([[0.7], [6.0]]))
+        >>> QuantizedLinear(linear, "fp4_e2m1")(paddle.ones([1, 2])).tolist()
+        [[6.5]]
+    """
+
+    def __init__(
+        self, linear: nn.Linear, format: str = "fp8_e4m3", group_size: int | None = 128
+    ) -> None:
+        super().__init__()
+        op = "QuantizedLinear"
+        check_options(op, format, group_size)
+        if not isinstance(linear, nn.Linear):
+            raise TypeError(f"{op}: linear must be an nn.Linear, but is {type(linear).__name__}")
+        if not _native.in_dynamic_mode():
+            raise ValueError(f"{op}: linear has values only in dygraph, so make the layer there")
+        _checks.tensor(op, "linear.weight", linear.weight, _dtypes.UP_TO_FLOAT32)
+        self.in_features, self.out_features = linear.weight.shape
+        self.format = format
+        self.group_size = max(int(min(group_size or self.in_features, self.in_features)), 1)
+        try:
+            q = quantize(linear.weight.detach().t(), format, self.group_size)
+        except ValueError as error:
+            raise ValueError(f"{op}: linear.weight cannot be quantized ({error})") from None
+        self._weight_dtype = q.dtype
+        self._codes_name, self._scales_name = (
+            _BUFFER_NAME.format(format=format, group_size=self.group_size, part=part)
+            for part in ("codes", "scales")
+        )
+        self.register_buffer(self._codes_name, q.codes)
+        self.register_buffer(self._scales_name, q.scales)
+        self.bias = linear.bias
+        self.training = linear.training
+
+    def quantized_weight(self) -> QuantizedTensor:
+        """The weight, not copied. Its shape is `[out_features, in_features]`, unlike Linear's."""
+        codes, scales = getattr(self, self._codes_name), getattr(self, self._scales_name)
+        shape = [self.out_features, self.in_features]
+        return QuantizedTensor(
+            codes, scales, shape, self._weight_dtype, self.format, self.group_size, "planar"
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        """From `[..., in_features]` to `[..., out_features]`."""
+        codes, scales = getattr(self, self._codes_name), getattr(self, self._scales_name)
+        shape = [self.out_features, self.in_features]
+        return _linear(x, codes, scales, self.bias, shape, self.format, self.group_size)
+
+    def extra_repr(self) -> str:
+        names = ("in_features", "out_features", "format", "group_size")
+        return ", ".join(f"{name}={getattr(self, name)}" for name in names)
+
+    def _apply(self, func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> None:
+        """`Layer.to` and `amp.decorate` come through here: move the buffers, but cast neither."""
+
+        def keep_buffer_dtypes(tensor: Tensor, device: Any, dtype: Any, blocking: Any) -> Tensor:
+            is_buffer = any(tensor is buffer for buffer in self._buffers.values())
+            return func(tensor, device, None if is_buffer else dtype, blocking)
+
+        super()._apply(keep_buffer_dtypes, *args, **kwargs)
+
+
+def check_options(op: str, format: str, group_size: int | None) -> None:
+    _checks.one_of(op, "format", format, FORMATS)
+    if group_size is not None:
+        _checks.integer(op, "group_size", group_size, 1)
+
+
+@_native.traced_whole
+def _linear(
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    shape: list[int],
+    format: str,
+    group_size: int,
+) -> Tensor:
+    op = "QuantizedLinear"
+    _checks.tensor(op, "x", x, _dtypes.UP_TO_FLOAT32)
+    if not x.shape or x.shape[-1] not in (shape[1], -1):
+        raise ValueError(f"{op}: x must have shape [..., {shape[1]}], but has {list(x.shape)}")
+    weight = QuantizedTensor(codes, scales, shape, x.dtype, format, group_size, "planar")
+    if _native.in_dynamic_mode() and _native.is_grad_enabled() and not x.stop_gradient:
+        y = _Product.apply(x, weight, True)
+    else:
+        y = _product(x, weight, True)
+    if bias is None:
+        return y
+    return y + (bias if bias.dtype == y.dtype else bias.astype(y.dtype))
+
+
+def _product(x: Tensor, weight: QuantizedTensor, transpose: bool) -> Tensor:
+    return paddle.matmul(x, dequantize(weight, x.dtype), transpose_y=transpose)
+
+
+class _Product(paddle.autograd.PyLayer):
+    """Keeps the codes for backward, where `matmul` would keep the dequantized weight."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: QuantizedTensor, transpose: bool) -> Tensor:
+        ctx.weight, ctx.transpose, ctx.x_dtype = weight, transpose, x.dtype
+        return _product(x, weight, transpose)
+
+    @staticmethod
+    def backward(ctx: Any, y_grad: Tensor) -> Tensor:
+        x_grad = _product(y_grad, ctx.weight, not ctx.transpose)
+        # Under AMP, the product has another dtype than x.
+        return x_grad if x_grad.dtype == ctx.x_dtype else x_grad.astype(ctx.x_dtype)
