@@ -11,7 +11,7 @@ import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import paddle
 from paddle import Tensor
@@ -182,9 +182,9 @@ def traced_inside(function: _Function) -> _Function:
 
     SOT steps into it. In 2.6 SOT fails on such objects, so there it breaks the graph at the call.
     """
-    if _PADDLE_3:
+    if hasattr(paddle.jit, "marker"):
         return paddle.jit.marker.unified(function, for_sot=False)
-    if sys.version_info >= (3, 12):  # 2.6 has no SOT there.
+    if _PADDLE_3 or sys.version_info >= (3, 12):  # 3.0 has no marker, and 2.6 no SOT on 3.12.
         return paddle.jit.not_to_static(function)
     from paddle.jit.sot.utils import paddle_api_config
 
@@ -197,5 +197,5 @@ def traced_inside(function: _Function) -> _Function:
             core.set_eval_frame(tracer)
 
     paddle_api_config.add_break_graph_apis([untraced])
-    core.eval_frame_skip_file_prefix([untraced.__code__.co_filename])
-    return traced_whole(untraced)
+    core.eval_frame_skip_file_prefix((__file__,))
+    return traced_whole(cast(_Function, untraced))

@@ -18,12 +18,14 @@ X, SEED = RNG.standard_normal((2, 6, 40), np.float32)
 VALUE = RNG.standard_normal((5, 40), np.float32)
 # SOT wraps whatever is raised while it traces, also by Paddle's own functions.
 ERRORS = (ValueError, InnerError)
+HAS_SOT = support.PADDLE_3 or sys.version_info < (3, 12)
+needs_sot = pytest.mark.skipif(not HAS_SOT, reason="Paddle 2.6 has no SOT on Python 3.12")
 MASK = RNG.random((6, 40)) < 0.5
 
 
 @pytest.fixture
 def run(mode, device, tmp_path):
-    if mode is programs.sot and not support.PADDLE_3 and sys.version_info >= (3, 12):
+    if mode is programs.sot and not HAS_SOT:
         pytest.skip("Paddle 2.6 has no SOT on Python 3.12")
     if mode is programs.saved and not support.builtins_work(device):
         pytest.skip("jit.save adds a built-in op, and this Paddle has none for this GPU")
@@ -202,6 +204,7 @@ def test_no_grad_records_nothing(device):
         assert scatter(tensor(X, grad=True), tensor(MASK), tensor(VALUE)).stop_gradient
 
 
+@needs_sot
 def test_sot_follows_changing_sizes_and_integers(device):
     def limit(asked, capacity, n_worker):
         return pco.limit_by_capacity(asked, capacity, n_worker)
@@ -214,6 +217,7 @@ def test_sot_follows_changing_sizes_and_integers(device):
 
 
 @pytest.mark.parametrize("layout", ["planar", "packed"])
+@needs_sot
 def test_sot_follows_a_changing_batch_through_quantization(layout):
     def round_trip(x):
         return pco.dequantize(pco.quantize(x, layout=layout))

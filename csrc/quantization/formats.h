@@ -44,7 +44,7 @@ void visit_bits(const Format& format, Function function) {
 
 constexpr uint32_t kSignBit = 0x80000000, kExponentBits = 0x7f800000, kQuietNaN = 0x7fc00000;
 
-// Neither direction branches or meets a subnormal float32, which some CPUs are slow at.
+// Neither direction branches, or on a CPU meets a subnormal float32, which some are slow at.
 class Codec {
  public:
   explicit Codec(const Format& format)
@@ -74,6 +74,14 @@ class Codec {
   // Takes the code in the top bits of a word, whatever is below them. Reserved codes give NaN.
   template <int kBits>
   PCO_HOST_DEVICE float decode(uint32_t top) const {
+#if PCO_PTX
+    // Subnormals cost nothing here, so move the fields into a float32's and multiply by the bias.
+    const int shift = 8 - format.exponent_bits;
+    const uint32_t fields = kSignBit | low_bits(kBits - 1) << (32 - kBits) >> shift;
+    const float tiny = bit_cast<float>(static_cast<int32_t>(top) >> shift & fields);
+    const float value = tiny * bit_cast<float>(rebias_ + (127 << 23));
+    return kBits == 8 && fabsf(value) > largest ? bit_cast<float>(kQuietNaN) : value;
+#else
     const uint32_t fields = top & (low_bits(kBits - 1) << (32 - kBits));
     const float as_normal = bit_cast<float>((fields >> (8 - format.exponent_bits)) + rebias_);
     // A subnormal was given a leading 1 and half its exponent. Undoing that lowers no other number.
@@ -81,6 +89,7 @@ class Codec {
     uint32_t size = lesser(bit_cast<uint32_t>(as_normal), bit_cast<uint32_t>(as_subnormal));
     if (kBits == 8) size |= -static_cast<uint32_t>(as_normal > largest) & kQuietNaN;
     return bit_cast<float>(size | (top & kSignBit));
+#endif
   }
 
   Format format;

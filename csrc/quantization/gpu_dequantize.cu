@@ -7,14 +7,9 @@
 namespace pco::quantization {
 namespace {
 
-#ifndef PCO_DT
-#define PCO_DT 128
-#endif
-#ifndef PCO_DV
-#define PCO_DV 4
-#endif
-constexpr int kThreads = PCO_DT;
-constexpr int kVectors = PCO_DV;
+// The fastest on an H100.
+constexpr int kThreads = 256;
+constexpr int kVectors = 2;
 
 struct Teams {
   Divisor group_vectors;
@@ -41,36 +36,38 @@ __global__ void __launch_bounds__(kThreads) dequantize_kernel(Dequantize work, T
   if (out_row >= work.n_out_row()) return;
   const int64_t row = work.source_row(out_row), piece = team - out_row * teams.pieces.value();
   const int64_t first = (piece * kVectors << teams.shift) + (threadIdx.x & low_bits(teams.shift));
-  const Layout::Group row_start = layout.group(row, 0);
+  const Layout::Group row_start = layout.group(greater<int64_t>(row, 0), 0);
 
-  Run codes[kVectors] = {};
-  float scales[kVectors] = {};
+  Run codes[kVectors];
+  float scales[kVectors];
   int64_t columns[kVectors];
   int sizes[kVectors];
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
-    const int64_t vector = first + (v << teams.shift), group = teams.group_vectors.divide(vector);
+    const int64_t own = first + (v << teams.shift);
+    // Past the row's end it loads the first vector, since a branch would keep the loads apart.
+    const int64_t vector = kAlignment && own * kWidth >= layout.width ? 0 : own;
+    const int64_t group = teams.group_vectors.divide(vector);
     const int64_t in_group = vector - group * teams.group_vectors.value();
-    columns[v] = kAlignment ? vector * kWidth : group * layout.group_size + in_group * kWidth;
-    const int64_t left =
-        kAlignment ? layout.width - columns[v]
-                   : lesser(layout.width - columns[v], layout.group_size - in_group * kWidth);
-    sizes[v] = kAlignment ? (left > 0) * kWidth : clamp<int64_t>(left, 0, kWidth);
-    if (sizes[v] == 0 || row < 0) continue;
     const uint8_t* from = row_start.codes + group * layout.group_stride + in_group * Run::kBytes;
     const uint8_t* scale = row_start.scale + group * layout.scale_stride;
     if constexpr (kAlignment > 0) {
+      columns[v] = own * kWidth;
+      sizes[v] = columns[v] < layout.width ? kWidth : 0;
       codes[v].template load<kAlignment>(from);
       scales[v] = *reinterpret_cast<const float*>(scale);
     } else {
+      columns[v] = group * layout.group_size + in_group * kWidth;
+      const int64_t left = lesser(layout.width - columns[v], layout.group_size - in_group * kWidth);
+      sizes[v] = clamp<int64_t>(left, 0, kWidth);
       codes[v].load_part(from, ceil_div(sizes[v] * kBits, 8));
-      scales[v] = load_scale(scale);
+      scales[v] = sizes[v] > 0 ? load_scale(scale) : 0;
     }
   }
   T* out = static_cast<T*>(work.out) + out_row * layout.width;
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
-    if (sizes[v] == 0) continue;
+    if (row < 0) codes[v] = {}, scales[v] = 0;
     float values[kWidth];
 #pragma unroll
     for (int i = 0; i < kWidth; ++i)
@@ -79,7 +76,8 @@ __global__ void __launch_bounds__(kThreads) dequantize_kernel(Dequantize work, T
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) values[i] = saturate<T>(values[i]);
     }
-    gpu::store<(kAlignment > 0)>(out + columns[v], sizes[v], 0, gpu::round_to<T>(values));
+    if (sizes[v] > 0)
+      gpu::store<(kAlignment > 0)>(out + columns[v], sizes[v], 0, gpu::round_to<T>(values));
   }
 }
 

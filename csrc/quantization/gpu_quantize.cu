@@ -14,15 +14,9 @@ namespace {
 
 using gpu::kWarp;
 
-#ifndef PCO_QT
-#define PCO_QT 128
-#endif
-#ifndef PCO_QR
-#define PCO_QR 2
-#endif
 constexpr int kRun = 16;  // Elements: 16 bytes of fp8, and whole words of any format.
-constexpr int kRuns = PCO_QR;
-constexpr int kLeastThreads = PCO_QT;
+constexpr int kRuns = 2;
+constexpr int kLeastThreads = 128;
 constexpr int kMostThreads = 512;
 
 struct Teams {

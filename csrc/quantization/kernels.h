@@ -44,19 +44,22 @@ struct Layout {
   }
 };
 
+// The bytes are volatile because nvcc otherwise merges the two ways into the aligned one.
 PCO_HOST_DEVICE float load_scale(const uint8_t* from) {
   if (reinterpret_cast<uintptr_t>(from) % 4 == 0) return *reinterpret_cast<const float*>(from);
-  float scale;
-  memcpy(&scale, from, sizeof(scale));
-  return scale;
+  const volatile uint8_t* bytes = from;
+  uint32_t bits = 0;
+  for (int b = 0; b < 4; ++b) bits |= uint32_t{bytes[b]} << 8 * b;
+  return bit_cast<float>(bits);
 }
 
 PCO_HOST_DEVICE void store_scale(uint8_t* to, float scale) {
   if (reinterpret_cast<uintptr_t>(to) % 4 == 0) {
     *reinterpret_cast<float*>(to) = scale;
-  } else {
-    memcpy(to, &scale, sizeof(scale));
+    return;
   }
+  volatile uint8_t* bytes = to;
+  for (int b = 0; b < 4; ++b) bytes[b] = bit_cast<uint32_t>(scale) >> 8 * b;
 }
 
 // Calls `function` with a value of `type`, which is not float64.
