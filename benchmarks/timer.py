@@ -14,7 +14,8 @@ import paddle
 Call = Callable[[], Any]
 
 _ROUNDS = 7
-_ROUND_SECONDS = 0.02
+_GPU_ROUND_SECONDS = 0.02
+_CPU_ROUND_SECONDS = 0.1  # The cost of fresh pages varies from call to call.
 _CALLS_IN_A_GRAPH = 10
 
 
@@ -39,7 +40,9 @@ def queued(call: Call) -> float:
         return (time.perf_counter() - start) / count
 
     seconds_each(1)
-    count = max(1, round(_ROUND_SECONDS / seconds_each(2)))
+    count = max(
+        1, round((_GPU_ROUND_SECONDS if on_gpu() else _CPU_ROUND_SECONDS) / seconds_each(2))
+    )
     return statistics.median(seconds_each(count) for _ in range(_ROUNDS)) * 1e6
 
 

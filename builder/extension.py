@@ -21,8 +21,15 @@ _SOURCES = Path("csrc")
 _RECORD = "_build.json"
 _COMMON_FLAGS = ["-std=c++17", "-O3", "-DPADDLE_NO_PYTHON"]
 # No -march: the library must run on other CPUs. No contraction, here or on the GPU: results
-# must not depend on where a compiler fuses a multiplication and an addition.
-_HOST_FLAGS = ["-g0", "-fopenmp", "-ffp-contract=off", f"-ffile-prefix-map={Path.cwd()}/="]
+# must not depend on where a compiler fuses a multiplication and an addition. Without traps, loops
+# that compare floats can vectorize.
+_HOST_FLAGS = [
+    "-g0",
+    "-fopenmp",
+    "-ffp-contract=off",
+    "-fno-trapping-math",
+    f"-ffile-prefix-map={Path.cwd()}/=",
+]
 
 
 def backend() -> str:

@@ -149,5 +149,6 @@ def test_prune_past_two_to_the_31(device):
     ids = tensor(ids)
     kept = pco.prune_gate_by_capacity(ids, tensor([2**31 + 100, 2]), 2, 1)
     del ids
-    assert numpy(kept[2**31 + 98 : 2**31 + 102]).tolist() == [0, 0, -1, -1]
-    assert numpy(kept[2**31 + 4996 :]).tolist() == [-1, 1, 1, -1]
+    kept = numpy(kept)  # Paddle 2.6 cannot slice this far in.
+    assert kept[2**31 + 98 : 2**31 + 102].tolist() == [0, 0, -1, -1]
+    assert kept[2**31 + 4996 :].tolist() == [-1, 1, 1, -1]

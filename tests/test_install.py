@@ -1,5 +1,6 @@
 """Real installs into new environments. `make test` covers the editable one."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -45,6 +46,15 @@ class Environment:
 def environment(tmp_path_factory):
     """It starts with no Paddle, and the first install brings one."""
     return Environment(tmp_path_factory.mktemp("environment"))
+
+
+@pytest.fixture(autouse=True)
+def _unoptimized(monkeypatch, tmp_path):
+    """Optimizing the kernels for each install would take most of the time."""
+    compiler = tmp_path / "g++"
+    compiler.write_text(f'#!/bin/sh\nexec {os.environ.get("CXX", "g++")} "$@" -O0\n')
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
 
 
 @pytest.fixture

@@ -270,4 +270,4 @@ def test_past_two_to_the_31(device, format):
     x = np.resize(np.arange(1021, dtype=np.float16), 2**31 + 128 * 9)
     q = pco.quantize(tensor(x), format)
     expected = reference.quantize(x[-256:], format, 128)[2].astype(np.float16)
-    assert_same_bits(numpy(pco.dequantize(q)[x.size - 256 :]), expected)
+    assert_same_bits(numpy(pco.dequantize(q))[-256:], expected)
