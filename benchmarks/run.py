@@ -13,7 +13,7 @@ import paddle
 import timer
 from harness import HAS_TORCH, Work
 
-FAMILIES = ["scatter", "capacity", "routing", "quantization"]
+FAMILIES = ["scatter", "capacity", "routing", "quantization", "penalties"]
 COLUMNS = ["family", "work", "us", "floor_us", "efficiency", "peers_us"]
 
 

@@ -6,6 +6,12 @@ import zlib  # noqa: F401
 from . import moe, quantization
 from .capacity import limit_by_capacity, prune_gate_by_capacity
 from .moe.indices import assign_pos, number_count, random_routing
+from .penalties import (
+    apply_token_penalties,
+    apply_token_penalties_,
+    sampling_scaling_penalties,
+    sampling_scaling_penalties_,
+)
 from .quantization.functions import dequantize, get_scales, quantize, selective_dequantize
 from .quantization.tensor import QuantizedTensor
 from .scatter import masked_scatter, masked_scatter_
@@ -14,6 +20,8 @@ __version__ = "0.1.0"
 
 __all__ = [
     "QuantizedTensor",
+    "apply_token_penalties",
+    "apply_token_penalties_",
     "assign_pos",
     "dequantize",
     "get_scales",
@@ -26,5 +34,7 @@ __all__ = [
     "quantization",
     "quantize",
     "random_routing",
+    "sampling_scaling_penalties",
+    "sampling_scaling_penalties_",
     "selective_dequantize",
 ]

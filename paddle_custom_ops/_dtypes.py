@@ -27,6 +27,7 @@ INT64 = _set_of("int64")
 UINT8 = _set_of("uint8")
 FLOAT32 = _set_of("float32")
 UP_TO_FLOAT32 = _set_of("float32", "float16", "bfloat16")
+OR_FLOAT32 = {name: _set_of(name, "float32") for name in UP_TO_FLOAT32.values()}
 INDEX = _set_of("int64", "int32")
 FLOAT = _set_of("float32", "float64", "float16", "bfloat16")
 ANY = FLOAT | INDEX | _set_of("int16", "int8", "uint8") | BOOL

@@ -81,6 +81,11 @@ def in_control_flow() -> bool:
     return paddle.pir.get_current_insertion_point().block() != program.global_block()
 
 
+def is_left_over(value: Tensor) -> bool:
+    """Whether a program's value has reached dygraph, where even reading its dtype can crash."""
+    return in_dynamic_mode() and type(value) in TENSOR_TYPES[1:]
+
+
 def needs_gradient(argument: Any) -> bool:
     return not getattr(argument, "stop_gradient", True)
 

@@ -91,6 +91,18 @@ def _quantization(selective: bool) -> Call:
     return lambda: pco.dequantize(pco.quantize(original, "fp4_e2m1")), x
 
 
+def _penalties(sparse: bool) -> Call:
+    logits = np.random.default_rng(0).standard_normal((8, 32768), np.float32)
+    scaled = np.where(logits > 0, logits / 2, logits * 2)
+    if not sparse:
+        return partial(pco.sampling_scaling_penalties, to_tensor(logits), 2), scaled
+    history = to_tensor(np.arange(8 * 500).reshape(8, 500) % 100)
+    expected = np.where(np.arange(32768) < 100, scaled - 5, logits)
+    return partial(
+        pco.apply_token_penalties, to_tensor(logits), history, repetition=2, frequency=1
+    ), expected
+
+
 SAMPLES: dict[str, Sample] = {
     "masked_scatter": lambda: _scatter(pco.masked_scatter),
     "masked_scatter_": lambda: _scatter(pco.masked_scatter_),
@@ -101,4 +113,6 @@ SAMPLES: dict[str, Sample] = {
     "route, dispatch and combine": _moe,
     "quantize and dequantize": partial(_quantization, False),
     "selective_dequantize": partial(_quantization, True),
+    "sampling_scaling_penalties": partial(_penalties, False),
+    "apply_token_penalties": partial(_penalties, True),
 }

@@ -177,3 +177,26 @@ def quantize(x, format, group_size):
     }
     scales = np.hstack([rows[:, :0], *scales]).reshape(-1, 1)
     return stored, scales, np.hstack(values).reshape(x.shape)
+
+
+def scaling_penalties(logits, penalties, values=None):
+    """With `values` an output gradient, this gives the logits' gradient."""
+    wide, penalties = (
+        (logits if values is None else values).astype(np.float32),
+        np.asarray(penalties).astype(np.float32),
+    )
+    return np.where(logits > 0, wide / penalties, wide * penalties).astype(logits.dtype)
+
+
+def token_penalties(logits, ids, repetition, frequency, presence, prompt_lengths):
+    out = logits.astype(np.float32)
+    settings = [np.broadcast_to(np.float32(v), len(out)) for v in (repetition, frequency, presence)]
+    for row, history, prompt, scale, each, once in zip(out, ids, prompt_lengths, *settings):
+        valid = (history >= 0) & (history < row.size)
+        seen = np.unique(history[valid])
+        row[seen] = scaling_penalties(row[seen], scale)
+        made, counts = np.unique(
+            history[valid & (np.arange(history.size) >= prompt)], return_counts=True
+        )
+        row[made] -= each * counts.astype(np.float32) + once
+    return out.astype(logits.dtype)

@@ -47,6 +47,8 @@ dequantize, selective, get_scales = map(
 )
 dispatch, combine = with_routing(pco.moe.dispatch), with_routing(pco.moe.combine)
 GOOD = {
+    pco.sampling_scaling_penalties: {"logits": WEIGHTS, "scaling_penalties": 2.0, "validate": True},
+    pco.apply_token_penalties: {"logits": WEIGHTS, "token_ids": IDS, "validate": True},
     pco.quantize: {
         "x": WEIGHTS,
         "format": "fp4_e2m1",
@@ -85,11 +87,23 @@ BY_KIND = {
     np.ndarray: [(TypeError, v) for v in (None, [0], 1.5, zeros(3, dtype=np.complex64))],
     int: [(TypeError, v) for v in (None, 2.0, "2", True)]
     + [(ValueError, v) for v in (-1, 2**40, 2**63, -(2**70))],
+    float: [(TypeError, None), (TypeError, "2"), (ValueError, 10**400), (ValueError, 1e-60)],
     str: [(TypeError, None), (TypeError, 1), (ValueError, "other")],
     bool: [(TypeError, v) for v in (None, "no", 0)],
 }
 
 SPECIFIC = [
+    (pco.sampling_scaling_penalties, "scaling_penalties", TypeError, np.ones(2, np.float16)),
+    *[
+        (pco.sampling_scaling_penalties, "scaling_penalties", ValueError, np.ones(s, np.float32))
+        for s in (5, 0, (2, 5, 2))
+    ],
+    (pco.apply_token_penalties, "logits", ValueError, zeros(5, dtype=np.float32)),
+    (pco.apply_token_penalties, "token_ids", ValueError, zeros(4, 2)),
+    (pco.apply_token_penalties, "presence", ValueError, zeros(4, dtype=np.float32)),
+    (pco.apply_token_penalties, "frequency", ValueError, np.nan),
+    (pco.apply_token_penalties, "prompt_lengths", TypeError, 3),
+    *[(pco.apply_token_penalties, "prompt_lengths", ValueError, zeros(n)) for n in (0, 1, 4)],
     (pco.quantize, "x", TypeError, zeros(3, dtype=np.float64)),
     (pco.quantize, "x", ValueError, zeros(*[1] * 9, dtype=np.float32)),
     *[(pco.quantize, "group_size", ValueError, value) for value in (0, -1, 2**63)],

@@ -76,6 +76,17 @@ def packed(x):
     return pco.dequantize(q), pco.get_scales(q)
 
 
+def penalize(logits, penalties):
+    return pco.sampling_scaling_penalties(pco.sampling_scaling_penalties(logits, 1.5), penalties)
+
+
+def penalize_in_place(logits, ids, presence):
+    copy = logits.clone()
+    pco.sampling_scaling_penalties_(copy, 2)
+    pco.apply_token_penalties_(copy, ids, repetition=1.3, presence=presence)
+    return copy.clone()
+
+
 # At which SOT breaks the graph on Paddle 2.6.
 for function in (route_and_move, assign_and_move, planar, packed):
     function.makes_an_object = True
@@ -87,6 +98,8 @@ CALLS = [
     (indices, [EXPERTS, WEIGHTS, X[:, 6].copy(), np.arange(1, 9, 2)]),
     (planar, [X, np.array([5, 0])]),
     (packed, [X]),
+    (penalize, [X, np.abs(SEED)]),
+    (penalize_in_place, [X, EXPERTS, X[:, 7].copy()]),
 ]
 
 
@@ -103,6 +116,11 @@ def assert_as_in_dygraph(run, function, arrays, wrt=()):
 @pytest.mark.parametrize(("function", "arrays"), MOE_CALLS)
 def test_training_a_moe(run, function, arrays, wrt):
     assert_as_in_dygraph(run, function, arrays, wrt)
+
+
+@pytest.mark.parametrize("mode", programs.TRAINING_MODES[1:])
+def test_training_through_penalties(run):
+    assert_as_in_dygraph(run, penalize, [X, np.abs(SEED)], (0,))
 
 
 @pytest.mark.parametrize("mode", programs.INFERENCE_MODES[1:])
@@ -217,14 +235,15 @@ def test_sot_follows_changing_sizes_and_integers(device):
 
 
 @pytest.mark.parametrize("layout", ["planar", "packed"])
-@needs_sot
-def test_sot_follows_a_changing_batch_through_quantization(layout):
+@pytest.mark.skipif(not support.PADDLE_3, reason="SOT in Paddle 2.6 does not trace quantization")
+def test_sot_follows_changing_sizes_through_quantization(layout):
     def round_trip(x):
         return pco.dequantize(pco.quantize(x, layout=layout))
 
     compiled = paddle.jit.to_static(round_trip, full_graph=False)
-    for n in range(2, 7):
-        assert_same_bits(compiled(tensor(X[:n])), reference.quantize(X[:n], "fp8_e4m3", 128)[2])
+    for shape in [(2, 3, 4), (3, 3, 4), (4, 5, 4), (5, 4, 4), (3, 6, 8), (2, 7, 6)]:
+        x = np.resize(X, shape)
+        assert_same_bits(compiled(tensor(x)), reference.quantize(x, "fp8_e4m3", 128)[2])
 
 
 def test_ops_follow_the_current_stream(gpu):
@@ -239,3 +258,25 @@ def test_ops_follow_the_current_stream(gpu):
     for _ in range(4):
         x = reference.masked_scatter(x, mask, x)
     assert_same_bits(out, x)
+
+
+def test_a_routing_can_leave_and_enter_a_full_graph_function():
+    def choose(logits):
+        return pco.moe.route(logits, 2, pco.moe.expert_capacity(logits.shape[0], 4, 2))
+
+    def move(x, routing):
+        return pco.moe.combine(pco.moe.dispatch(x, routing), routing)
+
+    expected = move(tensor(X), choose(tensor(LOGITS))).numpy()
+    routing = paddle.jit.to_static(choose, full_graph=True)(tensor(LOGITS))
+    for function in (move, paddle.jit.to_static(move, full_graph=True)):
+        assert_same_bits(function(tensor(X), routing), expected)
+
+
+def test_a_value_left_over_from_a_program_is_refused():
+    def quantize(x):
+        return pco.quantize(x)
+
+    q = paddle.jit.to_static(quantize, full_graph=True)(tensor(X))
+    with pytest.raises(TypeError, match="left over from a static program"):
+        pco.dequantize(q)

@@ -94,6 +94,13 @@ void visit_float(FloatType type, Function function) {
   }
 }
 
+template <typename Function>
+void visit_up_to_float32(FloatType type, Function function) {
+  visit_float(type, [&](auto element) {
+    if constexpr (sizeof(element) <= sizeof(float)) function(element);
+  });
+}
+
 // Copies need only the element's size.
 template <typename Function>
 void visit_size(int bytes, Function function) {

@@ -123,6 +123,12 @@ FloatType Op::float_type(const Argument& argument) const {
   }
 }
 
+FloatType Op::up_to_float32(const Argument& argument) const {
+  const FloatType type = float_type(argument);
+  if (type == FloatType::kFloat64) fail(argument.name, " cannot be float64");
+  return type;
+}
+
 Floats Op::floats(const Argument& argument) const {
   return {const_cast<void*>(data_of(argument.tensor)), float_type(argument)};
 }

@@ -18,6 +18,8 @@ using paddle::Tensor;
 using Tensors = std::vector<Tensor>;
 using Shapes = std::vector<Shape>;
 using Dtypes = std::vector<DataType>;
+using MaybeShape = paddle::optional<Shape>;
+using MaybeTensor = paddle::optional<Tensor>;
 
 // While a static program is built, a size that is not yet known.
 constexpr int64_t kUnknown = -1;
@@ -68,6 +70,19 @@ inline int64_t* int64s(Tensor& t) { return static_cast<int64_t*>(data_of(t)); }
 inline int64_t bytes_of(const Tensor& t) { return t.numel() * phi::SizeOf(t.dtype()); }
 
 bool overlap(const Tensor& a, const Tensor& b);
+
+template <typename Device>
+Tensor copy_of(Device device, const Tensor& tensor) {
+  Tensor copy = allocate(tensor.shape(), tensor.dtype(), tensor.place());
+  copy_bytes(device, data_of(copy), data_of(tensor), bytes_of(tensor));
+  return copy;
+}
+
+// An input, or a copy of it if writing `out` would change it.
+template <typename Device>
+Tensor apart_from(Device device, const Tensor& input, const Tensor& out) {
+  return overlap(input, out) ? copy_of(device, input) : input;
+}
 
 // The shape `[0, *shape]`. An empty tensor of it hands a shape to the backward pass without keeping
 // the data alive. An attribute could not, since a static program may learn sizes only as it runs.
@@ -121,6 +136,7 @@ class Op {
   // Python has raised TypeError by now. These guard the kernels against any other caller.
   void check_dtype(const Argument& argument, DataType expected) const;
   FloatType float_type(const Argument& argument) const;
+  FloatType up_to_float32(const Argument& argument) const;
   Floats floats(const Argument& argument) const;
   Integers integers(const Argument& argument) const;
 

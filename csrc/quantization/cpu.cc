@@ -121,7 +121,7 @@ PCO_CPU_CLONES void dequantize_groups(const Dequantize& work, int64_t first, int
 // Calls `function(element, bits, first, past)` on threads, for ranges of `n_group` groups.
 template <typename Work, typename Function>
 void for_groups(const Work& work, int64_t n_group, Function function) {
-  visit_element(work.type, [&](auto element) {
+  visit_up_to_float32(work.type, [&](auto element) {
     visit_bits(work.codec.format, [&](auto bits) {
       cpu::parallel_for(n_group, work.layout.group_size * sizeof(float),
                         [&](int64_t first, int64_t past) { function(element, bits, first, past); });

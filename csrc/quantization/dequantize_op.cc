@@ -79,9 +79,6 @@ void merge_rows(Dequantize& work) {
   work.slice_rows = Divisor(1);
 }
 
-using MaybeShape = paddle::optional<Shape>;
-using MaybeTensor = paddle::optional<Tensor>;
-
 // The two ops are registered apart because empty indexes could not be an optional input.
 Shapes dequantize_shapes(const Shape& codes, const MaybeShape& scales, const std::string& shape,
                          const std::string& format, int64_t group_size, const std::string& layout,

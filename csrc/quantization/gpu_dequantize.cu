@@ -98,7 +98,7 @@ auto kernel_for(const Layout& layout) {
 }  // namespace
 
 void dequantize(Gpu device, const Dequantize& work) {
-  visit_element(work.type, [&](auto element) {
+  visit_up_to_float32(work.type, [&](auto element) {
     using T = decltype(element);
     const Teams teams(work.layout, gpu::Vector<T>::kSize);
     const int64_t threads = work.n_out_row() * teams.pieces.value() << teams.shift;

@@ -191,7 +191,7 @@ void quantize(Gpu device, const Quantize& work, void* scratch) {
   const int threads = greater(1 << teams.shift, kLeastThreads);
   const gpu::Grid grid{
       ceil_div(work.layout.n_group() * teams.pieces.value() << teams.shift, threads), threads};
-  visit_element(work.type, [&](auto element) {
+  visit_up_to_float32(work.type, [&](auto element) {
     using T = decltype(element);
     if (teams.amaxes) {
       fill_zero(device, teams.amaxes, scratch_bytes(device, work));

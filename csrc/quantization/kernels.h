@@ -62,14 +62,6 @@ PCO_HOST_DEVICE void store_scale(uint8_t* to, float scale) {
   for (int b = 0; b < 4; ++b) bytes[b] = bit_cast<uint32_t>(scale) >> 8 * b;
 }
 
-// Calls `function` with a value of `type`, which is not float64.
-template <typename Function>
-void visit_element(FloatType type, Function function) {
-  visit_float(type, [&](auto element) {
-    if constexpr (sizeof(element) <= sizeof(float)) function(element);
-  });
-}
-
 // A group that is not finite gets zero codes and a NaN scale.
 struct Quantize {
   Layout layout;

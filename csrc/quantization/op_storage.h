@@ -25,7 +25,7 @@ class Storage {
         rows_(shape.begin(), shape.end() - !shape.empty()),
         width_(shape.empty() ? 1 : shape.back()) {
     if (group_size < 1) op.fail("group_size must be at least 1, but is ", group_size);
-    if (width_ < 0) op.fail("x must have a last axis of known size, but has shape ", shape);
+    if (width_ < 0) op.fail("q must have a last axis of known size, but has shape ", shape);
     double count = 1;
     for (const int64_t size : shape) count *= greater<int64_t>(size, 1);
     if (count > kMostElements) op.fail("the shape ", shape, " is too large");

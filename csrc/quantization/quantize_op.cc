@@ -6,14 +6,11 @@ namespace {
 
 constexpr Op kQuantize("quantize");
 
-FloatType element_type(const Op& op, const Argument& argument) {
-  const FloatType type = op.float_type(argument);
-  if (type == FloatType::kFloat64) op.fail(argument.name, " cannot be float64");
-  return type;
-}
-
 Shapes quantize_shapes(const Shape& x, const std::string& format, int64_t group_size,
                        const std::string& layout, const std::string&, int64_t, bool) {
+  if (!x.empty() && x.back() < 0) {
+    return {layout == "packed" ? Shape{kUnknown, kUnknown} : x, {kUnknown, 1}};
+  }
   const Storage storage(kQuantize, x, format, group_size, layout);
   return {storage.codes_shape(), storage.scales_shape()};
 }
@@ -29,7 +26,7 @@ Tensors quantize_op(const Tensor& x, const std::string& format, int64_t group_si
   Tensors out;
   kQuantize.run({{"x", x}}, [&](auto device) {
     const Storage storage(kQuantize, x.shape(), format, group_size, layout);
-    const FloatType type = element_type(kQuantize, {"x", x});
+    const FloatType type = kQuantize.up_to_float32({"x", x});
     const int rounding =
         kQuantize.choose("rounding", rounding_name, {"nearest", "seeded", "fresh"});
     if (rounding == kFresh) {

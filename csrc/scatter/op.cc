@@ -53,11 +53,7 @@ void scatter_into(const Op& op, Device device, const Tensor& x, const Tensor& va
               ", but value has only ", problem.n_value);
     }
   }
-  Tensor source = value;
-  if (overlap(value, out)) {
-    source = allocate(value.shape(), value.dtype(), out.place());
-    copy_bytes(device, source.data(), value.data(), bytes_of(value));
-  }
+  const Tensor source = apart_from(device, value, out);
   scatter(device, problem, selection, broadcast_to(x, out.shape()), data_of(source), out.data());
 }
 

@@ -9,8 +9,8 @@ from .routing import Routing
 
 
 def _check_routing(op: str, routing: Routing) -> None:
-    # SOT takes a named tuple for a plain one.
-    if not (isinstance(routing, tuple) and len(routing) == len(Routing._fields)):
+    # to_static turns a named tuple into a plain tuple or a list.
+    if not (isinstance(routing, (tuple, list)) and len(routing) == len(Routing._fields)):
         raise TypeError(f"{op}: routing must be a Routing, but is {type(routing).__name__}")
 
 
@@ -37,7 +37,8 @@ def dispatch(x: Tensor, routing: Routing) -> Tensor:
         [[[8.0], [0.0]], [[7.0], [0.0]]]
     """
     _check_routing("dispatch", routing)
-    return _dispatch(x, routing.rows, routing.sources)
+    _, _, _, _, _, rows, sources = routing
+    return _dispatch(x, rows, sources)
 
 
 @_native.traced_whole
@@ -67,7 +68,8 @@ def combine(y: Tensor, routing: Routing) -> Tensor:
         [[15.0]]
     """
     _check_routing("combine", routing)
-    return _combine(y, routing.weights, routing.rows, routing.sources)
+    _, weights, _, _, _, rows, sources = routing
+    return _combine(y, weights, rows, sources)
 
 
 @_native.traced_whole

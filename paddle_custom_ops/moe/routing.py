@@ -153,6 +153,7 @@ def _assign(
     )
 
 
+@_native.traced_inside
 def expert_capacity(n_token: int, n_expert: int, k: int, factor: float = 1.0) -> int:
     """`ceil(n_token * k * factor / n_expert)`, with `factor` as the decimal that it prints as.
 

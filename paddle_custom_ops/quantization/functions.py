@@ -164,11 +164,8 @@ def _decode(
         _checks.tensor(op, "q.scales", scales, _dtypes.FLOAT32)
     _checks.one_of(op, "q.format", format, FORMATS)
     _checks.one_of(op, "q.layout", layout, LAYOUTS)
-    # While a program is built, a size that is left open may come as a tensor.
-    sizes = [
-        -1 if isinstance(n, _native.TENSOR_TYPES) else _checks.integer(op, "q.shape", n, -1)
-        for n in shape
-    ]
+    # The TypeError for a size that SOT has left open makes it fix that size and try again.
+    sizes = [_checks.integer(op, "q.shape", size, -1) for size in shape]
     group_size = _checks.integer(op, "q.group_size", group_size, 1)
     storage = " ".join(map(str, sizes)), format, group_size, layout, dtype_name(op, "dtype", dtype)
     if op == "dequantize":

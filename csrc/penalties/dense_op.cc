@@ -1,0 +1,99 @@
+#include "common/op.h"
+#include "penalties/kernels.h"
+
+namespace pco::penalties {
+namespace {
+
+constexpr Op kOp("sampling_scaling_penalties");
+
+Shapes dense_shapes(const Shape& logits, const MaybeShape& penalties, float, bool) {
+  if (!penalties) return {logits};
+  const Shape shape = kOp.broadcast("logits", logits, "scaling_penalties", *penalties);
+  if (!std::equal(shape.begin(), shape.end(), logits.begin(), logits.end(), may_equal)) {
+    kOp.fail("scaling_penalties must broadcast to the logits' shape ", logits, ", but has ",
+             *penalties);
+  }
+  return {logits};
+}
+
+Dtypes dense_dtypes(DataType logits, const paddle::optional<DataType>&) { return {logits}; }
+
+// Scales `values`, which are the logits or their gradient, into `out`, or into a new tensor.
+Tensor apply(const Tensor& values, const Tensor* logits, const MaybeTensor& given, float number,
+             bool validate, Tensor out = {}) {
+  const Argument argument{"scaling_penalties", given ? *given : values};
+  kOp.run({{"logits", values}, argument}, [&](auto device) {
+    const Shape shape = dense_shapes(values.shape(), argument.tensor.shape(), number, validate)[0];
+    const FloatType type = kOp.up_to_float32({"logits", values});
+    Tensor penalties = argument.tensor;
+    const bool in_float32 = penalties.dtype() == DataType::FLOAT32;
+    if (!in_float32) kOp.check_dtype(argument, values.dtype());
+    if (!out.defined()) out = allocate(shape, values.dtype(), values.place());
+    if (values.numel() == 0) return;
+    if (given) {
+      const int64_t bad = kOp.find_bad(
+          device, validate, values.place(), penalties.numel(), [&](int64_t* bad_from_end) {
+            if (bad_from_end)
+              check_all(device, kOp.floats(argument), penalties.numel(), bad_from_end);
+          });
+      if (bad >= 0)
+        kOp.fail("scaling_penalties must be finite and positive, but element ", bad, " is not");
+      penalties = apart_from(device, penalties, out);
+    }
+    const Broadcast spread{given ? penalties.data() : nullptr, penalties.numel(),
+                           broadcast_map(penalties.shape(), shape)};
+    scale_all(device, {type, values.numel(), values.data(), logits ? logits->data() : nullptr,
+                       spread, in_float32, number, out.data()});
+  });
+  return out;
+}
+
+// Without a tensor of penalties, each is `number`.
+Tensors forward(const Tensor& logits, const MaybeTensor& penalties, float number, bool validate) {
+  return {apply(logits, nullptr, penalties, number, validate)};
+}
+
+void forward_in_place(Tensor& logits, const MaybeTensor& penalties, float number, bool validate) {
+  apply(logits, nullptr, penalties, number, validate, logits);
+}
+
+Tensors backward(const Tensor& logits, const MaybeTensor& penalties, const Tensor& grad,
+                 float number) {
+  kOp.check_gradient(grad, logits.shape(), logits.dtype());
+  return {apply(grad, &logits, penalties, number, false)};
+}
+
+Shapes backward_shapes(const Shape& logits, const MaybeShape&, const Shape&, float) {
+  return {logits};
+}
+
+}  // namespace
+}  // namespace pco::penalties
+
+using namespace pco::penalties;
+using paddle::Grad;
+using paddle::Optional;
+
+PD_BUILD_OP(pco_scaling_penalties)
+    .Inputs({"Logits", Optional("Penalties")})
+    .Attrs({"number: float", "validate: bool"})
+    .Outputs({"Out"})
+    .SetKernelFn(PD_KERNEL(forward))
+    .SetInferShapeFn(PCO_INFER_SHAPES(dense_shapes, 1))
+    .SetInferDtypeFn(PD_INFER_DTYPE(dense_dtypes));
+
+PD_BUILD_GRAD_OP(pco_scaling_penalties)
+    .Inputs({"Logits", Optional("Penalties"), Grad("Out")})
+    .Attrs({"number: float"})
+    .Outputs({Grad("Logits")})
+    .SetKernelFn(PD_KERNEL(backward))
+    .SetInferShapeFn(PD_INFER_SHAPE(backward_shapes));
+
+PCO_REFUSE_DOUBLE_GRAD(pco_scaling_penalties, kOp, "Logits", "Out");
+
+PD_BUILD_OP(pco_scaling_penalties_inplace)
+    .Inputs({"Logits", Optional("Penalties")})
+    .Attrs({"number: float", "validate: bool"})
+    .Outputs({"Out"})
+    .SetInplaceMap({{"Logits", "Out"}})
+    .SetKernelFn(PD_KERNEL(forward_in_place));

@@ -1,0 +1,161 @@
+"""Sampling penalties: a dense op, and one whose cost follows the history."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any, Union
+
+from paddle import Tensor
+
+from . import _checks, _dtypes, _inplace, _native
+
+Penalty = Union[float, Tensor]
+
+_FLOAT32_MAX = 3.4028234663852886e38
+_FLOAT32_MIN = 2.0**-149
+
+
+def _optional(op: str, name: str, value: Tensor, logits: Tensor, dtypes: dict[Any, str]) -> Tensor:
+    _checks.tensor(op, name, value, dtypes)
+    # The op would take an empty tensor for none at all.
+    if 0 in value.shape and 0 not in logits.shape:
+        raise ValueError(f"{op}: {name} must not be empty, but has shape {list(value.shape)}")
+    if not value.stop_gradient and value.dtype in _dtypes.FLOAT and _native.is_grad_enabled():
+        raise ValueError(f"{op}: {name} has no gradient, so it must have stop_gradient set")
+    return value
+
+
+def _penalty(
+    op: str, name: str, value: Penalty, logits: Tensor, dtypes: dict[Any, str], positive: bool
+) -> tuple[Tensor | None, float]:
+    """The penalty as the op takes it: a tensor, or None and a number."""
+    if isinstance(value, _native.TENSOR_TYPES):
+        return _optional(op, name, value, logits, dtypes), 1.0
+    if not isinstance(value, numbers.Real) or isinstance(value, bool):
+        raise TypeError(f"{op}: {name} must be a number or a Tensor, but is {type(value).__name__}")
+    number: Any = value
+    if not (_FLOAT32_MIN if positive else -_FLOAT32_MAX) <= number <= _FLOAT32_MAX:
+        kind = "finite and positive" if positive else "finite"
+        raise ValueError(f"{op}: {name} must be {kind} in float32, but is {value}")
+    return None, float(value)
+
+
+def _dense_arguments(op: str, logits: Tensor, penalties: Penalty, validate: bool) -> list[Any]:
+    dtype = _checks.tensor(op, "logits", logits, _dtypes.UP_TO_FLOAT32)
+    given = _penalty(op, "scaling_penalties", penalties, logits, _dtypes.OR_FLOAT32[dtype], True)
+    return [*given, _checks.flag(op, "validate", validate)]
+
+
+@_native.traced_whole
+def sampling_scaling_penalties(
+    logits: Tensor, scaling_penalties: Penalty, *, validate: bool = True
+) -> Tensor:
+    """`logit / penalty` where the logit is above 0, and otherwise `logit * penalty`.
+
+    It is computed in float32 and rounded once, and is differentiable in the logits.
+
+    Args:
+        logits: A float32, float16 or bfloat16 tensor.
+        scaling_penalties: A number, or a tensor that broadcasts to the logits, of their dtype or
+            float32.
+        validate: Whether a penalty in a tensor that is not finite and positive raises `ValueError`,
+            which waits for the device. If not, it is applied as it is. A number is always checked.
+
+    Example:
+        >>> sampling_scaling_penalties(paddle.to_tensor([2.0, -2.0]), 2).tolist()
+        [1.0, -4.0]
+    """
+    arguments = _dense_arguments("sampling_scaling_penalties", logits, scaling_penalties, validate)
+    return _native.call("pco_scaling_penalties", logits, *arguments)[0]
+
+
+@_native.traced_whole
+def sampling_scaling_penalties_(
+    logits: Tensor, scaling_penalties: Penalty, *, validate: bool = True
+) -> Tensor:
+    """The in-place form of `sampling_scaling_penalties`. If it raises, nothing has changed."""
+    op = "sampling_scaling_penalties_"
+    arguments = _dense_arguments(op, logits, scaling_penalties, validate)
+    return _inplace.update(op, "pco_scaling_penalties", logits, *arguments, has_gradient=False)
+
+
+def _sparse_arguments(
+    op: str,
+    logits: Tensor,
+    token_ids: Tensor,
+    penalties: tuple[Penalty, ...],
+    prompt_lengths: Tensor | None,
+    validate: bool,
+) -> list[Any]:
+    _checks.tensor(op, "logits", logits, _dtypes.UP_TO_FLOAT32)
+    _checks.tensor(op, "token_ids", token_ids, _dtypes.INDEX)
+    tensors, values = zip(
+        *(
+            _penalty(op, name, value, logits, _dtypes.FLOAT, name == "repetition")
+            for name, value in zip(("repetition", "frequency", "presence"), penalties)
+        )
+    )
+    if prompt_lengths is not None:
+        _optional(op, "prompt_lengths", prompt_lengths, logits, _dtypes.INDEX)
+    return [
+        token_ids,
+        *tensors,
+        prompt_lengths,
+        list(values),
+        _checks.flag(op, "validate", validate),
+    ]
+
+
+@_native.traced_whole
+def apply_token_penalties(
+    logits: Tensor,
+    token_ids: Tensor,
+    *,
+    repetition: Penalty = 1.0,
+    frequency: Penalty = 0.0,
+    presence: Penalty = 0.0,
+    prompt_lengths: Tensor | None = None,
+    validate: bool = True,
+) -> Tensor:
+    """Penalize the logit of each token in a row's history. It has no gradient.
+
+    Each distinct token is scaled once by `repetition`, as in `sampling_scaling_penalties`. If it
+    came `count` times after the prompt, `frequency * count + presence` is then subtracted. Each
+    penalty is a number, or a float tensor with a value for each row.
+
+    Args:
+        logits: `[batch, vocabulary]`, in float32, float16 or bfloat16.
+        token_ids: `[batch, length]`, int64 or int32. Negative ids are padding.
+        repetition: Finite and positive.
+        frequency: Finite.
+        presence: Finite.
+        prompt_lengths: `[batch]`. So many first places of each row count for repetition only.
+        validate: Whether an id past the vocabulary or a bad penalty in a tensor raises
+            `ValueError`, which waits for the device. If not, the id is ignored and the penalty is
+            applied as it is.
+
+    Example:
+        >>> logits, history = paddle.to_tensor([[2.0, -2.0, 4.0]]), paddle.to_tensor([[0, 1, 1]])
+        >>> apply_token_penalties(logits, history, repetition=2, frequency=0.5).tolist()
+        [[0.5, -5.0, 4.0]]
+    """
+    op, penalties = "apply_token_penalties", (repetition, frequency, presence)
+    arguments = _sparse_arguments(op, logits, token_ids, penalties, prompt_lengths, validate)
+    return _native.call("pco_token_penalties", logits, *arguments)[0]
+
+
+@_native.traced_whole
+def apply_token_penalties_(
+    logits: Tensor,
+    token_ids: Tensor,
+    *,
+    repetition: Penalty = 1.0,
+    frequency: Penalty = 0.0,
+    presence: Penalty = 0.0,
+    prompt_lengths: Tensor | None = None,
+    validate: bool = True,
+) -> Tensor:
+    """The in-place form of `apply_token_penalties`, which touches only the logits that it names."""
+    op, penalties = "apply_token_penalties_", (repetition, frequency, presence)
+    arguments = _sparse_arguments(op, logits, token_ids, penalties, prompt_lengths, validate)
+    return _inplace.update(op, "pco_token_penalties", logits, *arguments, has_gradient=False)
