@@ -15,14 +15,14 @@ PROMPTS = [[5, 6, 7, 5], [9, 9, 3, 4]]
 def model():
     library = importlib.import_module(INSTALLED[0] + ".transformers")
     paddle.seed(0)
-    model = library.Qwen2ForCausalLM(library.Qwen2Config(**SMALL))
+    model = library.LlamaForCausalLM(library.LlamaConfig(**SMALL))
     model.eval()
     return model
 
 
 def generate(model, strategy="greedy_search", **options):
     paddle.seed(1)
-    ids, _ = model.generate(paddle.to_tensor(PROMPTS), max_new_tokens=20, min_new_tokens=20, decode_strategy=strategy, **options)
+    ids, _ = model.generate(paddle.to_tensor(PROMPTS), attention_mask=paddle.ones([2, 4], "int64"), use_cache=True, max_new_tokens=20, min_new_tokens=20, decode_strategy=strategy, **options)
     return ids.tolist()
 
 
