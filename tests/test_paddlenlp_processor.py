@@ -22,11 +22,21 @@ def model():
 
 def generate(model, strategy="greedy_search", **options):
     paddle.seed(1)
-    ids, _ = model.generate(paddle.to_tensor(PROMPTS), attention_mask=paddle.ones([2, 4], "int64"), use_cache=True, max_new_tokens=20, min_new_tokens=20, decode_strategy=strategy, **options)
+    ids, _ = model.generate(
+        paddle.to_tensor(PROMPTS),
+        attention_mask=paddle.ones([2, 4], "int64"),
+        use_cache=True,
+        max_new_tokens=20,
+        min_new_tokens=20,
+        decode_strategy=strategy,
+        **options,
+    )
     return ids.tolist()
 
 
-@pytest.mark.parametrize(("strategy", "options"), [("greedy_search", {}), ("sampling", {"top_k": 3})])
+@pytest.mark.parametrize(
+    ("strategy", "options"), [("greedy_search", {}), ("sampling", {"top_k": 3})]
+)
 def test_the_same_tokens_as_with_the_stock_processor(model, strategy, options):
     plain = generate(model, strategy, **options)
     stock = generate(model, strategy, repetition_penalty=1.8, **options)
