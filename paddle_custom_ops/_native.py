@@ -204,3 +204,10 @@ def traced_inside(function: _Function) -> _Function:
     paddle_api_config.add_break_graph_apis([untraced])
     core.eval_frame_skip_file_prefix((__file__,))
     return traced_whole(cast(_Function, untraced))
+
+
+def traced_forward(function: _Function) -> _Function:
+    """For `forward`: SOT in 2.6 skips files whose paths start like Paddle's, as ours do."""
+    if not _PADDLE_3 and sys.version_info < (3, 12):
+        core.eval_frame_no_skip_codes((function.__code__,))
+    return function

@@ -267,3 +267,11 @@ def test_bad_arguments():
             call()
     with programs.static_program(), pytest.raises(ValueError, match="only in dygraph"):
         QuantizedLinear(linear)
+
+
+def test_a_graph_too_small_for_sot_to_compile(rng, monkeypatch):
+    monkeypatch.setenv("MIN_GRAPH_SIZE", "10")
+    monkeypatch.setenv("STRICT_MODE", "0")
+    weight, x = normal(rng, 21, 6), normal(rng, 3, 21)
+    layer = paddle.jit.to_static(QuantizedLinear(linear_of(weight)), full_graph=False)
+    assert_close(layer(tensor(x)), x @ rounded(weight, "fp8_e4m3", None))

@@ -75,6 +75,7 @@ class MoELayer(nn.Layer):
             for parameter in self.experts.parameters():
                 parameter.no_sync = True  # Or DataParallel overwrites it with the first rank's.
 
+    @_native.traced_forward
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         tokens = _as_rows(x)
         logits = self.gate(tokens)

@@ -71,6 +71,7 @@ class QuantizedLinear(nn.Layer):
             codes, scales, shape, self._weight_dtype, self.format, self.group_size, "planar"
         )
 
+    @_native.traced_forward
     def forward(self, x: Tensor) -> Tensor:
         """From `[..., in_features]` to `[..., out_features]`."""
         codes, scales = getattr(self, self._codes_name), getattr(self, self._scales_name)
@@ -111,7 +112,7 @@ def _linear(
     _checks.tensor(op, "x", x, _dtypes.UP_TO_FLOAT32)
     if not x.shape or x.shape[-1] not in (shape[1], -1):
         raise ValueError(f"{op}: x must have shape [..., {shape[1]}], but has {list(x.shape)}")
-    weight = QuantizedTensor(codes, scales, shape, x.dtype, format, group_size, "planar")
+    weight = _planar(codes, scales, shape, x.dtype, format, group_size)
     if _native.in_dynamic_mode() and _native.is_grad_enabled() and not x.stop_gradient:
         y = _Product.apply(x, weight, True)
     else:
@@ -119,6 +120,13 @@ def _linear(
     if bias is None:
         return y
     return y + (bias if bias.dtype == y.dtype else bias.astype(y.dtype))
+
+
+@_native.traced_inside
+def _planar(
+    codes: Tensor, scales: Tensor, shape: list[int], dtype: Any, format: str, group_size: int
+) -> QuantizedTensor:
+    return QuantizedTensor(codes, scales, shape, dtype, format, group_size, "planar")
 
 
 def _product(x: Tensor, weight: QuantizedTensor, transpose: bool) -> Tensor:
