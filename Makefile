@@ -9,7 +9,7 @@ else
 endif
 CSRC := $(wildcard csrc/*/*)
 
-.PHONY: install run test test-install bench lint format
+.PHONY: install run test test-install check-rocm bench lint format
 
 install: $(ENVIRONMENT)
 	$(PY) -m pip install -q -e ".[test]"
@@ -22,6 +22,9 @@ test: install
 
 test-install: install
 	$(PY) -m pytest -m install
+
+check-rocm: install
+	bash .ci/rocm $(PY) -m pytest -m rocm
 
 bench: install
 	$(PY) benchmarks/run.py

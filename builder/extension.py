@@ -6,6 +6,7 @@ import contextlib
 import io
 import json
 import os
+import shlex
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -15,7 +16,9 @@ from paddle.utils.cpp_extension import cpp_extension
 from setuptools import Extension
 from setuptools.command.build_ext import build_ext
 
-from builder import cuda, ninja
+from builder import cuda, ninja, rocm
+
+Flags = dict[str, list[str]]
 
 _SOURCES = Path("csrc")
 _RECORD = "_build.json"
@@ -32,15 +35,19 @@ _HOST_FLAGS = [
 ]
 
 
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "0") not in ("", "0")
+
+
+def paddle_backend() -> str:
+    if paddle.is_compiled_with_rocm():  # Such a Paddle claims CUDA too.
+        return "rocm"
+    return "cuda" if paddle.is_compiled_with_cuda() else "cpu"
+
+
 def backend() -> str:
     """The backend follows the installed Paddle, unless PCO_CPU_ONLY is set."""
-    if os.environ.get("PCO_CPU_ONLY", "0") not in ("", "0"):
-        return "cpu"
-    if paddle.is_compiled_with_rocm():
-        raise SystemExit(
-            "paddle-custom-ops: there is no ROCm build. Set PCO_CPU_ONLY=1 for the CPU kernels."
-        )
-    return "cuda" if paddle.is_compiled_with_cuda() else "cpu"
+    return "cpu" if _is_set("PCO_CPU_ONLY") else paddle_backend()
 
 
 def library() -> Extension:
@@ -48,8 +55,12 @@ def library() -> Extension:
     return Extension("paddle_custom_ops._lib", _sources(".cc"))
 
 
-def _sources(suffix: str) -> list[str]:
-    return sorted(str(path) for path in _SOURCES.glob(f"*/*{suffix}"))
+def _sources(suffix: str, root: Path = _SOURCES) -> list[str]:
+    return sorted(str(path) for path in root.glob(f"*/*{suffix}"))
+
+
+def _extra_flags() -> list[str]:
+    return shlex.split(os.environ.get("PCO_EXTRA_FLAGS", ""))
 
 
 def _visible_archs() -> list[int]:
@@ -59,25 +70,51 @@ def _visible_archs() -> list[int]:
     ]
 
 
-def _configure(plain: Extension) -> Extension:
+def _for_cuda(sources: list[str], flags: Flags, requested_archs: str) -> Extension:
+    home = cuda.find_home()
+    os.environ["CUDA_HOME"] = cpp_extension.CUDA_HOME = str(home)
+    archs = cuda.arch_flags(requested_archs, _visible_archs(), cuda.supported_archs(home))
+    portable = ["-DPCO_PORTABLE"] if _is_set("PCO_PORTABLE") else []
+    flags["nvcc"] = [*_COMMON_FLAGS, "-fmad=false", *archs, *portable]
+    extension = cpp_extension.CUDAExtension(
+        _sources(".cu") + sources, include_dirs=[str(_SOURCES.resolve())], extra_compile_args=flags
+    )
+    # A static runtime frees the installed library from the toolkit that built it.
+    extension.extra_link_args.remove("-lcudart")
+    extension.extra_link_args += ["-lcudart_static", "-ldl", "-lrt", "-lpthread"]
+    return extension
+
+
+def _for_rocm(sources: list[str], flags: Flags, folder: Path) -> Extension:
+    home = rocm.find_home()
+    os.environ["ROCM_HOME"] = cpp_extension.ROCM_HOME = str(home)
+    os.environ.setdefault("HIP_PLATFORM", "amd")
+    archs = rocm.arch_flags(os.environ.get(rocm.ARCH_VARIABLE, ""), rocm.visible_archs(home))
+    hipified = rocm.hipify(rocm.find_hipify(home), _SOURCES, folder / "hipified")
+    # -iquote comes before any -I, so the GPU sources get the hipified headers.
+    flags["hipcc"] = [*_COMMON_FLAGS, *rocm.FLAGS, *archs, f"-iquote{hipified}"]
+    flags["cxx"] += ["-D__HIP_PLATFORM_AMD__"]
+    return cpp_extension.CUDAExtension(
+        _sources(".cu", hipified) + sources,
+        include_dirs=[str(_SOURCES.resolve())],
+        extra_compile_args=flags,
+    )
+
+
+def _configure(plain: Extension, folder: Path) -> Extension:
     """Add Paddle's and the backend's sources, headers, flags and libraries."""
-    flags = {"cxx": _COMMON_FLAGS + _HOST_FLAGS, "nvcc": [*_COMMON_FLAGS, "-fmad=false"]}
-    options = {"include_dirs": [str(_SOURCES.resolve())], "extra_compile_args": flags}
+    flags = {"cxx": _COMMON_FLAGS + _HOST_FLAGS + ["-DPCO_WITH_GPU"] * (backend() != "cpu")}
     # Paddle 3 would add flags of its own for this variable, and no PTX.
     requested_archs = os.environ.pop(cuda.ARCH_VARIABLE, "")
     if backend() == "cuda":
-        home = cuda.find_home()
-        os.environ["CUDA_HOME"] = cpp_extension.CUDA_HOME = str(home)
-        flags["nvcc"] += cuda.arch_flags(
-            requested_archs, _visible_archs(), cuda.supported_archs(home)
-        )
-        flags["cxx"] += ["-DPCO_WITH_GPU", f"-I{home}/include/cccl"]
-        extension = cpp_extension.CUDAExtension(_sources(".cu") + plain.sources, **options)
-        # A static runtime frees the installed library from the toolkit that built it.
-        extension.extra_link_args.remove("-lcudart")
-        extension.extra_link_args += ["-lcudart_static", "-ldl", "-lrt", "-lpthread"]
+        extension = _for_cuda(plain.sources, flags, requested_archs)
+    elif backend() == "rocm":
+        extension = _for_rocm(plain.sources, flags, folder)
     else:
-        extension = cpp_extension.CppExtension(plain.sources, **options)
+        extension = cpp_extension.CppExtension(
+            plain.sources, include_dirs=[str(_SOURCES.resolve())], extra_compile_args=flags
+        )
+    extension.extra_link_args += _extra_flags()
     # Where Paddle brings an OpenMP runtime, share it and its thread count.
     if not Path(paddle.sysconfig.get_lib(), "libiomp5.so").exists():
         extension.extra_link_args.append("-fopenmp")
@@ -94,19 +131,18 @@ class BuildLibrary(cpp_extension.BuildExtension):
     def run(self) -> None:
         build_ext.run(self)
         record = {"paddle": paddle.__version__, "commit": paddle.version.commit}
-        record["paddle_backend"] = "cuda" if paddle.is_compiled_with_cuda() else "cpu"
-        record["backend"] = backend()
+        record |= {"paddle_backend": paddle_backend(), "backend": backend()}
         folder = Path(self.get_ext_fullpath(self.extensions[0].name)).parent
         (folder / _RECORD).write_text(json.dumps(record))
 
     def _record_op_info(self) -> None:
-        # Keeps PADDLE_WITH_CUDA from the host files: see csrc/common/op_stream.cc.
+        # Keeps Paddle's GPU macros from the host files: see csrc/common/op_stream.cc.
         self.contain_cuda_file = False
 
     def build_extension(self, plain: Extension) -> None:
-        extension = _configure(plain)
-        commands = {source: self._compile_line(source, extension) for source in extension.sources}
         folder = Path("build", f"objects-paddle-{paddle.__version__}-{backend()}").resolve()
+        extension = _configure(plain, folder)
+        commands = {source: self._compile_line(source, extension) for source in extension.sources}
         target = Path(self.get_ext_fullpath(plain.name))
         # Paddle's stamp file would slip into the wheel.
         target.with_name("version.txt").unlink(missing_ok=True)
@@ -128,13 +164,19 @@ class BuildLibrary(cpp_extension.BuildExtension):
 
         # setuptools starts the compiler through `spawn` or `call`, depending on its version.
         recording = mock.patch.multiple(self.compiler, create=True, spawn=record, call=record)
-        with recording, contextlib.redirect_stdout(io.StringIO()):  # Paddle claims success there.
+        printed = io.StringIO()  # Paddle claims success there, and also reports its failures.
+        with recording, contextlib.redirect_stdout(printed):
             self.compiler.compile(
                 [source],
                 output_dir=os.path.abspath(self.build_temp),
                 include_dirs=extension.include_dirs,
                 extra_postargs=extension.extra_compile_args,
             )
+        if not lines:
+            raise SystemExit(f"paddle-custom-ops: Paddle says: {printed.getvalue()}")
         (line,) = lines
         output = line.index("-o")
-        return line[:output] + line[output + 2 :]
+        line = line[:output] + line[output + 2 :]
+        if not source.endswith(".cu"):
+            return line + _extra_flags()
+        return rocm.without_paddles_targets(line) if backend() == "rocm" else line

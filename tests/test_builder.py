@@ -18,7 +18,7 @@ def load(name):
     return module
 
 
-cuda, find_paddle, ninja = map(load, ["cuda", "find_paddle", "ninja"])
+cuda, find_paddle, ninja, rocm = map(load, ["cuda", "find_paddle", "ninja", "rocm"])
 
 
 @pytest.mark.parametrize(
@@ -49,6 +49,56 @@ def test_missing_nvcc_says_what_to_do(monkeypatch, tmp_path):
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
     with pytest.raises(SystemExit, match=r"nvcc was not found.*PCO_CPU_ONLY=1"):
         cuda.find_home()
+
+
+def script(path, body):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
+    return path
+
+
+def test_rocm_architectures_are_the_requested_or_else_the_visible(tmp_path):
+    agents = ["AMD EPYC 7763", "gfx90a", "amdgcn-amd-amdhsa--gfx90a:sramecc+", "gfx90a", "gfx1030"]
+    script(tmp_path / "bin/rocminfo", "\n".join(f"echo '  Name:    {name}   '" for name in agents))
+    visible = rocm.visible_archs(tmp_path)
+    assert rocm.arch_flags("", visible) == ["--offload-arch=gfx1030", "--offload-arch=gfx90a"]
+    assert rocm.arch_flags("gfx906;gfx942:xnack-", visible) == [
+        "--offload-arch=gfx906",
+        "--offload-arch=gfx942:xnack-",
+    ]
+
+
+@pytest.mark.parametrize("requested", ["", "9.0", "gfx90a;MI300"])
+def test_unusable_rocm_architectures(requested):
+    with pytest.raises(SystemExit, match="PADDLE_ROCM_ARCH_LIST"):
+        rocm.arch_flags(requested, [])
+
+
+def test_missing_rocm_tools_say_what_to_install(monkeypatch, tmp_path):
+    for variable in ("ROCM_HOME", "PATH"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    with pytest.raises(SystemExit, match=r"hipcc was not found.*Install ROCm's hip-dev"):
+        rocm.find_home()
+    script(tmp_path / "bin/hipcc", "")
+    with pytest.raises(SystemExit, match=r"hipify-perl was not found.*Install ROCm's hipify-clang"):
+        rocm.find_hipify(rocm.find_home())
+
+
+def test_hipify_follows_the_sources(tmp_path):
+    program = script(tmp_path / "bin/hipify-perl", 'sed s/cuda/hip/ "$1"')
+    sources, out = tmp_path / "csrc/family", tmp_path / "out/family"
+    sources.mkdir(parents=True)
+    for name in ("same.cu", "changed.h", "removed.cu", "host.cc"):
+        (sources / name).write_text("cudaFree")
+    rocm.hipify(program, sources.parent, out.parent)
+    written = (out / "same.cu").stat().st_mtime_ns
+    (sources / "removed.cu").unlink()
+    (sources / "changed.h").write_text("cudaMalloc")
+    rocm.hipify(program, sources.parent, out.parent)
+    texts = {path.name: path.read_text() for path in out.iterdir()}
+    assert texts == {"same.cu": "hipFree", "changed.h": "hipMalloc"}
+    assert (out / "same.cu").stat().st_mtime_ns == written
 
 
 def install_fake_paddle(site, name, version):

@@ -5,23 +5,7 @@
 #include <cstdint>
 #include <stdexcept>
 
-#if defined(__CUDACC__) || defined(__HIPCC__)
-#define PCO_HOST_DEVICE __host__ __device__ inline __attribute__((always_inline))
-#else
-#define PCO_HOST_DEVICE inline __attribute__((always_inline))
-#endif
-
-#if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)
-#define PCO_DEVICE_PASS
-#endif
-
-// The NVIDIA architecture that this pass compiles for, such as 900, and otherwise 0. Code under it
-// has a portable form beside it that gives the same bits.
-#ifdef __CUDA_ARCH__
-#define PCO_PTX __CUDA_ARCH__
-#else
-#define PCO_PTX 0
-#endif
+#include "common/platform.h"
 
 namespace pco {
 
@@ -67,7 +51,7 @@ PCO_HOST_DEVICE int popcount(uint32_t bits) {
 // The result is the same in whatever order these arrive.
 PCO_HOST_DEVICE void atomic_max(int64_t* target, int64_t value) {
 #ifdef PCO_DEVICE_PASS
-  atomicMax(reinterpret_cast<long long*>(target), static_cast<long long>(value));
+  gpu::raise_to(target, value);
 #else
   int64_t old = __atomic_load_n(target, __ATOMIC_RELAXED);
   while (old < value && !__atomic_compare_exchange_n(target, &old, value, true, __ATOMIC_RELAXED,

@@ -1,10 +1,10 @@
 // After a stable sort by key, an item's rank is its distance from the first item with its key.
-// Scratch: 24 bytes an item and 8 a key.
+// Scratch: at most 30 bytes an item, and 8 a key.
 #pragma once
 
-#include "common/device_wide.h"
 #include "common/gpu.cuh"
 #include "common/key_rank.h"
+#include "common/pair_sort.h"
 
 namespace pco::gpu {
 

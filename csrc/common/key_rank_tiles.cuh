@@ -18,6 +18,7 @@ struct KeyTiles {
   // In shared memory, a key has a first rank, a start, and a counter for each warp: 32 KiB in all.
   static constexpr int kMostKeys = 1024;
   static constexpr int kSharedBytesPerKey = 2 * sizeof(int64_t) + kWarps * sizeof(uint16_t);
+  static_assert(kMostKeys * kSharedBytesPerKey <= kSharedBytes);
   // Up to here, it is faster for each block to add up the counts than to launch the scan.
   static constexpr int kMostTilesUnscanned = 16;
 
@@ -33,6 +34,9 @@ struct KeyTiles {
         counts(arena.take<int>(n_tile * keys.n_key)),
         before(arena.take<int64_t>(is_scanned() ? (n_tile + 1) * keys.n_key : 0)),
         scan(n_tile, keys.n_key, arena) {}
+
+  // Whether one block does it all, with no pass 1.
+  PCO_HOST_DEVICE bool is_alone() const { return n_tile == 1 && keys.n_blank <= 4 * kSize; }
 
   PCO_HOST_DEVICE bool is_scanned() const { return n_tile > kMostTilesUnscanned; }
 
@@ -61,7 +65,7 @@ struct KeyTiles {
       total = kTotal ? before[n_tile * keys.n_key + key] : 0;
       return;
     }
-    const int n_read = kTotal ? n_tile : blockIdx.x;
+    const int n_read = kTotal && !is_alone() ? n_tile : blockIdx.x;
     int sums[2] = {};
 #pragma unroll
     for (int tile = 0; tile < kMostTilesUnscanned; ++tile) {
@@ -151,13 +155,14 @@ __global__ void __launch_bounds__(KeyTiles::kThreads)
   tiles.load(visitor, true, keys);
   for (int key = threadIdx.x; key < n_key; key += KeyTiles::kThreads) {
     tiles.sum_counts<Visitor::kTotals>(key, first_ranks[key], starts[key]);
-    if constexpr (Visitor::kTotals) {
-      if (blockIdx.x == 0) visitor.total(key, starts[key]);
+  }
+  if (tiles.is_alone()) {
+    for (int i = threadIdx.x; i < tiles.keys.n_blank; i += KeyTiles::kThreads) {
+      tiles.keys.blank[i] = -1;
     }
   }
   rank_in_warp(keys, n_key, own_counts, ranks);
   __syncthreads();
-  if (Visitor::kTotals && warp_in_block() == KeyTiles::kWarps - 1) scan_totals(starts, n_key);
   for (int key = threadIdx.x; key < n_key; key += KeyTiles::kThreads) {
     int sum = 0;
 #pragma unroll
@@ -166,8 +171,16 @@ __global__ void __launch_bounds__(KeyTiles::kThreads)
       warp_counts[warp * n_key + key] = sum;
       sum += count;
     }
+    if constexpr (Visitor::kTotals) {
+      if (tiles.is_alone()) starts[key] = sum;
+      if (blockIdx.x == 0) visitor.total(key, starts[key]);
+    }
   }
   __syncthreads();
+  if constexpr (Visitor::kTotals) {
+    if (warp_in_block() == 0) scan_totals(starts, n_key);
+    __syncthreads();
+  }
 #pragma unroll
   for (int i = 0; i < KeyTiles::kItems; ++i) {
     if (tiles.position(i) >= tiles.keys.n_item) break;
@@ -181,7 +194,7 @@ __global__ void __launch_bounds__(KeyTiles::kThreads)
 template <typename Visitor>
 void rank_keys(Gpu device, const KeyTiles& tiles, const Visitor& visitor) {
   const Keys& keys = tiles.keys;
-  if (tiles.n_tile > 1 || Visitor::kTotals || keys.n_blank > 0) {
+  if (!tiles.is_alone()) {
     const int64_t blocks = greater(tiles.n_tile, ceil_div(keys.n_blank, KeyTiles::kSize));
     launch(device, {blocks, KeyTiles::kThreads}, count_keys_kernel<Visitor>, tiles, visitor);
   }

@@ -18,7 +18,11 @@ void copy_to_host(Gpu device, void* to, const void* from, int64_t bytes) {
   gpu::check(cudaStreamSynchronize(gpu::stream(device)));
 }
 
-bool is_capturing(Gpu device) { return gpu::is_capturing(gpu::stream(device)); }
+bool is_capturing(Gpu device) {
+  gpu::CaptureStatus status;
+  gpu::check(gpu::ask_if_capturing(gpu::stream(device), &status));
+  return status != gpu::kNotCapturing;
+}
 
 GpuScope::GpuScope(int index) : current_(index) {
   gpu::check(cudaGetDevice(&previous_));

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "paddle/extension.h"
 #include "paddle/phi/core/dense_tensor.h"
 #include "paddle/phi/core/enforce.h"
 

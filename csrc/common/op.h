@@ -9,7 +9,8 @@
 #include "common/broadcast.h"
 #include "common/memory.h"
 #include "common/numbers.h"
-#include "paddle/extension.h"
+// Not paddle/extension.h, which takes twice as long to compile.
+#include "paddle/phi/api/ext/op_meta_info.h"
 
 namespace pco {
 

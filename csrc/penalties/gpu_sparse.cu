@@ -12,8 +12,8 @@ namespace {
 
 constexpr int kMostThreads = 1024;
 constexpr int kTokensInFlight = 4;
-constexpr int kTableWords = 12288;  // 48 KiB, which every GPU gives a block.
-constexpr int kShortTokens = 2;     // For each thread, in a short history.
+constexpr int kTableWords = gpu::kSharedBytes / sizeof(uint32_t);
+constexpr int kShortTokens = 2;  // For each thread, in a short history.
 constexpr int kLongestShort = kShortTokens * kMostThreads;
 
 // The logits are on their way while the table is built. The first thread to enter a token owns it.

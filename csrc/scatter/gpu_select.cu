@@ -1,7 +1,6 @@
 // Pass 1 packs the mask to one bit a cell and counts each tile. An exclusive scan of the counts
 // gives each tile its first index in `value`, so that pass 2 reads `value` in whole cache lines.
-// Scratch: 1 bit an element and 8 bytes a tile of 1024, or 3 bits a row.
-#include "common/device_wide.h"
+// Scratch: 1 bit an element and 10 bytes a tile of 1024, or 3.5 bits a row.
 #include "common/vector.cuh"
 #include "common/warp.cuh"
 #include "scatter/kernels.h"
@@ -13,6 +12,9 @@ constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / gpu::kWarp;
 // A warp packs two tiles, to keep 64 bytes a thread in flight.
 constexpr int kWarpTiles = 2;
+constexpr int kScanThreads = gpu::kWarp * gpu::kWarp;
+// Bounds how often a count is read.
+constexpr int kMostScanBlocks = 128;
 
 // One bit for each byte that is not zero.
 __device__ inline uint32_t pack_bytes(const gpu::Vector<uint8_t>& bytes) {
@@ -59,9 +61,8 @@ __global__ void __launch_bounds__(kThreads) pack_elements_kernel(Selection selec
       count += popcount(bits);
     }
     count = gpu::warp_sum(count);
-    if (gpu::lane() == 0) selection.offsets[first_tile + t] = count;
+    if (gpu::lane() == 0) selection.counts[first_tile + t] = count;
   }
-  if (gpu::thread_in_grid() == 0) selection.offsets[selection.n_tile] = 0;
 }
 
 __global__ void __launch_bounds__(kThreads) pack_rows_kernel(Selection selection) {
@@ -71,9 +72,46 @@ __global__ void __launch_bounds__(kThreads) pack_rows_kernel(Selection selection
   const uint32_t word = gpu::ballot(row < selection.n_cell && mask[selection.mask.map(row)] != 0);
   if (gpu::lane() == 0 && tile < selection.n_tile) {
     selection.words[tile] = word;
-    selection.offsets[tile] = popcount(word);
+    selection.counts[tile] = popcount(word);
   }
-  if (row == 0) selection.offsets[selection.n_tile] = 0;
+}
+
+// Each block scans a stretch of the counts, and adds up all the earlier ones by itself. They are
+// few enough that this is faster than waiting for another block or launch.
+__global__ void __launch_bounds__(kScanThreads) scan_kernel(Selection selection, int64_t stretch) {
+  gpu::begin_kernel();
+  constexpr int kWidth = gpu::Vector<uint16_t>::kSize;
+  __shared__ int64_t earlier_by_warp[gpu::kWarp];
+  __shared__ int own_by_warp[gpu::kWarp];
+  const int64_t first = blockIdx.x * stretch, past = lesser(first + stretch, selection.n_tile + 1);
+  const auto count_at = [&](int64_t tile) {
+    return tile < selection.n_tile ? selection.counts[tile] : 0;
+  };
+  int count = count_at(first + threadIdx.x);
+  int64_t earlier = 0;
+#pragma unroll 8
+  for (int64_t tile = threadIdx.x * kWidth; tile < first; tile += kScanThreads * kWidth) {
+    const auto [words] = gpu::load_aligned(selection.counts + tile);
+    const uint32_t pairs = words[0] + words[1] + words[2] + words[3];
+    earlier += (pairs & 0xffff) + (pairs >> 16);
+  }
+  earlier = gpu::warp_sum(earlier);
+  if (gpu::lane() == 0) earlier_by_warp[gpu::warp_in_block()] = earlier;
+  __syncthreads();
+  earlier = gpu::warp_sum(earlier_by_warp[gpu::lane()]);
+
+  for (int64_t begin = first; begin < past; begin += kScanThreads) {
+    const int64_t tile = begin + threadIdx.x;
+    const int next_count = count_at(tile + kScanThreads), through = gpu::warp_inclusive_sum(count);
+    if (gpu::lane() == gpu::kWarp - 1) own_by_warp[gpu::warp_in_block()] = through;
+    __syncthreads();
+    const int of_warp = own_by_warp[gpu::lane()];
+    const int before_warp = gpu::warp_sum(gpu::lane() < gpu::warp_in_block() ? of_warp : 0);
+    if (tile < past) selection.offsets[tile] = earlier + before_warp + through - count;
+    earlier += gpu::warp_sum(of_warp);
+    count = next_count;
+    __syncthreads();
+  }
 }
 
 }  // namespace
@@ -83,8 +121,7 @@ Selection plan(Gpu, const Problem& problem, Arena& arena) {
   const int64_t row = row_length(problem.mask);
   const bool by_rows = row * problem.element_bytes % gpu::kVectorBytes == 0;
   Selection selection(problem.mask, problem.size, by_rows ? row : 1, arena);
-  selection.scan_bytes = gpu::exclusive_sum_bytes(selection.n_tile + 1);
-  selection.scan_scratch = arena.take<char>(selection.scan_bytes);
+  selection.counts = arena.take<uint16_t>(selection.n_tile);
   return selection;
 }
 
@@ -98,8 +135,9 @@ void select(Gpu device, const Selection& selection) {
     gpu::launch(device, {ceil_div(selection.n_tile, kWarps * kWarpTiles), kThreads},
                 whole ? pack_elements_kernel<true> : pack_elements_kernel<false>, selection);
   }
-  gpu::exclusive_sum(device, selection.offsets, selection.n_tile + 1, selection.scan_scratch,
-                     selection.scan_bytes);
+  const int64_t n_offset = selection.n_tile + 1;
+  const int64_t stretch = ceil_div(n_offset, kMostScanBlocks * kScanThreads) * kScanThreads;
+  gpu::launch(device, {ceil_div(n_offset, stretch), kScanThreads}, scan_kernel, selection, stretch);
 }
 
 }  // namespace pco::scatter

@@ -17,10 +17,9 @@ struct Selection {
   int64_t n_cell;
   int tile_words;
   int64_t n_tile;
-  uint32_t* words;   // Zero past the last cell, to the end of its tile.
-  int64_t* offsets;  // One for each tile, and then the total.
-  void* scan_scratch = nullptr;
-  size_t scan_bytes = 0;
+  uint32_t* words;             // Zero past the last cell, to the end of its tile.
+  int64_t* offsets;            // One for each tile, and then the total.
+  uint16_t* counts = nullptr;  // On the GPU, each tile's set bits.
 
   // `row` is 1, or the length of the mask's innermost axis if that is broadcast.
   Selection(const Broadcast& element_mask, int64_t size, int64_t row, Arena& arena)
