@@ -93,10 +93,11 @@ def test_a_bad_penalty_changes_nothing(device, bad):
     logits, penalties = tensor(np.ones((3, 5000), np.float32)), np.full((3, 5000), 2, np.float32)
     penalties[1, 7] = penalties[2, -1] = bad
     for penalty, where in [(bad, ""), (tensor(penalties), ".*element 5007 ")]:
-        with pytest.raises(
-            ValueError, match="scaling_penalties must be finite and positive" + where
-        ):
-            pco.sampling_scaling_penalties_(logits, penalty)
+        for scale in (pco.sampling_scaling_penalties, pco.sampling_scaling_penalties_):
+            with pytest.raises(
+                ValueError, match="scaling_penalties must be finite and positive" + where
+            ):
+                scale(logits, penalty)
     for penalty, where in [(bad, ""), (tensor(penalties[:, 7]), ".*row 1")]:
         with pytest.raises(ValueError, match="repetition must be finite and positive" + where):
             pco.apply_token_penalties_(logits, tensor([[0], [0], [0]]), repetition=penalty)
@@ -160,6 +161,13 @@ def test_the_longest_histories_in_the_largest_batch(device, rng, frequency):
     check_sparse(
         make_logits((65, 151_936), bfloat16), ids, [1.2, frequency, 0.5], np.arange(65) * 1000
     )
+
+
+@pytest.mark.parametrize("length", [2**16 - 1, 2**16])
+def test_a_count_does_not_spill_into_the_next_token(device, length):
+    logits = tensor(np.zeros((1, 4), np.float32))
+    out = pco.apply_token_penalties(logits, tensor(np.full((1, length), 2)), frequency=1)
+    assert out.tolist() == [[0, 0, -length, 0]]
 
 
 def test_sparse_by_hand(device):

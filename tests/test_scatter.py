@@ -34,20 +34,22 @@ def check_forward(rng, x_shape, mask, dtype, surplus=0, offsets=(0, 0, 0)):
     assert_same_bits(inputs[2], value)
 
 
-def gradients(x_shape, mask, value_shape, grad):
+def gradients(x_shape, mask, value_shape, grad, offset=0):
     x = tensor(np.ones(x_shape, grad.dtype), grad=True)
     value = tensor(np.ones(value_shape, grad.dtype), grad=True)
     out = pco.masked_scatter(x, tensor(mask), value, validate=False)
+    if offset:  # paddle.grad would hand on an aligned copy.
+        out.register_hook(lambda _: tensor(grad, offset=offset))
     return paddle.grad(out, [x, value], tensor(grad))
 
 
-def check_backward(rng, x_shape, mask, dtype, surplus=0):
+def check_backward(rng, x_shape, mask, dtype, surplus=0, offset=0):
     """Small integers sum exactly in any order, so the comparison is exact."""
     shape = np.broadcast_shapes(x_shape, mask.shape)
     grad = np.asarray(rng.integers(-8, 9, shape)).astype(dtype)
     value_shape = (max(count(x_shape, mask) + surplus, 0),)
     expected = reference.masked_scatter_grad(x_shape, mask, value_shape, grad)
-    for actual, right in zip(gradients(x_shape, mask, value_shape, grad), expected):
+    for actual, right in zip(gradients(x_shape, mask, value_shape, grad, offset), expected):
         assert_same_bits(actual, right)
 
 
@@ -89,10 +91,13 @@ SHAPES = [
     ((300, 1024), (1024,)),
     ((100_000, 3), (100_000, 1)),
     ((20_000, 16), (20_000, 1)),
+    ((3000, 131), (3000, 1)),
     ((2, 200_000), (2, 1)),
     ((1024,), (700, 1024)),
     ((1021,), (700, 1)),
     ((7, 1), (7, 50_000)),
+    ((301, 1), (301, 1021)),
+    ((3,), (50_000, 3)),
     ((), (700, 1024)),
     ((5, 1, 64), (5, 999, 1)),
     ((1, 40, 1), (30, 40, 256)),
@@ -107,7 +112,7 @@ def test_many_tiles(device, rng, x_shape, mask_shape, surplus):
         check_forward(rng, x_shape, mask, dtype, surplus)
         check_forward(rng, x_shape, mask, dtype, surplus, offsets=(1, 3, 5))
     for dtype in FLOATS:
-        check_backward(rng, x_shape, mask, dtype, surplus)
+        check_backward(rng, x_shape, mask, dtype, surplus, offset=surplus % 2)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -283,8 +288,7 @@ def test_backward_keeps_neither_x_nor_value(device):
         gc.collect()
         if device == "gpu":
             return paddle.device.cuda.memory_allocated()
-        with open("/proc/self/statm") as pages:
-            return int(pages.read().split()[1]) * 4096
+        return paddle.base.core.host_memory_stat_current_value("Allocated", 0)
 
     size = 64 << 20
     seed = tensor([[1.0]], np.float32, grad=True)

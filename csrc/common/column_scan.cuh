@@ -11,8 +11,6 @@ namespace pco::gpu {
 
 struct ColumnScan {
   static constexpr int kThreads = 512;
-  // Leaves a strip 8 columns, a whole 32-byte sector of each row.
-  static constexpr int kMostSegments = 64;
   static constexpr int kRowsInFlight = 8;
   // Every block reads the totals of the chunks above it, so they must stay few.
   static constexpr int kMostChunks = 128;
@@ -25,12 +23,18 @@ struct ColumnScan {
   ColumnScan(int64_t rows, int64_t columns, Arena& arena)
       : n_row(rows),
         n_column(columns),
-        n_segment(
-            lesser(1 << bit_width(lesser<int64_t>((rows - 1) / kRowsInFlight, 64)), kMostSegments)),
+        n_segment(lesser(1 << bit_width(lesser<int64_t>((rows - 1) / kRowsInFlight, 64)),
+                         kThreads / least_strip(rows * columns, columns))),
         segment_rows(greater<int64_t>(kRowsInFlight, ceil_div(rows, n_segment * kMostChunks))),
         n_strip(ceil_div(columns, kThreads / n_segment)),
         n_chunk(ceil_div(rows, n_segment * segment_rows)),
         totals(arena.take<uint64_t>((n_chunk - 1) * columns)) {}
+
+  // At least a whole 32-byte sector of each row. Narrow strips need few chunks, but a matrix that
+  // is not in the cache is read faster in wide ones.
+  static int least_strip(int64_t size, int64_t columns) {
+    return size > 1 << 20 && columns >= 32 ? 32 : 8;
+  }
 
   // Counts are below 2^63, and their sums stop there.
   __device__ static uint64_t add(uint64_t a, uint64_t b) {
@@ -46,8 +50,10 @@ __global__ void __launch_bounds__(ColumnScan::kThreads)
   __shared__ uint64_t sums[ColumnScan::kThreads], carried[ColumnScan::kThreads];
   const int width = ColumnScan::kThreads / scan.n_segment;
   const int segment = threadIdx.x / width, in_strip = threadIdx.x % width;
-  const uint32_t chunk = blockIdx.x / static_cast<uint32_t>(scan.n_strip);
-  const int64_t column = (blockIdx.x - chunk * scan.n_strip) * width + in_strip;
+  // The second launch starts where the first ended, with what is still in the cache.
+  const uint32_t block = kTotalsOnly ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
+  const uint32_t chunk = block / static_cast<uint32_t>(scan.n_strip);
+  const int64_t column = (block - chunk * scan.n_strip) * width + in_strip;
   const bool active = column < scan.n_column;
   const int64_t first = (int64_t{chunk} * scan.n_segment + segment) * scan.segment_rows;
   const int64_t past = active ? lesser(first + scan.segment_rows, scan.n_row) : 0;

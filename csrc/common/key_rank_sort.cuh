@@ -1,5 +1,5 @@
 // After a stable sort by key, an item's rank is its distance from the first item with its key.
-// Scratch: at most 30 bytes an item, and 8 a key.
+// Scratch: 24 bytes an item and 8 a key.
 #pragma once
 
 #include "common/gpu.cuh"

@@ -23,6 +23,12 @@ void copy_to_host(Cpu cpu, void* to, const void* from, int64_t bytes) {
   copy_bytes(cpu, to, from, bytes);
 }
 
+void copy_to_host(Cpu cpu, void* to, const void* from, int64_t bytes,
+                  const std::function<void()>& meanwhile) {
+  copy_bytes(cpu, to, from, bytes);
+  meanwhile();
+}
+
 void prefer_huge_pages(void* memory, int64_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;

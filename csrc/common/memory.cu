@@ -1,5 +1,7 @@
 #include "common/memory.h"
 
+#include <memory>
+
 #include "common/gpu.cuh"
 
 namespace pco {
@@ -16,6 +18,18 @@ void copy_bytes(Gpu device, void* to, const void* from, int64_t bytes) {
 void copy_to_host(Gpu device, void* to, const void* from, int64_t bytes) {
   gpu::check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, gpu::stream(device)));
   gpu::check(cudaStreamSynchronize(gpu::stream(device)));
+}
+
+void copy_to_host(Gpu device, void* to, const void* from, int64_t bytes,
+                  const std::function<void()>& meanwhile) {
+  cudaEvent_t written;
+  gpu::check(cudaEventCreateWithFlags(&written, cudaEventDisableTiming));
+  const std::unique_ptr<std::remove_pointer_t<cudaEvent_t>, decltype(&cudaEventDestroy)> owner(
+      written, cudaEventDestroy);
+  gpu::check(cudaEventRecord(written, gpu::stream(device)));
+  meanwhile();
+  gpu::check(cudaStreamWaitEvent(gpu::thread_stream(), written, 0));
+  copy_to_host(Gpu{gpu::thread_stream()}, to, from, bytes);
 }
 
 bool is_capturing(Gpu device) {

@@ -1,6 +1,8 @@
 // Plain memory operations on either device. The GPU's are ordered on its stream.
 #pragma once
 
+#include <functional>
+
 #include "common/base.h"
 
 namespace pco {
@@ -14,6 +16,13 @@ void copy_bytes(Gpu, void* to, const void* from, int64_t bytes);
 // Waits for the device.
 void copy_to_host(Cpu, void* to, const void* from, int64_t bytes);
 void copy_to_host(Gpu, void* to, const void* from, int64_t bytes);
+
+// The same, but it calls `meanwhile` first, and does not wait for the work that this adds. The
+// device so stays busy. That work must not change what is copied.
+void copy_to_host(Cpu, void* to, const void* from, int64_t bytes,
+                  const std::function<void()>& meanwhile);
+void copy_to_host(Gpu, void* to, const void* from, int64_t bytes,
+                  const std::function<void()>& meanwhile);
 
 // Whether work is being recorded into a graph, during which nothing may wait for the device.
 inline bool is_capturing(Cpu) { return false; }

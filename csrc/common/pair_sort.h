@@ -11,7 +11,8 @@ struct PairSort {
   int key_bits;
   uint32_t* keys[2];
   int64_t* values[2];
-  void* scratch;
+  size_t bytes = 0;
+  void* scratch = nullptr;
 
   PairSort(int64_t n, int key_bits, Arena& arena);
   void run(Gpu);

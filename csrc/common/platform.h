@@ -50,6 +50,7 @@ constexpr CaptureStatus kNotCapturing = hipStreamCaptureStatusNone;
 inline hipError_t ask_if_capturing(hipStream_t stream, CaptureStatus* status) {
   return hipStreamIsCapturing(stream, status);
 }
+inline hipStream_t thread_stream() { return hipStreamPerThread; }
 
 __device__ inline uint32_t ballot(bool vote) { return __ballot(vote) >> (__lane_id() & kWarp); }
 
@@ -89,6 +90,7 @@ constexpr CaptureStatus kNotCapturing = cudaStreamCaptureStatusNone;
 inline cudaError_t ask_if_capturing(cudaStream_t stream, CaptureStatus* status) {
   return cudaStreamIsCapturing(stream, status);
 }
+inline cudaStream_t thread_stream() { return cudaStreamPerThread; }
 
 __device__ inline uint32_t ballot(bool vote) { return __ballot_sync(~0u, vote); }
 
@@ -128,6 +130,25 @@ __device__ inline uint4 load_streaming(const uint4* from) {
 // The shared memory that a block may have on every GPU: NVIDIA's default, within AMD's 64 KiB.
 constexpr int kSharedBytes = 48 << 10;
 
+// Lets a kernel have as much as still leaves room for two blocks a multiprocessor, and returns
+// that.
+template <typename... Parameters>
+int widen_shared_memory([[maybe_unused]] void (*kernel)(Parameters...)) {
+#ifdef PCO_NVIDIA_FORMS
+  constexpr int kReservedForABlock = 1024;
+  int device = 0, all = 0;
+  cudaGetDevice(&device);
+  cudaDeviceGetAttribute(&all, cudaDevAttrMaxSharedMemoryPerMultiprocessor, device);
+  const int bytes = all / 2 - kReservedForABlock;
+  if (bytes > kSharedBytes &&
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes) ==
+          cudaSuccess) {
+    return bytes;
+  }
+#endif
+  return kSharedBytes;
+}
+
 struct Grid {
   int64_t blocks;
   int threads;
@@ -141,6 +162,15 @@ __device__ inline void begin_kernel() {
   cudaGridDependencySynchronize();
   cudaTriggerProgrammaticLaunchCompletion();
 #endif
+}
+
+// The same, but first it asks the cache for the line at `soon`, unless that is null. This keeps the
+// memory busy behind a kernel that is not.
+__device__ inline void begin_kernel([[maybe_unused]] const void* soon) {
+#if PCO_PTX >= 900
+  if (soon) asm volatile("prefetch.global.L2 [%0];" ::"l"(soon));
+#endif
+  begin_kernel();
 }
 
 #if defined(PCO_NVIDIA_FORMS) && CUDART_VERSION >= 12030
@@ -179,5 +209,28 @@ cudaError_t start(cudaStream_t stream, Grid grid, void (*kernel)(Parameters...),
   return cudaGetLastError();
 }
 
+}  // namespace pco::gpu
+#endif
+
+// The two libraries' radix sorts take the same arguments.
+#if defined(PCO_WANTS_SORT) && defined(__HIPCC__)
+#include <rocprim/device/device_radix_sort.hpp>
+
+namespace pco::gpu {
+template <typename T>
+using DoubleBuffer = rocprim::double_buffer<T>;
+inline const auto current = [](auto& buffer) { return buffer.current(); };
+inline const auto sort_pairs = [](auto&&... all) { return rocprim::radix_sort_pairs(all...); };
+}  // namespace pco::gpu
+
+#elif defined(PCO_WANTS_SORT)
+#include <cub/device/device_radix_sort.cuh>
+
+namespace pco::gpu {
+using cub::DoubleBuffer;
+inline const auto current = [](auto& buffer) { return buffer.Current(); };
+inline const auto sort_pairs = [](auto&&... all) {
+  return cub::DeviceRadixSort::SortPairs(all...);
+};
 }  // namespace pco::gpu
 #endif

@@ -78,7 +78,11 @@ void penalize_rows(const Sparse& work, int64_t first, int64_t past) {
 
 }  // namespace
 
-void scale_all(Cpu, const Dense& work) {
+void scale_all(Cpu device, const Dense& work) {
+  if (work.bad_from_end) {
+    const FloatType type = work.float32_penalties ? FloatType::kFloat32 : work.type;
+    check_all(device, {const_cast<void*>(work.penalties.data), type}, work.size, work.bad_from_end);
+  }
   visit_up_to_float32(work.type, [&](auto element) {
     using T = decltype(element);
     cpu::parallel_for(work.size, 2 * sizeof(T), [&](int64_t begin, int64_t end) {

@@ -28,22 +28,29 @@ Tensor apply(const Tensor& values, const Tensor* logits, const MaybeTensor& give
     Tensor penalties = argument.tensor;
     const bool in_float32 = penalties.dtype() == DataType::FLOAT32;
     if (!in_float32) kOp.check_dtype(argument, values.dtype());
-    if (!out.defined()) out = allocate(shape, values.dtype(), values.place());
+    const bool in_place = out.defined();
+    if (!in_place) out = allocate(shape, values.dtype(), values.place());
     if (values.numel() == 0) return;
-    if (given) {
-      const int64_t bad = kOp.find_bad(
-          device, validate, values.place(), penalties.numel(), [&](int64_t* bad_from_end) {
-            if (bad_from_end)
-              check_all(device, kOp.floats(argument), penalties.numel(), bad_from_end);
-          });
-      if (bad >= 0)
-        kOp.fail("scaling_penalties must be finite and positive, but element ", bad, " is not");
-      penalties = apart_from(device, penalties, out);
+    if (given) penalties = apart_from(device, penalties, out);
+    const auto write = [&](int64_t* bad_from_end) {
+      const Broadcast spread{given ? penalties.data() : nullptr, penalties.numel(),
+                             broadcast_map(penalties.shape(), shape)};
+      scale_all(device, {type, values.numel(), values.data(), logits ? logits->data() : nullptr,
+                         spread, in_float32, number, out.data(), bad_from_end});
+    };
+    if (!given || !validate) return write(nullptr);
+
+    // Large penalties are checked in the same pass, unless a bad one must leave `out` as it was.
+    const bool one_pass = !in_place && penalties.numel() == values.numel();
+    const int64_t bad =
+        kOp.find_bad(device, true, values.place(), penalties.numel(), [&](int64_t* bad_from_end) {
+          if (one_pass) return write(bad_from_end);
+          check_all(device, kOp.floats(argument), penalties.numel(), bad_from_end);
+        });
+    if (bad >= 0) {
+      kOp.fail("scaling_penalties must be finite and positive, but element ", bad, " is not");
     }
-    const Broadcast spread{given ? penalties.data() : nullptr, penalties.numel(),
-                           broadcast_map(penalties.shape(), shape)};
-    scale_all(device, {type, values.numel(), values.data(), logits ? logits->data() : nullptr,
-                       spread, in_float32, number, out.data()});
+    if (!one_pass) write(nullptr);
   });
   return out;
 }

@@ -1,7 +1,5 @@
 // One pass in 16-byte vectors, limited by memory bandwidth. Penalties are read where they lie.
-// `kWhole` kernels serve arrays of whole, aligned vectors. `kPlain` says that the penalties are
-// too.
-#include "common/vector.cuh"
+#include "common/vector_access.cuh"
 #include "penalties/kernels.h"
 
 namespace pco::penalties {
@@ -21,41 +19,47 @@ gpu::Grid grid_for(int64_t size) {
   return {ceil_div(size, kThreads * kVectors * Vector<T>::kSize), kThreads};
 }
 
-template <typename T, typename P, bool kWhole, bool kPlain, bool kGradient>
+template <typename P>
+__device__ inline void check(const Vector<P>& penalties, int64_t start, int64_t size,
+                             int64_t* bad_from_end) {
+  int bad = -1;
+#pragma unroll
+  for (int i = Vector<P>::kSize - 1; i >= 0; --i) {
+    if (!is_scaling_penalty(static_cast<float>(penalties.get(i)))) bad = i;
+  }
+  if (bad >= 0 && start + bad < size) atomic_max(bad_from_end, size - start - bad);
+}
+
+template <typename T, typename P, bool kWhole, bool kGradient>
 __global__ void __launch_bounds__(kThreads) scale_kernel(Dense work) {
   gpu::begin_kernel();
   constexpr int kWidth = Vector<T>::kSize, kPart = Vector<P>::kSize, kParts = kWidth / kPart;
-  Vector<T> values[kVectors] = {}, logits[kVectors] = {};
-  Vector<P> penalties[kVectors][kParts] = {};
+  const auto start = [](int v) { return vector_start<T>(v); };
+  const auto part_start = [&](int i) { return start(i / kParts) + i % kParts * kPart; };
+  Vector<T> values[kVectors], logits[kVectors];
+  Vector<P> penalties[kVectors * kParts] = {};
+  gpu::load<kWhole>(values, static_cast<const T*>(work.values), work.size, start);
+  if (kGradient) gpu::load<kWhole>(logits, static_cast<const T*>(work.logits), work.size, start);
+  if (work.penalties.data) gpu::load<kWhole>(penalties, work.penalties, work.size, part_start);
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
-    const int64_t start = vector_start<T>(v);
-    if (start >= work.size) continue;
-    values[v] = gpu::load<kWhole>(static_cast<const T*>(work.values), work.size, start);
-    if (kGradient)
-      logits[v] = gpu::load<kWhole>(static_cast<const T*>(work.logits), work.size, start);
-  }
-#pragma unroll
-  for (int i = 0; i < kVectors * kParts; ++i) {
-    const int64_t start = vector_start<T>(i / kParts) + i % kParts * kPart;
-    if (work.penalties.data && start < work.size) {
-      penalties[i / kParts][i % kParts] = gpu::load<kPlain, P>(work.penalties, work.size, start);
-    }
-  }
-#pragma unroll
-  for (int v = 0; v < kVectors; ++v) {
-    if (vector_start<T>(v) >= work.size) return;
+    if (kWhole && start(v) >= work.size) break;
     float results[kWidth];
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
       const float value = static_cast<float>(values[v].get(i));
-      const float penalty = work.penalties.data
-                                ? static_cast<float>(penalties[v][i / kPart].get(i % kPart))
-                                : work.number;
+      const float penalty =
+          work.penalties.data ? static_cast<float>(penalties[v * kParts + i / kPart].get(i % kPart))
+                              : work.number;
       results[i] = scale(value, kGradient ? static_cast<float>(logits[v].get(i)) : value, penalty);
     }
-    gpu::store<kWhole>(static_cast<T*>(work.out), work.size, vector_start<T>(v),
-                       gpu::round_to<T>(results));
+    gpu::store<kWhole>(static_cast<T*>(work.out) + start(v), gpu::round_to<T>(results),
+                       work.size - start(v));
+  }
+  if (kGradient || !work.bad_from_end) return;
+#pragma unroll
+  for (int i = 0; i < kVectors * kParts; ++i) {
+    check(penalties[i], part_start(i), work.size, work.bad_from_end);
   }
 }
 
@@ -63,32 +67,22 @@ template <typename P>
 __global__ void __launch_bounds__(kThreads)
     check_kernel(const P* penalties, int64_t size, int64_t* bad_from_end) {
   gpu::begin_kernel();
+  Vector<P> own[kVectors];
+  gpu::load<false>(own, penalties, size, [](int v) { return vector_start<P>(v); });
 #pragma unroll
-  for (int v = 0; v < kVectors; ++v) {
-    const int64_t start = vector_start<P>(v);
-    if (start >= size) return;
-    const Vector<P> own = gpu::load<false>(penalties, size, start);
-    int bad = -1;
-#pragma unroll
-    for (int i = Vector<P>::kSize - 1; i >= 0; --i) {
-      if (!is_scaling_penalty(static_cast<float>(own.get(i)))) bad = i;
-    }
-    if (bad >= 0 && start + bad < size) atomic_max(bad_from_end, size - start - bad);
-  }
+  for (int v = 0; v < kVectors; ++v) check(own[v], vector_start<P>(v), size, bad_from_end);
 }
 
 template <typename T, typename P>
 void launch_scale(Gpu device, const Dense& work) {
   const bool whole = gpu::is_whole(static_cast<const T*>(work.values), work.size) &&
-                     gpu::misalignment(work.logits) == 0;
-  const bool plain = !work.penalties.data || (work.penalties.map.is_identity() &&
-                                              gpu::misalignment(work.penalties.data) == 0);
+                     gpu::misalignment(work.logits) == 0 &&
+                     (!work.penalties.data || gpu::is_whole<P>(work.penalties));
   visit_bool(work.logits != nullptr, [&](auto gradient) {
     constexpr bool kGradient = decltype(gradient)::value;
-    const auto kernel = !whole  ? scale_kernel<T, P, false, false, kGradient>
-                        : plain ? scale_kernel<T, P, true, true, kGradient>
-                                : scale_kernel<T, P, true, false, kGradient>;
-    gpu::launch(device, grid_for<T>(work.size), kernel, work);
+    gpu::launch(device, grid_for<T>(work.size),
+                whole ? scale_kernel<T, P, true, kGradient> : scale_kernel<T, P, false, kGradient>,
+                work);
   });
 }
 

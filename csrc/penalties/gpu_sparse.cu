@@ -1,20 +1,24 @@
-// A block finds a row's distinct tokens in shared memory, and one thread updates the logit of each.
-// Which thread that is changes no bit. There is no scratch. The limit is the memory's rate of
-// scattered accesses: each token reads and writes one 32-byte sector.
+// A block finds a row's distinct tokens in shared memory, and then updates the logit of each once.
+// Which thread does so changes no bit. There is no scratch.
 //
-// A short history goes through a hash table. A long one has an entry for each id in a slice of the
-// vocabulary, and a block for each slice, which all read the whole history twice.
+// A short history goes through a hash table, and the limit is the memory's rate of scattered
+// accesses. For a long one, a block has an entry for each id in a slice of the vocabulary. It reads
+// the whole history, and then sweeps those vectors of its slice that hold a token.
 #include "common/for_each.cuh"
+#include "common/vector.cuh"
 #include "penalties/kernels.h"
 
 namespace pco::penalties {
 namespace {
 
 constexpr int kMostThreads = 1024;
-constexpr int kTokensInFlight = 4;
-constexpr int kTableWords = gpu::kSharedBytes / sizeof(uint32_t);
 constexpr int kShortTokens = 2;  // For each thread, in a short history.
 constexpr int kLongestShort = kShortTokens * kMostThreads;
+constexpr int kLongThreads = 512;
+constexpr int kTokensInFlight = 8;
+constexpr int kVectorsInFlight = 4;
+// Few rows are cut into more slices than their tables need, to keep more of the GPU busy.
+constexpr int kBlocksToFillGpu = 128, kMostSpareSlices = 16;
 
 // The logits are on their way while the table is built. The first thread to enter a token owns it.
 template <typename T, typename Id>
@@ -62,87 +66,125 @@ __global__ void __launch_bounds__(kMostThreads)
   }
 }
 
-// An entry is twice the token's count after the prompt, plus 1 if it is in the prompt. Where no
-// count is needed, kFlags keeps two bits of it: one for each.
-enum class Table { kCounts, kFlags };
+// For each place of a slice, a bit for the prompt and a count of `kCountBits` for what came after.
+// A count of one bit stops at 1, and a wider one is wide enough for the history.
+template <int kCountBits>
+struct Table {
+  static constexpr int kWordCounts = 32 / kCountBits;
+  static constexpr uint32_t kFullCount = ~0u >> (32 - kCountBits);
+  uint32_t *in_prompt, *counts;
 
-template <Table kTable>
-struct Entries {
-  static constexpr int kIdsPerWord = kTable == Table::kFlags ? 16 : 1;
-  static constexpr int kSliceIds = kTableWords * kIdsPerWord;
-  uint32_t* words;
-  int64_t first_id;
+  // `n_place` is a multiple of 128, which keeps the counts aligned as vectors.
+  PCO_HOST_DEVICE static int words(int n_place) { return n_place / 32 * (1 + kCountBits); }
 
-  __device__ bool holds(int64_t id) const { return id >= first_id && id < first_id + kSliceIds; }
-
-  __device__ uint32_t* word(int id) const {
-    return words + static_cast<uint32_t>(id - first_id) / kIdsPerWord;
-  }
-
-  __device__ static int shift(uint32_t id) { return id % kIdsPerWord * 2; }
-
-  __device__ void note(int id, bool in_prompt) const {
-    if (in_prompt || kTable == Table::kFlags) {
-      atomicOr(word(id), (in_prompt ? 1u : 2u) << shift(id));
+  __device__ void note(uint32_t place, bool is_prompt) const {
+    if (is_prompt || kCountBits == 1) {
+      atomicOr((is_prompt ? in_prompt : counts) + place / 32, 1u << place % 32);
     } else {
-      atomicAdd(word(id), 2u);
+      atomicAdd(counts + place / kWordCounts, 1u << place % kWordCounts * kCountBits);
     }
   }
 
-  // The entry for the first to ask, and 0 for the others.
-  __device__ uint32_t take(int id) const {
-    const uint32_t mask = kTable == Table::kFlags ? 3u << shift(id) : ~0u;
-    return (atomicAnd(word(id), ~mask) & mask) >> shift(id);
+  // For kWidth places from a multiple of that on: their counts, and a bit for each that was noted.
+  template <int kWidth>
+  __device__ uint32_t read(uint32_t first, uint32_t (&own)[kWidth]) const {
+    constexpr int kWords = greater(kWidth / kWordCounts, 1);
+    struct alignas(lesser(4 * kWords, 16)) Words {
+      uint32_t at[kWords];
+    };
+    const Words words = *reinterpret_cast<const Words*>(counts + first / kWordCounts);
+    const int skipped = kCountBits == 1 ? first % 32 : 0;
+    uint32_t noted = in_prompt[first / 32] >> first % 32 & low_bits(kWidth);
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      own[i] = words.at[i / kWordCounts] >> skipped >> i % kWordCounts * kCountBits & kFullCount;
+      noted |= (own[i] != 0) << i;
+    }
+    return noted;
   }
 };
 
-template <typename T, typename Id, Table kTable>
-__global__ void __launch_bounds__(kMostThreads)
-    penalize_long_kernel(Sparse work, const Id* all_ids, int n_slice, int n_word) {
-  gpu::begin_kernel();
-  extern __shared__ uint32_t words[];
-  const int64_t r = blockIdx.x / n_slice;
-  const Entries<kTable> entries{words, int64_t{blockIdx.x % n_slice} * Entries<kTable>::kSliceIds};
-  const Sparse::Row row = work.row(r);
-  const Id* ids = all_ids + r * work.length;
-  T* logits = static_cast<T*>(work.logits.data) + r * work.vocabulary;
-  const int64_t stride = kTokensInFlight * blockDim.x;
-  // This thread's next tokens, or -1 for each that is none or is another block's.
-  const auto load = [&](int64_t first, int (&own)[kTokensInFlight]) {
-    Id given[kTokensInFlight];
-#pragma unroll
-    for (int j = 0; j < kTokensInFlight; ++j)
-      given[j] = first + j * blockDim.x < work.length ? ids[first + j * blockDim.x] : -1;
-#pragma unroll
-    for (int j = 0; j < kTokensInFlight; ++j)
-      own[j] = work.is_token(given[j]) && entries.holds(given[j]) ? given[j] : -1;
-  };
-
-  for (int i = threadIdx.x; i < n_word; i += blockDim.x) words[i] = 0;
-  __syncthreads();
-  int own[kTokensInFlight];
-  for (int64_t first = threadIdx.x; first < work.length; first += stride) {
-    load(first, own);
+// Notes the tokens from `first_id` on, as far as the table goes.
+template <typename Id, int kCountBits>
+__device__ inline void note_history(const Sparse& work, const Id* ids, int64_t prompt_length,
+                                    int64_t first_id, int n_place, const Table<kCountBits>& table) {
+  const int64_t begin = greater<int64_t>(first_id, 0);
+  const uint32_t n_id = greater<int64_t>(lesser(first_id + n_place, work.vocabulary) - begin, 0);
+  const uint32_t length = work.length, n_prompt = clamp<int64_t>(prompt_length, 0, length);
+  for (uint32_t first = threadIdx.x; first < length; first += kTokensInFlight * kLongThreads) {
+    Id own[kTokensInFlight];
 #pragma unroll
     for (int j = 0; j < kTokensInFlight; ++j) {
-      if (own[j] >= 0) entries.note(own[j], first + j * blockDim.x < row.prompt_length);
+      own[j] = first + j * kLongThreads < length ? ids[first + j * kLongThreads] : -1;
+    }
+#pragma unroll
+    for (int j = 0; j < kTokensInFlight; ++j) {
+      if (static_cast<uint64_t>(own[j]) - begin >= n_id) continue;
+      table.note(own[j] - first_id, first + j * kLongThreads < n_prompt);
     }
   }
+}
+
+template <typename T, int kCountBits>
+__global__ void __launch_bounds__(kLongThreads, 2)
+    penalize_long_kernel(Sparse work, int n_slice, int n_place) {
+  gpu::begin_kernel();
+  constexpr int kWidth = gpu::Vector<T>::kSize;
+  extern __shared__ uint4 table_memory[];
+  uint32_t* words = reinterpret_cast<uint32_t*>(table_memory);
+  const Table<kCountBits> table{words, words + n_place / 32};
+  const int64_t r = blockIdx.x / n_slice;
+  const Sparse::Row row = work.row(r);
+  T* logits = static_cast<T*>(work.logits.data) + r * work.vocabulary;
+  // Slices start at aligned vectors, the first one maybe before the row.
+  const int64_t first_id =
+      int64_t{blockIdx.x % n_slice} * n_place - gpu::misalignment(logits) / int{sizeof(T)};
+
+  for (int i = threadIdx.x; i < table.words(n_place); i += kLongThreads) words[i] = 0;
   __syncthreads();
-  for (int64_t first = threadIdx.x; first < work.length; first += stride) {
-    load(first, own);
-    uint32_t taken[kTokensInFlight];
-    T old[kTokensInFlight] = {};
+  const auto note = [&](auto* ids) {
+    note_history(work, ids + r * work.length, row.prompt_length, first_id, n_place, table);
+  };
+  work.ids.wide ? note(static_cast<const int64_t*>(work.ids.data))
+                : note(static_cast<const int32_t*>(work.ids.data));
+  __syncthreads();
+
+  constexpr int kStride = kLongThreads * kWidth;
+  for (int first = threadIdx.x * kWidth; first < n_place; first += kVectorsInFlight * kStride) {
+    gpu::Vector<T> vectors[kVectorsInFlight] = {};
+    uint32_t noted[kVectorsInFlight], counts[kWidth];
+    const auto id = [&](int v) { return first_id + first + v * kStride; };
+    const auto is_inside = [&](int v) { return id(v) >= 0 && id(v) + kWidth <= work.vocabulary; };
 #pragma unroll
-    for (int j = 0; j < kTokensInFlight; ++j) {
-      taken[j] = own[j] >= 0 ? entries.take(own[j]) : 0;
-      if (taken[j]) old[j] = logits[own[j]];
+    for (int v = 0; v < kVectorsInFlight; ++v) {
+      noted[v] = first + v * kStride < n_place ? table.read(first + v * kStride, counts) : 0;
+      if (noted[v] && is_inside(v)) vectors[v] = gpu::load_aligned(logits + id(v));
     }
 #pragma unroll
-    for (int j = 0; j < kTokensInFlight; ++j) {
-      if (taken[j])
-        logits[own[j]] =
-            static_cast<T>(work.penalize(row, static_cast<float>(old[j]), taken[j] / 2));
+    for (int v = 0; v < kVectorsInFlight; ++v) {
+      if (noted[v] == 0) continue;
+      table.read(first + v * kStride, counts);
+      const auto penalized = [&](T logit, int i) {
+        return work.penalize(row, static_cast<float>(logit), counts[i]);
+      };
+      if (!is_inside(v)) {
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) {
+          T& logit = logits[id(v) + i];
+          if (noted[v] >> i & 1) logit = static_cast<T>(penalized(logit, i));
+        }
+        continue;
+      }
+      // Computing all and then choosing takes fewer instructions than a branch for each.
+      float results[kWidth];
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) results[i] = penalized(vectors[v].get(i), i);
+      const gpu::Vector<T> rounded = gpu::round_to<T>(results);
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) {
+        if (noted[v] >> i & 1) vectors[v].set(i, rounded.get(i));
+      }
+      gpu::store_aligned(logits + id(v), vectors[v]);
     }
   }
 }
@@ -159,13 +201,17 @@ void launch_short(Gpu device, const Sparse& work, const Id* ids) {
   gpu::launch(device, grid, penalize_short_kernel<T, Id>, work, ids, hash_bits);
 }
 
-template <typename T, Table kTable, typename Id>
-void launch_long(Gpu device, const Sparse& work, const Id* ids) {
-  using E = Entries<kTable>;
-  const int n_slice = ceil_div(work.vocabulary, E::kSliceIds);
-  const int n_word = lesser<int64_t>(ceil_div(work.vocabulary, E::kIdsPerWord), kTableWords);
-  gpu::launch(device, {work.n_row * n_slice, kMostThreads, n_word * 4},
-              penalize_long_kernel<T, Id, kTable>, work, ids, n_slice, n_word);
+template <typename T, int kCountBits>
+void launch_long(Gpu device, const Sparse& work) {
+  constexpr int kUnit = 128;
+  const auto kernel = penalize_long_kernel<T, kCountBits>;
+  const int unit_bytes = Table<kCountBits>::words(kUnit) * sizeof(uint32_t);
+  const int64_t n_unit = ceil_div(work.vocabulary + gpu::Vector<T>::kSize, kUnit);
+  const int64_t n_slice = greater(ceil_div(n_unit, gpu::widen_shared_memory(kernel) / unit_bytes),
+                                  lesser<int64_t>(kBlocksToFillGpu / work.n_row, kMostSpareSlices));
+  const int slice_units = ceil_div(n_unit, n_slice);
+  gpu::launch(device, {work.n_row * n_slice, kLongThreads, slice_units * unit_bytes}, kernel, work,
+              n_slice, slice_units * kUnit);
 }
 
 }  // namespace
@@ -174,11 +220,11 @@ void penalize_history(Gpu device, const Sparse& work) {
   const bool needs_counts = work.frequency.values.data || work.frequency.number != 0;
   visit_up_to_float32(work.logits.type, [&](auto element) {
     using T = decltype(element);
-    work.ids.visit([&](auto* ids) {
-      if (work.length <= kLongestShort) return launch_short<T>(device, work, ids);
-      if (needs_counts) return launch_long<T, Table::kCounts>(device, work, ids);
-      launch_long<T, Table::kFlags>(device, work, ids);
-    });
+    if (work.length <= kLongestShort) {
+      return work.ids.visit([&](auto* ids) { launch_short<T>(device, work, ids); });
+    }
+    if (!needs_counts) return launch_long<T, 1>(device, work);
+    work.length <= UINT16_MAX ? launch_long<T, 16>(device, work) : launch_long<T, 32>(device, work);
   });
 }
 

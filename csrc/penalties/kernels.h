@@ -26,6 +26,8 @@ struct Dense {
   bool float32_penalties;  // Or they are of `type`.
   float number;
   void* out;
+  // Unless null, it also does `check_all`. Only for the logits, and penalties of their size.
+  int64_t* bad_from_end;
 };
 
 void scale_all(Cpu, const Dense&);

@@ -77,7 +77,7 @@ PCO_CPU_CLONES void quantize_groups(const Quantize& work, int64_t first, int64_t
       };
       if (work.stochastic) {
         for (int i = 0; i < n; ++i)
-          codes[i] = codec.encode<kBits>(scaled(i), random(group.first + done + i));
+          codes[i] = codec.encode<kBits>(scaled(i), random(group.first, done, i));
       } else {
         for (int i = 0; i < n; ++i) codes[i] = codec.encode<kBits>(scaled(i));
       }

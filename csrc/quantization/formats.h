@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cfloat>
+#include <cmath>
 
 #include "common/numbers.h"
 
@@ -52,23 +53,30 @@ class Codec {
         dropped_(23 - format.mantissa_bits),
         rebias_((128 - (1 << (format.exponent_bits - 1))) << 23),
         least_normal_(rebias_ + (1 << 23)),
+        to_rounder_((dropped_ << 23) - (least_normal_ >> dropped_)),
+        noise_base_((127 + 23 - 16 - format.mantissa_bits) << 23),
         largest(bit_cast<float>(
             ((low_bits(format.bits() - 1) - format.reserved_codes) << dropped_) + rebias_)) {}
 
-  // To the nearest code, ties to even, and saturating. `value` is not NaN.
+  // To the nearest code, ties to even. `value` is at most a rounding error beyond `largest`.
   template <int kBits>
   PCO_HOST_DEVICE uint32_t encode(float value) const {
-    return round(value).code | sign<kBits>(value);
+    return round<kBits>(value, binade(value), value);
   }
 
-  // To one of the two nearest codes, each with the probability that makes the mean `value`.
+  // To one of the two nearest codes, each with the probability that makes the mean `value`: it adds
+  // less than half a step of noise. Bits 1 to 15 of `random` count.
   template <int kBits>
   PCO_HOST_DEVICE uint32_t encode(float value, uint32_t random) const {
-    const Rounded nearest = round(value);
-    const float uniform = bit_cast<float>(0x3f800000 | random >> 9) - 1.0f;
-    const float threshold = uniform * nearest.step;
-    return (nearest.code + (nearest.error > threshold) - (-nearest.error > threshold)) |
-           sign<kBits>(value);
+    const float noise = bit_cast<float>((random & 0xffff) | (noise_base_ | 1)) -
+                        bit_cast<float>(noise_base_ | 0x8000);
+    const float scale = bit_cast<float>(binade(value));
+#if PCO_PTX
+    const float noisy = fmaf(noise, scale, fminf(fabsf(value), largest));  // The product is exact.
+#else
+    const float noisy = noise * scale + lesser(fabsf(value), largest);
+#endif
+    return round<kBits>(noisy, binade(value), value);
   }
 
   // Takes the code in the top bits of a word, whatever is below them. Reserved codes give NaN.
@@ -95,31 +103,33 @@ class Codec {
   Format format;
 
  private:
-  struct Rounded {
-    uint32_t code;
-    float error, step;
-  };
-
-  // Adding a power of two whose last place is the format's step there does the rounding.
-  PCO_HOST_DEVICE Rounded round(float value) const {
-    const uint32_t size =
-        lesser(bit_cast<uint32_t>(value) & ~kSignBit, bit_cast<uint32_t>(largest));
-    const uint32_t binade = greater(size & kExponentBits, least_normal_);
-    const uint32_t rounder = binade + (dropped_ << 23);
-    const float sum = bit_cast<float>(size) + bit_cast<float>(rounder);
-    return {bit_cast<uint32_t>(sum) - rounder + ((binade - least_normal_) >> dropped_),
-            bit_cast<float>(size) - (sum - bit_cast<float>(rounder)),
-            bit_cast<float>(rounder - (23 << 23))};
+  // The power of two from which on the format's step is as it is at `value`, as float32 bits.
+  PCO_HOST_DEVICE uint32_t binade(float value) const {
+    return greater(bit_cast<uint32_t>(value) & kExponentBits, least_normal_);
   }
 
+  // Adding a number whose last place is the binade's step does the rounding. That number's lowest
+  // bits hold the code's exponent, so the sum's hold the whole code.
   template <int kBits>
-  PCO_HOST_DEVICE static uint32_t sign(float value) {
-    return bit_cast<uint32_t>(value) >> (32 - kBits) & 1 << (kBits - 1);
+  PCO_HOST_DEVICE uint32_t round(float size, uint32_t binade, float sign) const {
+    const float rounder = bit_cast<float>(binade + (binade >> dropped_) + to_rounder_);
+    const uint32_t sum = bit_cast<uint32_t>(fabsf(size) + rounder);
+    const uint32_t sign_bit = bit_cast<uint32_t>(sign) >> (32 - kBits);
+    constexpr uint32_t kMagnitude = low_bits(kBits - 1);
+#if PCO_PTX
+    uint32_t code;  // Left alone, nvcc takes two instructions.
+    asm("lop3.b32 %0, %1, %2, %3, 0xe4;" : "=r"(code) : "r"(sum), "r"(sign_bit), "n"(kMagnitude));
+    return code;
+#else
+    return (sum & kMagnitude) | (sign_bit & ~kMagnitude);
+#endif
   }
 
   uint32_t dropped_;       // Mantissa bits that float32 has and the format has not.
   uint32_t rebias_;        // The difference of the two biases, as float32 bits.
   uint32_t least_normal_;  // As float32 bits.
+  uint32_t to_rounder_;
+  uint32_t noise_base_;  // A float32 whose last place is 2^-16 of the step at 1.
 
  public:
   float largest;
@@ -159,8 +169,9 @@ PCO_HOST_DEVICE float saturate(float value) {
   return clamp(value, -largest_finite<T>(), largest_finite<T>());
 }
 
-// Counter-based: the bits for an element depend on the seed and its flat index alone. The seed goes
-// through SplitMix64, and the index through two rounds of keyed multiply-xorshift.
+// Counter-based: an element's bits depend on the seed, on where its group starts and on its place
+// there. The seed goes through SplitMix64, and the index of a pair of elements through two rounds
+// of keyed multiply-xorshift.
 class RandomBits {
  public:
   explicit RandomBits(uint64_t seed) {
@@ -171,10 +182,13 @@ class RandomBits {
     keys_[0] = seed, keys_[1] = seed >> 32;
   }
 
-  PCO_HOST_DEVICE uint32_t operator()(uint64_t index) const {
-    uint32_t bits = static_cast<uint32_t>(index) * 0x9e3779b9 + keys_[0];
-    bits = (bits ^ bits >> 16) * 0x21f0aaad + static_cast<uint32_t>(index >> 32);
-    return (bits ^ bits >> 15 ^ keys_[1]) * 0x735a2d97;
+  // In the low half, 16 bits for element `start + i` of a group. `start` is even.
+  PCO_HOST_DEVICE uint32_t operator()(uint64_t group_first, uint32_t start, int i) const {
+    const uint32_t index = static_cast<uint32_t>(group_first) + start + (i & ~1);
+    uint32_t bits = index * 0x9e3779b9 + keys_[0];
+    bits = (bits ^ bits >> 16) * 0x21f0aaad + static_cast<uint32_t>(group_first >> 32);
+    bits = (bits ^ bits >> 15 ^ keys_[1]) * 0x735a2d97;
+    return i & 1 ? bits >> 16 : bits;
   }
 
  private:

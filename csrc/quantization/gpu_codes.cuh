@@ -1,7 +1,7 @@
 // A thread's run of codes in registers, packed as in memory.
 #pragma once
 
-#include "common/vector.cuh"
+#include "common/vector_access.cuh"
 
 namespace pco::quantization {
 
@@ -58,8 +58,11 @@ struct Codes {
     const int offset = gpu::misalignment(to);
     if (n_byte < kBytes || offset % 4 != 0) {
 #pragma unroll
-      for (int b = 0; b < kBytes; ++b) {
-        if (b < n_byte) to[b] = words[b / 4] >> b % 4 * 8;
+      for (int b = 0; b < kBytes; b += gpu::kVectorBytes) {
+        gpu::Vector<uint8_t> part{};
+#pragma unroll
+        for (int w = 0; w < lesser(4, (kBytes - b) / 4); ++w) part.words[w] = words[b / 4 + w];
+        gpu::store_pieces(to + b, part, lesser(n_byte - b, gpu::kVectorBytes));
       }
     } else if (kWidest == 4 || offset % kWidest != 0) {
 #pragma unroll

@@ -20,7 +20,7 @@ struct Teams {
   Teams(const Layout& layout, int vector_size)
       : group_vectors(ceil_div(layout.group_size, vector_size)),
         row_vectors(group_vectors.value() * layout.row_groups.value()),
-        shift(bit_width(lesser<int64_t>(ceil_div(row_vectors, kVectors), kThreads) - 1)),
+        shift(bit_width(lesser<int64_t>(ceil_div(row_vectors, kVectors), gpu::kWarp) - 1)),
         pieces(ceil_div(row_vectors, kVectors << shift)) {}
 };
 
@@ -32,8 +32,10 @@ __global__ void __launch_bounds__(kThreads) dequantize_kernel(Dequantize work, T
   constexpr int kWidth = gpu::Vector<T>::kSize;
   using Run = Codes<kBits, kWidth>;
   const Layout& layout = work.layout;
-  const int64_t team = gpu::thread_in_grid() >> teams.shift, out_row = teams.pieces.divide(team);
-  if (out_row >= work.n_out_row()) return;
+  const int64_t team = gpu::thread_in_grid() >> teams.shift, own_row = teams.pieces.divide(team);
+  // The stores of a kernel without alignment need every lane, also those past the last row.
+  if (kAlignment > 0 && own_row >= work.n_out_row()) return;
+  const int64_t out_row = lesser(own_row, work.n_out_row() - 1);
   const int64_t row = work.source_row(out_row), piece = team - out_row * teams.pieces.value();
   const int64_t first = (piece * kVectors << teams.shift) + (threadIdx.x & low_bits(teams.shift));
   const Layout::Group row_start = layout.group(greater<int64_t>(row, 0), 0);
@@ -76,8 +78,7 @@ __global__ void __launch_bounds__(kThreads) dequantize_kernel(Dequantize work, T
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) values[i] = saturate<T>(values[i]);
     }
-    if (sizes[v] > 0)
-      gpu::store<(kAlignment > 0)>(out + columns[v], sizes[v], 0, gpu::round_to<T>(values));
+    gpu::store<(kAlignment > 0)>(out + columns[v], gpu::round_to<T>(values), sizes[v]);
   }
 }
 

@@ -18,11 +18,14 @@ constexpr int kRun = 16;  // Elements: 16 bytes of fp8, and whole words of any f
 constexpr int kRuns = 2;
 constexpr int kLeastThreads = 128;
 constexpr int kMostThreads = 512;
+constexpr int kPiece = kMostThreads * kRuns * kRun;
 
 struct Teams {
-  int shift;         // A team has 2^shift threads.
-  Divisor pieces;    // Teams for a group.
-  bool whole;        // Whether every run is whole and aligned.
+  int shift;       // A team has 2^shift threads.
+  Divisor pieces;  // Teams for a group.
+  bool whole;      // Whether every run is whole and aligned.
+  bool uniform;    // Whether all groups are alike, and of one piece. They are then quicker to find.
+  int64_t n_group;
   uint32_t* amaxes;  // For each group, if it has several pieces.
 
   explicit Teams(const Quantize& work, void* scratch = nullptr)
@@ -31,6 +34,8 @@ struct Teams {
     const int64_t threads = ceil_div(layout.group_size, kRun * kRuns);
     shift = bit_width(lesser<int64_t>(threads, kMostThreads) - 1);
     pieces = Divisor(ceil_div(threads, kMostThreads));
+    uniform = pieces.value() == 1 && layout.width % layout.group_size == 0;
+    n_group = layout.n_group();
     whole =
         gpu::misalignment(work.x) == 0 && layout.width % kRun == 0 && layout.group_size % kRun == 0;
   }
@@ -42,24 +47,56 @@ struct Share {
   static constexpr int kWidth = gpu::Vector<T>::kSize, kVectors = kRun / kWidth;
   int64_t index;  // Of the group.
   Layout::Group group;
-  int64_t starts[kRuns];
+  int64_t piece_start = 0;
+  int starts[kRuns];  // From there,
+  int size, n_byte;   // as are these.
   gpu::Vector<T> vectors[kRuns][kVectors] = {};
 
-  __device__ Share(const Quantize& work, const Teams& teams) {
-    const int64_t team = gpu::thread_in_grid() >> teams.shift;
-    const int member = threadIdx.x & low_bits(teams.shift);
-    index = teams.amaxes ? teams.pieces.divide(team) : team;
-    const int64_t piece = teams.amaxes ? team - index * teams.pieces.value() : 0;
-    group = work.layout.group(index);
-    if (index >= work.layout.n_group()) group.size = group.n_byte = 0;
-    const T* x = static_cast<const T*>(work.x);
-#pragma unroll
-    for (int r = 0; r < kRuns; ++r)
-      starts[r] = (((piece * kRuns + r) << teams.shift) + member) * kRun;
-    if (teams.whole) {
-      each_vector([&](int64_t i) { return gpu::load_aligned(x + group.first + i); });
+  __device__ Share(const Quantize& work, const Teams& teams)
+      : index(gpu::thread_in_grid() >> teams.shift) {
+    const Layout& layout = work.layout;
+    if (teams.amaxes) {
+      const int64_t team = index;
+      index = teams.pieces.divide(team);
+      piece_start = (team - index * teams.pieces.value()) * kPiece;
+    }
+    if (teams.uniform) {
+      group = {index * layout.group_size, layout.group_size, layout.group_bytes,
+               layout.codes + index * layout.group_stride,
+               layout.scales + index * layout.scale_stride};
+      size = layout.group_size, n_byte = layout.group_bytes;
     } else {
-      each_vector([&](int64_t i) { return gpu::load<false>(x + group.first, group.size, i); });
+      group = layout.group(index);
+      const int64_t skipped_bytes = piece_start / 8 * work.codec.format.bits();
+      size = clamp<int64_t>(group.size - piece_start, 0, kPiece);
+      n_byte = clamp<int64_t>(group.n_byte - skipped_bytes, 0, 2 * kPiece);
+      group.codes += skipped_bytes;
+    }
+    if (index >= teams.n_group) size = n_byte = 0;
+    const T* x = static_cast<const T*>(work.x);
+    const int64_t first = group.first + piece_start;
+#pragma unroll
+    for (int r = 0; r < kRuns; ++r) {
+      starts[r] = ((r << teams.shift) + (threadIdx.x & low_bits(teams.shift))) * kRun;
+    }
+    if (teams.whole) {
+#pragma unroll
+      for (int i = 0; i < kRuns * kVectors; ++i) {
+        const int r = i / kVectors, v = i % kVectors;
+        if (starts[r] < size) vectors[r][v] = gpu::load_aligned(x + first + starts[r] + v * kWidth);
+      }
+      return;
+    }
+    const int64_t n_element = layout.n_row * layout.width;
+#pragma unroll
+    for (int r = 0; r < kRuns; ++r) {
+      const int left = size - starts[r];
+      gpu::load<false>(vectors[r], x, n_element, [&](int v) {
+        return v * kWidth < left ? first + starts[r] + v * kWidth : n_element;
+      });
+      if (left >= kRun) continue;
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) vectors[r][v].take({}, left - v * kWidth);
     }
   }
 
@@ -78,17 +115,6 @@ struct Share {
     }
     const auto bits = static_cast<Unsigned<sizeof(T)>>(greater(high, low) >> (33 - 8 * sizeof(T)));
     return bit_cast<uint32_t>(static_cast<float>(bit_cast<T>(bits))) & ~kSignBit;
-  }
-
- private:
-  template <typename Load>
-  __device__ void each_vector(Load load) {
-#pragma unroll
-    for (int r = 0; r < kRuns; ++r) {
-      if (starts[r] >= group.size) continue;
-#pragma unroll
-      for (int v = 0; v < kVectors; ++v) vectors[r][v] = load(starts[r] + v * kWidth);
-    }
   }
 };
 
@@ -153,30 +179,47 @@ __global__ void __launch_bounds__(kMostThreads) quantize_kernel(Quantize work, T
   const uint32_t amax =
       teams.amaxes ? teams.amaxes[share.index] : team_max(share.amax(), teams.shift);
   const Scaling scaling(amax, work.codec.largest);
-  if (share.starts[0] == 0 && group.size > 0) {
+  if (share.starts[0] == 0 && share.piece_start == 0 && share.size > 0) {
     store_scale(group.scale, scaling.scale);
     if (!scaling.is_finite && work.bad_from_end) {
-      atomic_max(work.bad_from_end, work.layout.n_group() - share.index);
+      atomic_max(work.bad_from_end, teams.n_group - share.index);
     }
   }
+  // Then the lanes pool their runs into aligned vectors, and none may leave.
+  const bool pooled = kBits == 8 && work.layout.width % 4 != 0;
 #pragma unroll
   for (int r = 0; r < kRuns; ++r) {
-    const int64_t first_byte = share.starts[r] / kRun * Codes<kBits, kRun>::kBytes;
-    if (first_byte >= group.n_byte) break;
+    const int first_byte =
+        static_cast<uint32_t>(share.starts[r]) / kRun * Codes<kBits, kRun>::kBytes;
+    if (!pooled && first_byte >= share.n_byte) break;
     float values[kRun];
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) values[i] = share.get(r, i) * scaling.boost * scaling.multiplier;
+    for (int i = 0; i < kRun; ++i) values[i] = share.get(r, i) * scaling.multiplier;
+    if (scaling.boost != 1) {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i)
+        values[i] = share.get(r, i) * scaling.boost * scaling.multiplier;
+    }
     Codes<kBits, kRun> codes = {};
     if (scaling.is_finite &&
         (kStochastic || !encode_in_hardware(work.codec.format, values, codes))) {
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
-        codes.put(i, kStochastic ? work.codec.encode<kBits>(
-                                       values[i], work.random(group.first + share.starts[r] + i))
-                                 : work.codec.encode<kBits>(values[i]));
+        codes.put(i, kStochastic
+                         ? work.codec.encode<kBits>(
+                               values[i],
+                               work.random(group.first, share.piece_start + share.starts[r], i))
+                         : work.codec.encode<kBits>(values[i]));
       }
     }
-    codes.store(group.codes + first_byte, lesser<int64_t>(group.n_byte - first_byte, codes.kBytes));
+    if constexpr (kBits == 8) {
+      if (pooled) {
+        gpu::store<false>(group.codes + first_byte, bit_cast<gpu::Vector<uint8_t>>(codes),
+                          share.n_byte - first_byte);
+        continue;
+      }
+    }
+    codes.store(group.codes + first_byte, lesser(share.n_byte - first_byte, codes.kBytes));
   }
 }
 

@@ -1,5 +1,5 @@
 // Moving hidden states between tokens and the experts' rows. Each is the other's gradient. Both
-// work token by token, so that each vector is read once and no sum needs an atomic.
+// work token by token, so that each vector is read from memory once and no sum needs an atomic.
 #pragma once
 
 #include "common/numbers.h"
@@ -15,9 +15,11 @@ struct Movement {
   const int64_t* rows;  // [n_token, k]
   Floats weights;       // [n_token, k]. With no data, all are 1.
 
+  PCO_HOST_DEVICE bool is_row(uint64_t row) const { return row < static_cast<uint64_t>(n_row); }
+
   // The row of a choice, or -1. A row that does not exist counts as none.
   PCO_HOST_DEVICE int64_t row(int64_t choice) const {
-    return static_cast<uint64_t>(rows[choice]) < static_cast<uint64_t>(n_row) ? rows[choice] : -1;
+    return is_row(rows[choice]) ? rows[choice] : -1;
   }
 
   template <typename T>
@@ -47,5 +49,8 @@ struct Spread : Movement {
 
 void spread(Cpu, const Spread&);
 void spread(Gpu, const Spread&);
+
+// What `spread` does on the GPU without weights.
+void copy_to_rows(Gpu, const Spread&);
 
 }  // namespace pco::routing

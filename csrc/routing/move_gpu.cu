@@ -2,7 +2,7 @@
 // its k rows, so each byte moves once, and memory bandwidth is the limit.
 //
 // `kWhole` kernels serve rows of whole, aligned vectors, and the others any row.
-#include "common/vector.cuh"
+#include "common/vector_access.cuh"
 #include "common/warp.cuh"
 #include "routing/move.h"
 #include "routing/top_k.h"
@@ -13,9 +13,8 @@ namespace {
 using gpu::kWarp;
 using gpu::Vector;
 
-// The fastest on an H100: a plain copy likes larger blocks than the kernels that compute.
+// The fastest on an H100.
 constexpr int kMostThreads = 128;
-constexpr int kMostCopyThreads = 256;
 constexpr int kVectors = 2;
 // Unused rows are zeroed by the same blocks. Where rows far outnumber tokens, more blocks share
 // them.
@@ -31,24 +30,27 @@ struct Stretch {
   __device__ void advance() { start += kVectors * blockDim.x * kWidth; }
   __device__ int64_t column(int v) const { return start + (v * blockDim.x + threadIdx.x) * kWidth; }
 
-  // Past the row's end, or for row -1, they are zeros.
-  __device__ void load(const void* matrix, int64_t row, Vector<T> (&vectors)[kVectors]) const {
+  // Of each row in turn. Past a row's end, or for row -1, they are zeros.
+  template <int kRows>
+  __device__ void load(Vector<T> (&vectors)[kRows * kVectors], const void* matrix, int64_t n_row,
+                       const int64_t (&rows)[kRows]) const {
+    const int64_t size = n_row * hidden;
+    gpu::load<kWhole>(vectors, static_cast<const T*>(matrix), size, [&](int i) {
+      const int64_t row = rows[i / kVectors], own = column(i % kVectors);
+      return row >= 0 && own < hidden ? row * hidden + own : size;
+    });
 #pragma unroll
-    for (int v = 0; v < kVectors; ++v) {
-      vectors[v] = {};
-      if (row >= 0 && column(v) < hidden) {
-        vectors[v] =
-            gpu::load<kWhole>(static_cast<const T*>(matrix) + row * hidden, hidden, column(v));
-      }
+    for (int i = 0; i < kRows * kVectors; ++i) {
+      const int64_t left = hidden - column(i % kVectors);
+      if (!kWhole && left > 0 && left < kWidth) vectors[i].take({}, left);
     }
   }
 
   __device__ void store(void* matrix, int64_t row, const Vector<T> (&vectors)[kVectors]) const {
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      if (column(v) < hidden) {
-        gpu::store<kWhole>(static_cast<T*>(matrix) + row * hidden, hidden, column(v), vectors[v]);
-      }
+      gpu::store<kWhole>(static_cast<T*>(matrix) + row * hidden + column(v), vectors[v],
+                         hidden - column(v));
     }
   }
 };
@@ -82,16 +84,15 @@ __global__ void __launch_bounds__(kMostThreads) collect_kernel(Collect work) {
     Sum sums[kVectors][kWidth] = {};
     for (int j = 0; j < work.k; j += 2) {
       const int64_t rows[2] = {choices.row(j), choices.row(j + 1)};
-      Vector<T> terms[2][kVectors];
-#pragma unroll
-      for (int n = 0; n < 2; ++n) stretch.load(work.by_row, rows[n], terms[n]);
+      Vector<T> terms[2 * kVectors];
+      stretch.load(terms, work.by_row, work.n_row, rows);
 #pragma unroll
       for (int n = 0; n < 2; ++n) {
         const Sum given = choices.weight(j + n), weight = rows[n] < 0 ? 0 : given;
 #pragma unroll
         for (int i = 0; i < kVectors * kWidth; ++i) {
           sums[i / kWidth][i % kWidth] +=
-              weight * static_cast<Sum>(terms[n][i / kWidth].get(i % kWidth));
+              weight * static_cast<Sum>(terms[n * kVectors + i / kWidth].get(i % kWidth));
         }
       }
     }
@@ -105,19 +106,6 @@ __global__ void __launch_bounds__(kMostThreads) collect_kernel(Collect work) {
 }
 
 template <typename T, bool kWhole>
-__device__ inline void copy_token(const Spread& work, int64_t token) {
-  const Choices<float> choices(work, token);
-  for (Stretch<T, kWhole> stretch{0, work.hidden}; stretch.is_left(); stretch.advance()) {
-    Vector<T> own[kVectors];
-    stretch.load(work.tokens, token, own);
-    for (int j = 0; j < work.k; ++j) {
-      const int64_t row = choices.row(j);
-      if (row >= 0) stretch.store(work.by_row, row, own);
-    }
-  }
-}
-
-template <typename T, bool kWhole>
 __device__ inline void scale_token(const Spread& work, int64_t token) {
   using Sum = Accumulator<T>;
   constexpr int kWidth = Vector<T>::kSize;
@@ -126,23 +114,32 @@ __device__ inline void scale_token(const Spread& work, int64_t token) {
   Sum own_dot = 0;  // This warp's part of the dot product of choice `lane`.
   for (Stretch<T, kWhole> stretch{0, work.hidden}; stretch.is_left(); stretch.advance()) {
     Vector<T> own[kVectors];
-    stretch.load(work.tokens, token, own);
-    for (int j = 0; j < work.k; ++j) {
-      const int64_t row = choices.row(j);
-      const Sum weight = choices.weight(j);
-      if (row < 0) continue;
-      Vector<T> partner[kVectors], scaled[kVectors] = {};
-      stretch.load(work.partners, row, partner);
-      Sum dot = 0;
+    stretch.load(own, work.tokens, work.n_token, {token});
+    for (int j = 0; j < work.k; j += 2) {
+      const int64_t rows[2] = {choices.row(j), choices.row(j + 1)};
+      Vector<T> partners[2 * kVectors];
+      stretch.load(partners, work.partners, work.n_row, rows);
 #pragma unroll
-      for (int i = 0; i < kVectors * kWidth; ++i) {
-        const Sum element = static_cast<Sum>(own[i / kWidth].get(i % kWidth));
-        scaled[i / kWidth].set(i % kWidth, static_cast<T>(weight * element));
-        dot += element * static_cast<Sum>(partner[i / kWidth].get(i % kWidth));
+      for (int n = 0; n < 2; ++n) {
+        const Sum weight = choices.weight(j + n);
+        if (rows[n] < 0) continue;
+        Vector<T> scaled[kVectors];
+        Sum dot = 0;
+#pragma unroll
+        for (int v = 0; v < kVectors; ++v) {
+          Sum products[kWidth];
+#pragma unroll
+          for (int i = 0; i < kWidth; ++i) {
+            const Sum element = static_cast<Sum>(own[v].get(i));
+            products[i] = weight * element;
+            dot += element * static_cast<Sum>(partners[n * kVectors + v].get(i));
+          }
+          scaled[v] = gpu::round_to<T>(products);
+        }
+        stretch.store(work.by_row, rows[n], scaled);
+        dot = gpu::warp_sum(dot);
+        if (gpu::lane() == j + n) own_dot += dot;
       }
-      stretch.store(work.by_row, row, scaled);
-      dot = gpu::warp_sum(dot);
-      if (gpu::lane() == j) own_dot += dot;
     }
   }
   warp_dots[gpu::warp_in_block()][gpu::lane()] = own_dot;
@@ -152,17 +149,14 @@ __device__ inline void scale_token(const Spread& work, int64_t token) {
   work.dots.set(token * work.k + threadIdx.x, own_dot);
 }
 
-template <typename T, bool kWhole, bool kWeighted>
-__global__ void __launch_bounds__(kWeighted ? kMostThreads : kMostCopyThreads)
-    spread_kernel(Spread work) {
+template <typename T, bool kWhole>
+__global__ void __launch_bounds__(kMostThreads) spread_kernel(Spread work) {
   gpu::begin_kernel();
   // Lane i asks early about this block's i-th row, and the answer is needed last.
   const auto checked_row = [](int i) { return blockIdx.x + int64_t{gridDim.x} * i; };
   const bool asks = gpu::lane() < kMostRowsChecked && checked_row(gpu::lane()) < work.n_row;
   const int64_t source = asks ? work.sources[checked_row(gpu::lane())] : 0;
-  if (blockIdx.x < work.n_token) {
-    kWeighted ? scale_token<T, kWhole>(work, blockIdx.x) : copy_token<T, kWhole>(work, blockIdx.x);
-  }
+  if (blockIdx.x < work.n_token) scale_token<T, kWhole>(work, blockIdx.x);
   const Vector<T> zeros[kVectors] = {};
   for (uint32_t unused = gpu::ballot(source < 0); unused != 0; unused &= unused - 1) {
     for (Stretch<T, kWhole> stretch{0, work.hidden}; stretch.is_left(); stretch.advance()) {
@@ -173,8 +167,7 @@ __global__ void __launch_bounds__(kWeighted ? kMostThreads : kMostCopyThreads)
 
 // Calls `function(element, whole, threads)` for a row's type, alignment and length.
 template <typename Function>
-void visit_rows(const Movement& work, const void* a, const void* b, int most_threads,
-                Function function) {
+void visit_rows(const Movement& work, const void* a, const void* b, Function function) {
   visit_float(work.type, [&](auto element) {
     using T = decltype(element);
     const bool whole =
@@ -182,7 +175,7 @@ void visit_rows(const Movement& work, const void* a, const void* b, int most_thr
     // The fewest stretches, shared out evenly.
     const int64_t warps =
         greater<int64_t>(ceil_div(work.hidden, kVectors * kWarp * Vector<T>::kSize), 1);
-    const int threads = ceil_div(warps, ceil_div(warps, most_threads / kWarp)) * kWarp;
+    const int threads = ceil_div(warps, ceil_div(warps, kMostThreads / kWarp)) * kWarp;
     visit_bool(whole, [&](auto is_whole) { function(element, is_whole, threads); });
   });
 }
@@ -191,25 +184,19 @@ void visit_rows(const Movement& work, const void* a, const void* b, int most_thr
 
 void collect(Gpu device, const Collect& work) {
   if (work.n_token == 0) return;
-  visit_rows(work, work.by_row, nullptr, kMostThreads, [&](auto element, auto whole, int threads) {
+  visit_rows(work, work.by_row, nullptr, [&](auto element, auto whole, int threads) {
     gpu::launch(device, {work.n_token, threads},
                 collect_kernel<decltype(element), decltype(whole)::value>, work);
   });
 }
 
 void spread(Gpu device, const Spread& work) {
+  if (!work.weights.data) return copy_to_rows(device, work);
   const int64_t blocks = greater(work.n_token, ceil_div(work.n_row, kMostRowsChecked));
-  if (blocks == 0) return;
-  const int most_threads = work.weights.data ? kMostThreads : kMostCopyThreads;
-  visit_rows(
-      work, work.tokens, work.partners, most_threads, [&](auto element, auto whole, int threads) {
-        using T = decltype(element);
-        constexpr bool kWhole = decltype(whole)::value;
-        gpu::launch(
-            device, {blocks, threads},
-            work.weights.data ? spread_kernel<T, kWhole, true> : spread_kernel<T, kWhole, false>,
-            work);
-      });
+  visit_rows(work, work.tokens, work.partners, [&](auto element, auto whole, int threads) {
+    gpu::launch(device, {blocks, threads}, spread_kernel<decltype(element), decltype(whole)::value>,
+                work);
+  });
 }
 
 }  // namespace pco::routing

@@ -1,7 +1,7 @@
 // Pass 1 packs the mask to one bit a cell and counts each tile. An exclusive scan of the counts
 // gives each tile its first index in `value`, so that pass 2 reads `value` in whole cache lines.
 // Scratch: 1 bit an element and 10 bytes a tile of 1024, or 3.5 bits a row.
-#include "common/vector.cuh"
+#include "common/vector_access.cuh"
 #include "common/warp.cuh"
 #include "scatter/kernels.h"
 
@@ -12,6 +12,8 @@ constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / gpu::kWarp;
 // A warp packs two tiles, to keep 64 bytes a thread in flight.
 constexpr int kWarpTiles = 2;
+// In shorter rows, too many vectors would lie in two.
+constexpr int kLeastOddRowBytes = 128;
 constexpr int kScanThreads = gpu::kWarp * gpu::kWarp;
 // Bounds how often a count is read.
 constexpr int kMostScanBlocks = 128;
@@ -37,17 +39,17 @@ __global__ void __launch_bounds__(kThreads) pack_elements_kernel(Selection selec
   const int64_t first_tile = gpu::warp_in_grid() * kWarpTiles;
   const int64_t first = first_tile * Selection::kElementTileCells + gpu::lane() * kLaneCells;
   gpu::Vector<uint8_t> bytes[kWarpTiles * kTileLoads] = {};
+  const auto cell = [&](int i) { return first + i * kWarpCells; };
+  if constexpr (kWhole) {
+    // The mask streams past the cache, where its bits stay for pass 2.
+    const auto* mask = static_cast<const uint4*>(selection.mask.data);
 #pragma unroll
-  for (int i = 0; i < kWarpTiles * kTileLoads; ++i) {
-    const int64_t cell = first + i * kWarpCells;
-    if (cell >= selection.n_cell) continue;
-    if (kWhole) {
-      // The mask streams past the cache, where its bits stay for pass 2.
-      const auto* mask = static_cast<const uint4*>(selection.mask.data);
-      bytes[i] = bit_cast<gpu::Vector<uint8_t>>(gpu::load_streaming(mask + cell / kLaneCells));
-    } else {
-      bytes[i] = gpu::load<false, uint8_t>(selection.mask, selection.n_cell, cell);
+    for (int i = 0; i < kWarpTiles * kTileLoads; ++i) {
+      if (cell(i) >= selection.n_cell) continue;
+      bytes[i] = bit_cast<gpu::Vector<uint8_t>>(gpu::load_streaming(mask + cell(i) / kLaneCells));
     }
+  } else {
+    gpu::load<false>(bytes, selection.mask, selection.n_cell, cell);
   }
   uint16_t* half_words = reinterpret_cast<uint16_t*>(selection.words) + first / kLaneCells;
 #pragma unroll
@@ -117,9 +119,8 @@ __global__ void __launch_bounds__(kScanThreads) scan_kernel(Selection selection,
 }  // namespace
 
 Selection plan(Gpu, const Problem& problem, Arena& arena) {
-  // The row kernels need every vector to lie in one row.
-  const int64_t row = row_length(problem.mask);
-  const bool by_rows = row * problem.element_bytes % gpu::kVectorBytes == 0;
+  const int64_t row = row_length(problem.mask), row_bytes = row * problem.element_bytes;
+  const bool by_rows = row_bytes % gpu::kVectorBytes == 0 || row_bytes >= kLeastOddRowBytes;
   Selection selection(problem.mask, problem.size, by_rows ? row : 1, arena);
   selection.counts = arena.take<uint16_t>(selection.n_tile);
   return selection;

@@ -1,8 +1,8 @@
 // The gradient of a broadcast x. Each sum is cut into slices, as many as the shapes alone say. A
 // team adds up a slice: one thread for a vector of neighbouring sums, or a warp for a long sum
 // along the innermost axis. A second launch adds the slices in a fixed order. Scratch: one
-// accumulator a slice, at most one for 128 elements.
-#include "common/vector.cuh"
+// accumulator a slice, at most one for 32 elements.
+#include "common/vector_access.cuh"
 #include "common/warp.cuh"
 #include "scatter/kernels.h"
 
@@ -11,72 +11,112 @@ namespace {
 
 using gpu::kWarp;
 
-constexpr int kThreads = 256;
-constexpr int64_t kThreadsToFillGpu = 1 << 18;
-constexpr int64_t kShortestSlice = 128;
-constexpr int kLoadsInFlight = 4;
+constexpr int kThreads = 128;
+constexpr int kAddingThreads = 1024;
+constexpr int64_t kThreadsToFillGpu = 1 << 17;
+constexpr int64_t kShortestSlice = 32;
 
+// The innermost axis is cut into vectors, of which the last may be short.
 struct Slicing {
-  int width;        // Elements that a thread loads at once: a vector if the innermost axis allows.
-  int team;         // Threads for a slice: 1 or a warp.
-  int64_t n_sum;    // Elements of x.
-  int64_t n_step;   // Loads for a sum.
-  int64_t n_group;  // Teams for a slice of every sum.
+  bool sums_inner_axis;
+  int64_t inner_size;
+  Divisor inner_vectors;
+  IndexMap kept, summed;  // Without the innermost axis.
+  int team;               // Threads for a slice: 1 or a warp.
+  int64_t n_sum;          // Elements of x.
+  int64_t n_step;         // Loads for a sum.
+  Divisor groups;         // Teams for a slice of every sum.
   int64_t slice_steps, n_slice;
 
-  Slicing(const Reduction& axes, int vector_size) : n_sum(axes.kept.count()) {
-    const bool inner = axes.sums_inner_axis;
-    const int64_t inner_size = (inner ? axes.summed : axes.kept).sizes[0].value();
-    width = inner_size % vector_size == 0 ? vector_size : 1;
-    n_step = axes.summed.count() / (inner ? width : 1);
-    n_group = n_sum / (inner ? 1 : width);
-    team = inner && n_step >= kWarp ? kWarp : 1;
-    slice_steps =
-        greater(ceil_div(n_step, ceil_div(kThreadsToFillGpu, n_group * team)), kShortestSlice);
+  Slicing(const Reduction& axes, int vector_size)
+      : sums_inner_axis(axes.sums_inner_axis),
+        inner_size((sums_inner_axis ? axes.summed : axes.kept).sizes[0].value()),
+        inner_vectors(ceil_div(inner_size, vector_size)),
+        kept(sums_inner_axis ? axes.kept : axes.kept.outer()),
+        summed(sums_inner_axis ? axes.summed.outer() : axes.summed),
+        n_sum(axes.kept.count()),
+        n_step(summed.count() * (sums_inner_axis ? inner_vectors.value() : 1)),
+        groups(kept.count() * (sums_inner_axis ? 1 : inner_vectors.value())) {
+    team = sums_inner_axis && n_step >= kWarp ? kWarp : 1;
+    const int64_t wanted = ceil_div(kThreadsToFillGpu, groups.value() * team);
+    slice_steps = greater(ceil_div(n_step, wanted), kShortestSlice * team);
     n_slice = ceil_div(n_step, slice_steps);
+  }
+
+  struct Part {
+    int64_t outer, column;
+  };
+
+  // Splits a number that counts vectors.
+  __device__ Part split(int64_t number, int vector_size) const {
+    const int64_t outer = inner_vectors.divide(number);
+    return {outer, (number - outer * inner_vectors.value()) * vector_size};
   }
 };
 
-template <typename T, bool kVectors>
-__global__ void __launch_bounds__(kThreads)
-    sum_slices_kernel(Selection selection, int64_t size, int64_t n_value, Reduction axes,
-                      Slicing slicing, const T* grad, T* x_grad, Accumulator<T>* partials) {
+// The selection's bits from element `index` on, for as far as a vector goes. On the GPU, that is
+// at most into the next row.
+template <bool kByRows>
+__device__ inline uint32_t selected_bits(const Selection& selection, uint64_t index) {
+  const uint64_t cell = kByRows ? selection.cell_size.divide(index) : index;
+  const uint64_t word = cell / Selection::kWordCells;
+  const uint64_t next = lesser<uint64_t>(word + 1, (selection.n_cell - 1) / Selection::kWordCells);
+  const uint32_t bits = (selection.words[word] | uint64_t{selection.words[next]} << 32) >>
+                        cell % Selection::kWordCells;
+  if (!kByRows) return bits;
+  const uint32_t in_row =
+      low_bits(lesser<int64_t>((cell + 1) * selection.cell_size.value() - index, 31));
+  return (bits & 1 ? in_row : 0) | (bits & 2 ? ~in_row : 0);
+}
+
+template <typename T, bool kWhole>
+__global__ void __launch_bounds__(kThreads, 8)
+    sum_slices_kernel(Selection selection, int64_t size, int64_t n_value, Slicing slicing,
+                      const T* grad, T* x_grad, Accumulator<T>* partials) {
   gpu::begin_kernel();
   using Sum = Accumulator<T>;
-  constexpr int kWidth = kVectors ? gpu::Vector<T>::kSize : 1;
+  constexpr int kWidth = gpu::Vector<T>::kSize;
+  constexpr int kLoadsInFlight = kWhole ? 4 : 2;  // As many as leave room for a full grid.
   const int64_t team = slicing.team == 1 ? gpu::thread_in_grid() : gpu::warp_in_grid();
-  const int64_t slice = team / slicing.n_group, group = team % slicing.n_group;
+  const int64_t slice = slicing.groups.divide(team), group = team - slice * slicing.groups.value();
   if (slice >= slicing.n_slice) return;
-  const bool inner = axes.sums_inner_axis;
-  const int64_t first_sum = inner ? group : group * kWidth;
-  const int64_t base = axes.kept(first_sum), cutoff = selection.cutoff(n_value);
+  const bool inner = slicing.sums_inner_axis;
+  const Slicing::Part own = inner ? Slicing::Part{group, 0} : slicing.split(group, kWidth);
+  const int64_t base = slicing.kept(own.outer), cutoff = selection.cutoff(n_value);
   const int64_t past = lesser((slice + 1) * slicing.slice_steps, slicing.n_step);
 
   Sum sums[kWidth] = {};
-  for (int64_t step = slice * slicing.slice_steps + (slicing.team == 1 ? 0 : gpu::lane());
-       step < past; step += kLoadsInFlight * slicing.team) {
-    gpu::Vector<T> terms[kLoadsInFlight] = {};
+  for (int64_t first = slice * slicing.slice_steps + (slicing.team == 1 ? 0 : gpu::lane());
+       first < past; first += kLoadsInFlight * slicing.team) {
     int64_t indices[kLoadsInFlight];
+    uint32_t kept[kLoadsInFlight], selected[kLoadsInFlight];
 #pragma unroll
     for (int j = 0; j < kLoadsInFlight; ++j) {
-      const int64_t own = step + j * slicing.team;
-      indices[j] = own < past ? base + axes.summed(inner ? own * kWidth : own) : -1;
-      if (indices[j] < 0) continue;
-      if (!kVectors) {
-        terms[j].set(0, grad[indices[j]]);
-      } else if (gpu::misalignment(grad) == 0) {
-        terms[j] = gpu::load_aligned(grad + indices[j]);
-      } else {
-        terms[j] = gpu::load<false>(grad, size, indices[j]);
-      }
+      const int64_t step = lesser(first + j * slicing.team, past - 1);
+      const auto [outer, column] =
+          inner ? slicing.split(step, kWidth) : Slicing::Part{step, own.column};
+      indices[j] = base + slicing.summed(outer) + column;
+      kept[j] = low_bits(kWhole ? kWidth : lesser<int64_t>(slicing.inner_size - column, kWidth));
+      if (first + j * slicing.team >= past) kept[j] = 0;
     }
+    if (selection.by_rows()) {
+#pragma unroll
+      for (int j = 0; j < kLoadsInFlight; ++j)
+        selected[j] = selected_bits<true>(selection, indices[j]);
+    } else {
+#pragma unroll
+      for (int j = 0; j < kLoadsInFlight; ++j)
+        selected[j] = selected_bits<false>(selection, indices[j]);
+    }
+    gpu::Vector<T> terms[kLoadsInFlight];
+    gpu::load<kWhole>(terms, grad, size, [&](int j) { return indices[j]; });
 #pragma unroll
     for (int j = 0; j < kLoadsInFlight; ++j) {
-      if (indices[j] < 0) continue;
-      const uint32_t taken = selection.taken_bits(indices[j], kWidth, cutoff);
+      if (cutoff < size) selected[j] &= low_bits(clamp<int64_t>(cutoff - indices[j], 0, kWidth));
+      const uint32_t added = kept[j] & ~selected[j];
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
-        if (!(taken >> i & 1)) sums[i] += static_cast<Sum>(terms[j].get(i));
+        if (added >> i & 1) sums[i] += static_cast<Sum>(terms[j].get(i));
       }
     }
   }
@@ -89,9 +129,10 @@ __global__ void __launch_bounds__(kThreads)
       if (gpu::lane() != 0) return;
     }
   }
+  const int64_t first_sum = inner ? group : own.outer * slicing.inner_size + own.column;
 #pragma unroll
   for (int i = 0; i < kWidth; ++i) {
-    if (inner && i > 0) break;
+    if (inner ? i > 0 : own.column + i >= slicing.inner_size) break;
     if (slicing.n_slice == 1) {
       x_grad[first_sum + i] = static_cast<T>(sums[i]);
     } else {
@@ -100,19 +141,27 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// A warp for each sum.
+// A block takes `width` neighbouring sums, a power of two, and its threads share out their slices.
 template <typename T>
-__global__ void __launch_bounds__(kThreads)
-    add_slices_kernel(Slicing slicing, const Accumulator<T>* partials, T* x_grad) {
+__global__ void __launch_bounds__(kAddingThreads)
+    add_slices_kernel(int64_t n_sum, int64_t n_slice, int width, const Accumulator<T>* partials,
+                      T* x_grad) {
   gpu::begin_kernel();
-  const int64_t index = gpu::warp_in_grid();
-  if (index >= slicing.n_sum) return;
+  __shared__ Accumulator<T> sums[kAddingThreads];
+  const int64_t index = int64_t{blockIdx.x} * width + threadIdx.x % width;
   Accumulator<T> sum = 0;
-  for (int64_t slice = gpu::lane(); slice < slicing.n_slice; slice += kWarp) {
-    sum += partials[slice * slicing.n_sum + index];
+  if (index < n_sum) {
+#pragma unroll 8
+    for (int64_t slice = threadIdx.x / width; slice < n_slice; slice += kAddingThreads / width) {
+      sum += partials[slice * n_sum + index];
+    }
   }
-  sum = gpu::warp_sum(sum);
-  if (gpu::lane() == 0) x_grad[index] = static_cast<T>(sum);
+  for (int half = kAddingThreads / 2; half >= width; half /= 2) {
+    if (threadIdx.x >= half && threadIdx.x < 2 * half) sums[threadIdx.x] = sum;
+    __syncthreads();
+    if (threadIdx.x < half) sum += sums[threadIdx.x + half];
+  }
+  if (threadIdx.x < width && index < n_sum) x_grad[index] = static_cast<T>(sum);
 }
 
 }  // namespace
@@ -132,16 +181,15 @@ void sum_kept(Gpu device, const Problem& problem, const Selection& selection, co
   visit_float(sum.type, [&](auto element) {
     using T = decltype(element);
     const Slicing slicing(sum.axes, gpu::Vector<T>::kSize);
-    auto* partials = static_cast<Accumulator<T>*>(scratch);
-    T* x_grad = static_cast<T*>(sum.x_grad);
-    const int64_t threads = slicing.n_slice * slicing.n_group * slicing.team;
+    const bool whole = gpu::is_whole(static_cast<const T*>(sum.grad), slicing.inner_size);
+    const int64_t threads = slicing.n_slice * slicing.groups.value() * slicing.team;
     gpu::launch(device, {ceil_div(threads, kThreads), kThreads},
-                slicing.width > 1 ? sum_slices_kernel<T, true> : sum_slices_kernel<T, false>,
-                selection, problem.size, problem.n_value, sum.axes, slicing,
-                static_cast<const T*>(sum.grad), x_grad, partials);
+                whole ? sum_slices_kernel<T, true> : sum_slices_kernel<T, false>, selection,
+                problem.size, problem.n_value, slicing, sum.grad, sum.x_grad, scratch);
     if (slicing.n_slice == 1) return;
-    gpu::launch(device, {ceil_div(slicing.n_sum * kWarp, kThreads), kThreads}, add_slices_kernel<T>,
-                slicing, partials, x_grad);
+    const int width = 1 << bit_width(lesser<int64_t>(slicing.n_sum, kWarp) - 1);
+    gpu::launch(device, {ceil_div(slicing.n_sum, width), kAddingThreads}, add_slices_kernel<T>,
+                slicing.n_sum, slicing.n_slice, width, scratch, sum.x_grad);
   });
 }
 

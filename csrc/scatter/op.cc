@@ -45,16 +45,23 @@ void scatter_into(const Op& op, Device device, const Tensor& x, const Tensor& va
   Scratch scratch(out.place());
   const Selection selection = scratch.lay_out([&](Arena& a) { return plan(device, problem, a); });
   select(device, selection);
-  if (may_run_short) {
-    const int64_t count =
-        fetch(device, selection.offsets + selection.n_tile) * selection.cell_size.value();
-    if (count > problem.n_value) {
-      op.fail("mask selects ", count, count == 1 ? " element" : " elements",
-              ", but value has only ", problem.n_value);
-    }
+  const auto write = [&] {
+    const Tensor source = apart_from(device, value, out);
+    scatter(device, problem, selection, broadcast_to(x, out.shape()), data_of(source), out.data());
+  };
+  if (!may_run_short) return write();
+
+  // A new output is written while the count is on its way. x itself must stay as it is till then.
+  const bool in_place = overlap(x, out);
+  int64_t n_cell;
+  copy_to_host(device, &n_cell, selection.offsets + selection.n_tile, sizeof(n_cell), [&] {
+    if (!in_place) write();
+  });
+  if (const int64_t count = n_cell * selection.cell_size.value(); count > problem.n_value) {
+    op.fail("mask selects ", count, count == 1 ? " element" : " elements", ", but value has only ",
+            problem.n_value);
   }
-  const Tensor source = apart_from(device, value, out);
-  scatter(device, problem, selection, broadcast_to(x, out.shape()), data_of(source), out.data());
+  if (in_place) write();
 }
 
 Tensor token_of(const Tensor& tensor, const paddle::Place& place) {

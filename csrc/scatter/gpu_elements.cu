@@ -1,0 +1,216 @@
+// Pass 2 by elements. A warp takes 2 KiB of the output. Its run of `value` passes through shared
+// memory, where the lanes pick from it at the ranks of their mask bits. Every access to device
+// memory is a 16-byte vector, but for the two ends of that run, and memory bandwidth is the limit.
+#include "common/warp.cuh"
+#include "scatter/gpu.cuh"
+
+namespace pco::scatter {
+namespace {
+
+using gpu::kWarp;
+using gpu::Vector;
+
+constexpr int kThreads = 128;
+constexpr int kWarps = kThreads / kWarp;
+// Vectors a thread, the fastest on an H200.
+constexpr int kChunkVectors = 4;
+// About what the first blocks to start cover.
+constexpr int kEarlyBytes = 12 << 20;
+
+// A warp's part of a tile, with the mask bits and ranks of this lane's vectors.
+template <typename T>
+struct Chunk {
+  static constexpr int kWidth = Vector<T>::kSize;
+  static constexpr int kSize = lesser(kChunkVectors * kWarp * kWidth, Selection::kElementTileCells);
+  static constexpr int kVectors = kSize / (kWarp * kWidth);
+  // The run of `value` starts anywhere in a vector, and so may touch one more.
+  static constexpr int kStageVectors = kVectors * kWarp + 1;
+  static constexpr uint32_t kAll = low_bits(kWidth);
+
+  int64_t begin;
+  int64_t source;  // Where the chunk's run starts in `value`,
+  int count;       // and its length.
+  uint32_t bits[kVectors];
+  int ranks[kVectors];
+
+  __device__ static int64_t first_of_warp() { return gpu::warp_in_grid() * kSize; }
+
+  __device__ Chunk(const Selection& selection, int64_t n_value) : begin(first_of_warp()) {
+    constexpr int kWord = Selection::kWordCells;
+    const int64_t tile = static_cast<uint64_t>(begin) / Selection::kElementTileCells;
+    const int start = static_cast<uint64_t>(begin) % Selection::kElementTileCells;
+    uint32_t word = selection.words[tile * Selection::kElementTileWords + gpu::lane()];
+    const int64_t tile_source = selection.offsets[tile];
+    int through = gpu::warp_inclusive_sum(popcount(word));
+    int before = through - popcount(word);
+    if (tile_source + through > n_value) {
+      // `value` runs out: drop the bits that it does not reach, from the top.
+      const int reach = greater<int64_t>(n_value - tile_source, 0);
+      before = lesser(before, reach);
+      for (through = before + popcount(word); through > reach; --through) {
+        word &= ~(0x80000000u >> __clz(word));
+      }
+    }
+    const int skipped = gpu::shuffle(before, start / kWord);
+    source = tile_source + skipped;
+    count = gpu::shuffle(through, (start + kSize) / kWord - 1) - skipped;
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      const int cell = start + (v * kWarp + gpu::lane()) * kWidth;
+      const uint32_t own_word = gpu::shuffle(word, cell / kWord);
+      bits[v] = own_word >> cell % kWord & kAll;
+      ranks[v] = gpu::shuffle(before, cell / kWord) - skipped +
+                 popcount(own_word & low_bits(cell % kWord));
+    }
+  }
+
+  // For `begin_kernel`: the first blocks fetch their part of an array while the scan runs.
+  __device__ static const T* early_line(const T* array, int64_t size) {
+    constexpr int kLineBytes = 128;
+    const int offset = gpu::lane() * kLineBytes / sizeof(T);
+    const int64_t index = first_of_warp() + offset;
+    const bool wanted = offset < kSize && index < lesser<int64_t>(size, kEarlyBytes / sizeof(T));
+    return wanted ? array + index : nullptr;
+  }
+
+  __device__ static int64_t index(int v) {
+    return first_of_warp() + (v * kWarp + gpu::lane()) * kWidth;
+  }
+};
+
+template <typename T, bool kWhole>
+__global__ void __launch_bounds__(kThreads)
+    scatter_elements_kernel(Selection selection, Broadcast x, const T* value, int64_t n_value,
+                            T* out) {
+  gpu::begin_kernel(Chunk<T>::early_line(static_cast<const T*>(x.data), x.size));
+  using Part = Chunk<T>;
+  __shared__ Vector<T> stages[kWarps][Part::kStageVectors];
+  const int64_t size = selection.n_cell;
+  if (Part::first_of_warp() >= size) return;
+  const Part chunk(selection, n_value);
+  const bool in_place = out == x.data;
+  if (in_place && chunk.count == 0) return;
+  const auto is_written = [&](int v) {
+    return in_place ? chunk.bits[v] != 0 : chunk.index(v) < size;
+  };
+
+  Vector<T> vectors[Part::kVectors];
+  gpu::load<kWhole>(vectors, x, size, [&](int v) {
+    return is_written(v) && chunk.bits[v] != Part::kAll ? chunk.index(v) : size;
+  });
+
+  Vector<T>* stage = stages[gpu::warp_in_block()];
+  const int lead = gpu::misalignment(value + chunk.source) / sizeof(T);
+  const int n_staged = chunk.count > 0 ? ceil_div(lead + chunk.count, Part::kWidth) : 0;
+  const int64_t first = chunk.source - lead;
+  if (first >= 0 && first + n_staged * Part::kWidth <= n_value) {
+    Vector<T> run[Part::kVectors + 1];
+#pragma unroll
+    for (int v = 0; v <= Part::kVectors; ++v) {
+      const int slot = v * kWarp + gpu::lane();
+      if (slot < n_staged) run[v] = gpu::load_aligned(value + first + slot * Part::kWidth);
+    }
+#pragma unroll
+    for (int v = 0; v <= Part::kVectors; ++v) {
+      const int slot = v * kWarp + gpu::lane();
+      if (slot < n_staged) stage[slot] = run[v];
+    }
+  } else {
+    for (int i = gpu::lane(); i < chunk.count; i += kWarp) {
+      reinterpret_cast<T*>(stage)[lead + i] = value[chunk.source + i];
+    }
+  }
+  gpu::sync_warp();
+
+#pragma unroll
+  for (int v = 0; v < Part::kVectors; ++v) {
+    const T* next = reinterpret_cast<const T*>(stage) + lead + chunk.ranks[v];
+#pragma unroll
+    for (int i = 0; i < Part::kWidth; ++i) {
+      if (chunk.bits[v] >> i & 1) vectors[v].set(i, *next++);
+    }
+    gpu::store<kWhole>(out + chunk.index(v), vectors[v], is_written(v) ? size - chunk.index(v) : 0);
+  }
+}
+
+template <typename T, bool kWhole>
+__global__ void __launch_bounds__(kThreads)
+    gather_elements_kernel(Selection selection, const T* grad, T* x_grad, T* value_grad,
+                           int64_t n_value) {
+  gpu::begin_kernel(Chunk<T>::early_line(grad, selection.n_cell));
+  using Part = Chunk<T>;
+  __shared__ Vector<T> stages[kWarps][Part::kStageVectors];
+  const int64_t size = selection.n_cell, used = selection.total();
+  if (Part::first_of_warp() < size) {
+    Vector<T> vectors[Part::kVectors];
+    gpu::load<kWhole>(vectors, grad, size, [](int v) { return Part::index(v); });
+    const Part chunk(selection, n_value);
+
+    Vector<T>* stage = stages[gpu::warp_in_block()];
+    T* staged = reinterpret_cast<T*>(stage);
+    const int lead = static_cast<uint64_t>(chunk.source) % Part::kWidth;
+#pragma unroll
+    for (int v = 0; v < Part::kVectors; ++v) {
+      T* next = staged + lead + chunk.ranks[v];
+#pragma unroll
+      for (int i = 0; i < Part::kWidth; ++i) {
+        if (chunk.bits[v] >> i & 1) {
+          *next++ = vectors[v].get(i);
+          vectors[v].set(i, 0);
+        }
+      }
+      if (x_grad) gpu::store<kWhole>(x_grad + chunk.index(v), vectors[v], size - chunk.index(v));
+    }
+    gpu::sync_warp();
+
+    // The vectors at the run's ends are shared with other warps, and are written by elements.
+    T* to = value_grad + (chunk.source - lead);
+    const int end = lead + chunk.count, first_whole = lead > 0, past_whole = end / Part::kWidth;
+#pragma unroll
+    for (int v = 0; v < Part::kVectors; ++v) {
+      const int slot = v * kWarp + gpu::lane();
+      if (slot >= first_whole && slot < past_whole) {
+        gpu::store_aligned(to + slot * Part::kWidth, stage[slot]);
+      }
+    }
+    const bool is_head = gpu::lane() < Part::kWidth;
+    const int i =
+        is_head ? gpu::lane()
+                : greater(past_whole, first_whole) * Part::kWidth + gpu::lane() - Part::kWidth;
+    if (i >= lead && i < end && (!is_head || lead > 0)) to[i] = staged[i];
+  }
+  zero_surplus(used, value_grad, n_value);
+}
+
+template <typename T>
+gpu::Grid grid_for(int64_t size) {
+  return {ceil_div(size, kWarps * Chunk<T>::kSize), kThreads};
+}
+
+}  // namespace
+
+void scatter(Gpu device, const Problem& problem, const Selection& selection, const Broadcast& x,
+             const void* value, void* out) {
+  if (selection.by_rows()) return scatter_rows(device, problem, selection, x, value, out);
+  visit_size(problem.element_bytes, [&](auto element) {
+    using T = decltype(element);
+    const bool whole = are_whole(x, static_cast<T*>(out), problem.size);
+    gpu::launch(device, grid_for<T>(problem.size),
+                whole ? scatter_elements_kernel<T, true> : scatter_elements_kernel<T, false>,
+                selection, x, value, problem.n_value, out);
+  });
+}
+
+void gather(Gpu device, const Problem& problem, const Selection& selection, const void* grad,
+            void* x_grad, void* value_grad) {
+  if (selection.by_rows()) return gather_rows(device, problem, selection, grad, x_grad, value_grad);
+  visit_size(problem.element_bytes, [&](auto element) {
+    using T = decltype(element);
+    const bool whole = gpu::is_whole(static_cast<const T*>(grad), problem.size);
+    gpu::launch(device, grid_for<T>(greater(problem.size, problem.n_value)),
+                whole ? gather_elements_kernel<T, true> : gather_elements_kernel<T, false>,
+                selection, grad, x_grad, value_grad, problem.n_value);
+  });
+}
+
+}  // namespace pco::scatter
