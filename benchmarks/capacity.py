@@ -30,8 +30,8 @@ def _torch_prune(ids: Array, budgets: Array) -> Call:
     return prune
 
 
-def _prune(n_token: int, n_expert: int) -> Iterator[Work]:
-    sets = np.random.default_rng(0).integers(0, n_expert, (_INPUT_SETS, n_token))
+def _prune(n_token: int, n_expert: int, crowded: bool = False) -> Iterator[Work]:
+    sets = np.random.default_rng(0).integers(0, 1 if crowded else n_expert, (_INPUT_SETS, n_token))
     budgets = np.full(n_expert, max(n_token // n_expert * 3 // 4, 1))
     calls = [
         partial(
@@ -50,11 +50,11 @@ def _prune(n_token: int, n_expert: int) -> Iterator[Work]:
     expected[order[ranks >= budgets[0]]] = -1
     check(calls[0](), expected)
     name, moved = (
-        f"prune {n_token} tokens, {n_expert} experts",
+        f"prune {n_token} tokens, {n_expert} experts" + ", one expert" * crowded,
         2 * expected.nbytes + budgets.nbytes,
     )
     yield Work(name, moved, calls, {"torch": _torch_prune(sets[0], budgets)} if HAS_TORCH else {})
-    if (n_token, n_expert) == (2**20, 64):
+    if (n_token, n_expert, crowded) == (2**20, 64, False):
         yield Work(f"{name}, validate", moved, [partial(calls[0], validate=True)], waits=True)
 
 
@@ -74,5 +74,6 @@ def _limit(n_worker: int, n_expert: int) -> Work:
 def works() -> Iterator[Work]:
     for n_token, n_expert in [(2**20, 64), (2**20, 2), (2**20, 1024), (2**20, 65536), (256, 64)]:
         yield from _prune(n_token, n_expert)
+    yield from _prune(2**20, 64, crowded=True)
     for n_worker, n_expert in [(1, 64), (1, 65536), (8192, 64), (8192, 1024)]:
         yield _limit(n_worker, n_expert)

@@ -31,7 +31,7 @@ class Work:
     """One row of the results. Its maker has checked that `calls` compute the right thing."""
 
     name: str
-    bytes_moved: float  # The least that the op must read and write.
+    bytes_moved: float  # The least that the op must read and write, or 0 for no floor.
     calls: Sequence[Call]  # The same work on several inputs, where one would fit in the cache.
     peers: dict[str, Call] = dataclasses.field(default_factory=dict)
     waits: bool = False  # Whether it waits for the device, and so cannot be captured.
@@ -43,19 +43,27 @@ def noise(shape: tuple[int, ...], dtype: str, seed: int = 0) -> Array:
     return np.resize((np.abs(block) * 50 if dtype == "u8" else block).astype(DTYPES[dtype]), shape)
 
 
-def to_paddle(array: Array, grad: bool = False) -> Tensor:
-    raw = array.view(np.uint16) if array.dtype == DTYPES["bf16"] else array
-    return paddle.to_tensor(raw, stop_gradient=not grad)
+def _raw(array: Array, offset: int) -> Array:
+    """Flat, with `offset` elements before it, and bfloat16 as integers."""
+    flat = (array.view(np.uint16) if array.dtype == DTYPES["bf16"] else array).ravel()
+    return np.concatenate([flat[:offset], flat]) if offset else flat
 
 
-def to_torch(array: Array, grad: bool = False) -> Any:
+def to_paddle(array: Array, grad: bool = False, offset: int = 0) -> Tensor:
+    """With an offset, a view that starts so many elements into its memory."""
+    tensor = paddle.to_tensor(_raw(array, offset))
+    tensor = (tensor[offset:] if offset else tensor).reshape(array.shape)
+    tensor.stop_gradient = not grad
+    return tensor
+
+
+def to_torch(array: Array, grad: bool = False, offset: int = 0) -> Any:
     import torch
 
+    tensor = torch.from_numpy(_raw(array, offset)).to("cuda" if on_gpu() else "cpu", copy=True)
     if array.dtype == DTYPES["bf16"]:
-        tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    else:
-        tensor = torch.from_numpy(array)
-    return tensor.to("cuda" if on_gpu() else "cpu", copy=True).requires_grad_(grad)
+        tensor = tensor.view(torch.bfloat16)
+    return tensor[offset:].view(array.shape).requires_grad_(grad)
 
 
 def compiled(function: Callable[..., Any], *inputs: Any) -> dict[str, Call]:
@@ -64,6 +72,7 @@ def compiled(function: Callable[..., Any], *inputs: Any) -> dict[str, Call]:
 
     peers: dict[str, Call] = {"torch": partial(function, *inputs)}
     if on_gpu():
+        torch.compiler.reset()  # After a few shapes, it would silently stop compiling a function.
         peers["torch.compile"] = partial(torch.compile(function, dynamic=False), *inputs)
     return peers
 

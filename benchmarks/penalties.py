@@ -28,10 +28,12 @@ def _torch_dense(logits: Any, penalties: Any) -> Any:
     return (logits / penalties).where(logits > 0, logits * penalties)
 
 
-def _dense(n_row: int, dtype: str) -> Iterator[Work]:
-    array = noise((n_row, _VOCABULARY), dtype)
+def _dense(
+    n_row: int, dtype: str, vocabulary: int = _VOCABULARY, offset: int = 0
+) -> Iterator[Work]:
+    array = noise((n_row, vocabulary), dtype)
     every = np.resize(np.linspace(1, 2, 1009).astype(array.dtype), array.shape)
-    logits = to_paddle(array)
+    logits = to_paddle(array, offset=offset)
     for kind, values in [("tensor", every), ("by row", every[:, :1].copy()), ("number", None)]:
         given = 1.5 if values is None else to_paddle(values)
         call = partial(pco.sampling_scaling_penalties, logits, given, validate=False)
@@ -40,16 +42,17 @@ def _dense(n_row: int, dtype: str) -> Iterator[Work]:
             _scaled(array[:2], 1.5 if values is None else values[:2]).astype(array.dtype),
         )
         peers: dict[str, Call] = {}
-        if values is every and HAS_TORCH:
-            peers = compiled(_torch_dense, to_torch(array), to_torch(every))
+        if HAS_TORCH:
+            theirs = 1.5 if values is None else to_torch(values)
+            peers = compiled(_torch_dense, to_torch(array, offset=offset), theirs)
         if values is every and not on_gpu():
             peers["paddle.where"] = partial(
                 lambda x, p: paddle.where(x > 0, x / p, x * p), logits, given
             )
-        name = f"dense {n_row}x{_VOCABULARY} {dtype}, {kind}"
+        name = f"dense {n_row}x{vocabulary} {dtype}, {kind}" + ", misaligned" * offset
         moved = 2 * array.nbytes + (0 if values is None else values.nbytes)
         yield Work(name, moved, [call], peers)
-        if values is every:
+        if values is every and not offset:
             yield Work(f"{name}, validate", moved, [partial(call, validate=True)], waits=True)
 
 
@@ -89,6 +92,7 @@ def _sparse(n_row: int, length: int, dtype: str, frequency: float, cached: bool 
 
 def works() -> Iterator[Work]:
     yield from _dense(*((1024, "bf16") if on_gpu() else (64, "f32")))
+    yield from _dense(*((1023, "bf16") if on_gpu() else (63, "f32")), 50_257, offset=1)
     n_row, dtype = (256, "bf16") if on_gpu() else (64, "f32")
     yield _sparse(n_row, 1024, dtype, 0, cached=True)
     for rows, length in [(n_row, 1024), (n_row, 32768), (1, 1024), (1, 32768)]:

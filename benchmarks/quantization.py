@@ -42,15 +42,20 @@ def _torch_quantize(x: Any, group_size: int) -> Any:
     return (groups * (448 / amax)).clamp(-448, 448).to(torch.float8_e4m3fn), amax / 448
 
 
+def _torch_dequantize(codes: Any, scales: Any, dtype: Any) -> Any:
+    return (codes.float() * scales).to(dtype)
+
+
 def _case(
     x: Tensor, array: Array, name: str, format: str, group_size: int, **options: Any
 ) -> Iterator[Work]:
+    divides = array.shape[1] % group_size == 0
     quantize = partial(pco.quantize, x, format, group_size, validate=False, **options)
     q = quantize()
     dequantize = partial(pco.dequantize, q)
     # The first rows, against ml_dtypes where it has the format, and otherwise against the CPU.
     head = array[:16]
-    if format in _ML_DTYPES and "seed" not in options:
+    if format in _ML_DTYPES and divides and "seed" not in options:
         codes, scales = _numpy_quantize(head, _ML_DTYPES[format], group_size)
         expected = (codes.astype(np.float32) * scales).astype(array.dtype)
     else:
@@ -60,17 +65,18 @@ def _case(
     check(dequantize()[:16], expected)
 
     peers: dict[str, Call] = {}
-    if format == "fp8_e4m3" and group_size in (128, 512) and not options and HAS_TORCH:
-        peers = compiled(_torch_quantize, to_torch(array), group_size)
-    if format in _ML_DTYPES and not options and not on_gpu():
+    reading_peers: dict[str, Call] = {} if on_gpu() else {"clone": x.clone}
+    if format == "fp8_e4m3" and divides and not options and HAS_TORCH:
+        theirs = to_torch(array, offset=x.data_ptr() % 16 // array.itemsize)
+        peers = compiled(_torch_quantize, theirs, group_size)
+        reading_peers |= compiled(_torch_dequantize, *peers["torch"](), theirs.dtype)
+    if format in _ML_DTYPES and divides and not options and not on_gpu():
         peers["numpy"] = partial(_numpy_quantize, array, _ML_DTYPES[format], group_size)
     variant = ", stochastic" if "seed" in options else ", packed" if options else ""
     name, moved = f"{name} {format}/{group_size}{variant}", array.nbytes + q.nbytes
     yield Work(f"quantize {name}", moved, [quantize], peers)
     if "seed" not in options:
-        yield Work(
-            f"dequantize {name}", moved, [dequantize], {} if on_gpu() else {"clone": x.clone}
-        )
+        yield Work(f"dequantize {name}", moved, [dequantize], reading_peers)
 
 
 def _selective(x: Tensor, name: str) -> Iterator[Work]:
@@ -103,3 +109,9 @@ def works() -> Iterator[Work]:
         yield from case(format, 128, layout="packed")
         yield from case(format, 128, stochastic_rounding=True, seed=0)
     yield from _selective(x, name)
+    yield from _case(to_paddle(array, offset=1), array, f"{name}, misaligned,", "fp8_e4m3", 128)
+    for width, group_size in [(896, 896), (2880, 128), (7168, 7168), (4095, 128)]:
+        array = noise((n_row * 4096 // width, width), dtype)
+        name = f"{len(array)}x{width} {dtype}"
+        for format in ("fp8_e4m3", "fp4_e2m1"):
+            yield from _case(to_paddle(array), array, name, format, group_size)

@@ -13,8 +13,11 @@ from paddle_custom_ops import moe
 from timer import Call, on_gpu
 
 
-def _logits(n_token: int, n_expert: int, seed: int = 0) -> Array:
-    return np.random.default_rng(seed).standard_normal((n_token, n_expert), np.float32)
+def _logits(n_token: int, n_expert: int, seed: int = 0, crowded: bool = False) -> Array:
+    """If crowded, every token prefers expert 0."""
+    logits = np.random.default_rng(seed).standard_normal((n_token, n_expert), np.float32)
+    logits[:, 0] += 100 * crowded
+    return logits
 
 
 def _torch_route(logits: Any, k: int, capacity: int) -> Any:
@@ -27,9 +30,11 @@ def _torch_route(logits: Any, k: int, capacity: int) -> Any:
     return experts, slots, weights / weights.sum(1, keepdim=True) * (slots < capacity)
 
 
-def _route(n_token: int, n_expert: int, k: int, priority: str = "token") -> Work:
+def _route(
+    n_token: int, n_expert: int, k: int, priority: str = "token", crowded: bool = False
+) -> Work:
     capacity = moe.expert_capacity(n_token, n_expert, k, 1.25)
-    sets = [_logits(n_token, n_expert, seed) for seed in range(16)]
+    sets = [_logits(n_token, n_expert, seed, crowded) for seed in range(16)]
     calls = [
         partial(moe.route, to_paddle(logits), k, capacity, priority=priority) for logits in sets
     ]
@@ -39,9 +44,12 @@ def _route(n_token: int, n_expert: int, k: int, priority: str = "token") -> Work
     if HAS_TORCH and priority == "token":
         peers["torch"] = partial(_torch_route, to_torch(sets[0]), k, capacity)
     moved = sets[0].nbytes + chosen.size * (3 * 8 + 4) + n_expert * capacity * 8
-    return Work(
-        f"route {n_token} tokens, {n_expert} experts, k={k}, by {priority}", moved, calls, peers
-    )
+    name = f"route {n_token} tokens, {n_expert} experts, k={k}, by {priority}"
+    return Work(name + ", one expert" * crowded, moved, calls, peers)
+
+
+def _torch_dispatch(x: Any, tokens: Any) -> Any:
+    return x.index_select(0, tokens)
 
 
 def _torch_combine(y: Any, rows: Any, weights: Any) -> Any:
@@ -49,16 +57,23 @@ def _torch_combine(y: Any, rows: Any, weights: Any) -> Any:
 
 
 def _move(
-    n_token: int, k: int, hidden: int, factor: float | None, dtype: str, peers: bool = False
+    n_token: int,
+    k: int,
+    hidden: int,
+    factor: float | None = None,
+    *,
+    offset: int = 0,
+    crowded: bool = False,
 ) -> Iterator[Work]:
+    dtype = "bf16" if on_gpu() else "f32"
     capacity = None if factor is None else moe.expert_capacity(n_token, 64, k, factor)
-    routing = moe.route(to_paddle(_logits(n_token, 64)), k, capacity)
+    routing = moe.route(to_paddle(_logits(n_token, 64, crowded=crowded)), k, capacity)
     rows, sources, weights = routing.rows.numpy(), routing.sources.numpy(), routing.weights.numpy()
     routing = routing._replace(weights=to_paddle(weights, grad=True))
     tokens = noise((n_token, hidden), dtype)
-    x = to_paddle(tokens, grad=True)
+    x = to_paddle(tokens, True, offset)
     sent = moe.dispatch(x, routing)
-    y = sent.detach()
+    y = to_paddle(sent.numpy().view(tokens.dtype), True, offset) if offset else sent.detach()
     y.stop_gradient = False
     returned = moe.combine(y, routing)
 
@@ -75,18 +90,19 @@ def _move(
     check(returned.detach()[:some], sums.astype(tokens.dtype))
 
     others: list[dict[str, Call]] = [{}, {}, {}, {}]
-    if HAS_TORCH and peers:
+    if HAS_TORCH and capacity is None:
         import torch
 
         their_x, their_rows, their_weights = (
-            to_torch(tokens, True),
+            to_torch(tokens, True, offset),
             to_torch(rows),
             to_torch(weights, True),
         )
-        send = partial(torch.index_select, their_x, 0, to_torch(sources // k))
+        senders = to_torch(sources // k)
+        send = partial(_torch_dispatch, their_x, senders)
         their_y = send().detach().requires_grad_()
         inputs = (their_y, their_rows, their_weights)
-        others[0]["torch"] = send
+        others[0] = compiled(_torch_dispatch, their_x.detach(), senders)
         others[1]["torch"] = partial(torch.autograd.grad, send(), their_x, their_y.detach(), True)
         others[2] = compiled(_torch_combine, *(t.detach() for t in inputs))
         others[3]["torch"] = partial(
@@ -95,7 +111,12 @@ def _move(
 
     row_bytes = hidden * tokens.itemsize
     buffer, used = sources.size * row_bytes, int((rows >= 0).sum()) * row_bytes
-    name = f"{n_token}x{hidden} {dtype}, k={k}, capacity {capacity}"
+    name = f"{n_token}x{hidden} {dtype}, k={k}"
+    name += (
+        f", capacity {capacity}" * bool(capacity)
+        + ", misaligned" * offset
+        + ", one expert" * crowded
+    )
     calls: dict[str, tuple[int, Call]] = {
         "dispatch": (buffer, partial(moe.dispatch, x, routing)),
         "dispatch backward": (used, backward_of(sent, [x], y.detach())),
@@ -110,12 +131,16 @@ def _move(
 
 
 def works() -> Iterator[Work]:
-    n_token, dtype = (16384, "bf16") if on_gpu() else (2048, "f32")
-    yield from _move(n_token, 2, 4096, None, dtype, peers=True)
-    yield from _move(n_token, 2, 4096, 1.25, dtype)
-    yield from _move(n_token, 8, 896, None, dtype)
-    yield from _move(n_token, 4, 2880, None, dtype)
-    yield from _move(32, 2, 4096, None, dtype)
+    n_token = 16384 if on_gpu() else 2048
+    yield from _move(n_token, 2, 4096)
+    yield from _move(n_token, 2, 4096, 1.25)
+    yield from _move(n_token, 8, 896)
+    yield from _move(n_token, 4, 2880)
+    yield from _move(n_token // 4, 8, 7168)
+    yield from _move(n_token, 2, 4095)
+    yield from _move(n_token, 2, 4096, offset=1)
+    yield from _move(n_token, 1, 4096, crowded=True)
+    yield _route(16384, 64, 2, crowded=True)
     for n_expert, k in [(64, 2), (256, 8)]:
         yield _route(16384, n_expert, k)
         yield _route(16384, n_expert, k, "score")

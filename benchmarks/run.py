@@ -13,21 +13,21 @@ import paddle
 import timer
 from harness import HAS_TORCH, Work
 
-FAMILIES = ["scatter", "capacity", "routing", "quantization", "penalties"]
-COLUMNS = ["family", "work", "us", "floor_us", "efficiency", "peers_us"]
+FAMILIES = ["scatter", "capacity", "routing", "quantization", "penalties", "decode"]
+COLUMNS = ["family", "work", "us", "floor_us", "efficiency", "launches", "peers_us"]
 
 
 def _measure(family: str, work: Work, bandwidth: float, peers: bool) -> dict[str, str]:
-    captured = timer.on_gpu() and not work.waits
-    time = timer.replayed(work.calls) if captured else timer.queued(work.calls[0])
+    time, launches = timer.timed(work.calls, work.waits)
     floor = work.bytes_moved / bandwidth
     others = [f"{name} {timer.queued(call):.1f}" for name, call in work.peers.items() if peers]
     cells = [
         family,
         work.name,
         f"{time:.1f}",
-        f"{floor:.1f}",
-        f"{floor / time:.1%}",
+        f"{floor:.1f}" if floor else "",
+        f"{floor / time:.1%}" if floor else "",
+        str(launches or ""),
         "; ".join(others),
     ]
     return dict(zip(COLUMNS, cells))
@@ -61,7 +61,7 @@ def main() -> None:
     bandwidth = timer.copy_bandwidth()
     hardware = paddle.device.cuda.get_device_name() if timer.on_gpu() else "CPU"
     print(f"{hardware}, Paddle {paddle.__version__}, copy {bandwidth / 1e3:.0f} GB/s")
-    line = "{work:66} {us:>9} {floor_us:>9} {efficiency:>10}  {peers_us}"
+    line = "{work:66} {us:>9} {floor_us:>9} {efficiency:>10} {launches:>8}  {peers_us}"
     print(line.format(**{column: column for column in COLUMNS}))
     rows = []
     for family in options.family:

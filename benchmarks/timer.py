@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -46,8 +47,31 @@ def queued(call: Call) -> float:
     return statistics.median(seconds_each(count) for _ in range(_ROUNDS)) * 1e6
 
 
-def replayed(calls: Sequence[Call]) -> float:
-    """Microseconds of device time a call, from a CUDA graph that takes the calls in turn."""
+class Timing(NamedTuple):
+    us: float
+    launches: int | None = None  # Kernels, copies and fills, if a graph was there to count them.
+
+
+def timed(calls: Sequence[Call], waits: bool = False) -> Timing:
+    """Calls that wait for the device cannot be captured."""
+    return _replayed(calls) if on_gpu() and not waits else Timing(queued(calls[0]))
+
+
+def _captured_nodes() -> int | None:
+    """The size of the graph that is being captured, from NVIDIA's driver."""
+    if paddle.is_compiled_with_rocm():
+        return None
+    driver = ctypes.CDLL("libcuda.so.1")
+    stream = ctypes.c_void_p(paddle.device.cuda.current_stream().cuda_stream)
+    status, graph, count = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_size_t()
+    failed = driver.cuStreamGetCaptureInfo_v2(
+        stream, ctypes.byref(status), None, ctypes.byref(graph), None, None
+    ) or driver.cuGraphGetNodes(graph, None, ctypes.byref(count))
+    return None if failed else count.value
+
+
+def _replayed(calls: Sequence[Call]) -> Timing:
+    """Device time, from a CUDA graph that takes the calls in turn."""
     from paddle.device.cuda.graphs import CUDAGraph
 
     for call in calls:
@@ -60,11 +84,12 @@ def replayed(calls: Sequence[Call]) -> float:
     results = [None] * len(calls)
     for turn in range(count):
         results[turn % len(calls)] = calls[turn % len(calls)]()
+    nodes = _captured_nodes()
     graph.capture_end()
     microseconds = queued(graph.replay) / count
     results.clear()
     graph.reset()
-    return microseconds
+    return Timing(microseconds, nodes and nodes // count)
 
 
 def copy_bandwidth() -> float:
