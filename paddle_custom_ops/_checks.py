@@ -9,7 +9,7 @@ import numpy as np
 from paddle import Tensor
 
 from ._dtypes import ANY
-from ._native import TENSOR_TYPES, is_left_over
+from ._modes import SYMBOL_TYPES, TENSOR_TYPES, in_dynamic_mode
 
 INT64_MAX = 2**63 - 1
 
@@ -18,7 +18,7 @@ def tensor(op: str, name: str, value: Tensor, allowed: dict[Any, str]) -> str:
     """Return the name of the dtype, which must be one of `allowed`."""
     if not isinstance(value, TENSOR_TYPES):
         raise TypeError(f"{op}: {name} must be a Tensor, but is {type(value).__name__}")
-    if type(value) is not Tensor and is_left_over(value):
+    if type(value) in SYMBOL_TYPES and in_dynamic_mode():  # Even reading its dtype can crash.
         raise TypeError(f"{op}: {name} must be a Tensor, but is left over from a static program")
     dtype = allowed.get(value.dtype)
     if dtype is None:

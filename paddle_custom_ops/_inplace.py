@@ -11,9 +11,10 @@ from typing import Any
 
 import paddle
 from paddle import Tensor
+from paddle.base import framework
 from paddle.base.dygraph.base import in_to_static_mode
 
-from . import _native
+from . import _modes, _ops
 
 
 def update(op: str, name: str, x: Tensor, *arguments: Any, has_gradient: bool = True) -> Tensor:
@@ -21,8 +22,8 @@ def update(op: str, name: str, x: Tensor, *arguments: Any, has_gradient: bool = 
 
     `has_gradient` is false if `name_inplace` has no grad op, because that would need the old `x`.
     """
-    tracked = not x.stop_gradient or any(map(_native.needs_gradient, arguments))
-    if not _native.in_dynamic_mode():
+    tracked = not x.stop_gradient or any(map(_ops.needs_gradient, arguments))
+    if not _modes.in_dynamic_mode():
         return _update_in_program(op, name, x, arguments, tracked)
     tracked = tracked and paddle.is_grad_enabled()
     if tracked and x.is_leaf and not x.stop_gradient:
@@ -32,7 +33,7 @@ def update(op: str, name: str, x: Tensor, *arguments: Any, has_gradient: bool = 
         paddle.assign(_compute(op, name, x.clone(), arguments), x)
     # The op would update a copy of any other view, and 2.6 refuses an empty tensor.
     elif x.is_contiguous() and 0 not in x.shape:
-        result = _native.call(name + "_inplace", x, *arguments)[0]
+        result = _ops.call(name + "_inplace", x, *arguments)[0]
         if tracked:
             x._inplace_assign(result)  # The same memory, but only `result` has the history.
     else:
@@ -44,28 +45,41 @@ def _update_in_program(
     op: str, name: str, x: Tensor, arguments: tuple[Any, ...], tracked: bool
 ) -> Tensor:
     # No gradient would flow back through such an x, so none would reach the op that refuses it.
-    if tracked and x.stop_gradient and _native.is_grad_enabled():
+    if tracked and x.stop_gradient and _modes.is_grad_enabled():
         raise ValueError(
             f"{op}: a static program cannot differentiate an in-place update. "
             "Call the plain form, or run under paddle.no_grad()."
         )
-    if _native.in_control_flow():
+    if _modes.in_control_flow():
         raise ValueError(
             f"{op}: a static program loses in-place updates inside a branch or loop. "
             f"Write x = {op[:-1]}(x, ...)."
         )
     result = _compute(op, name, x, arguments)
     if tracked:
-        (result,) = _native.call("pco_forward_only", result, op)
+        (result,) = _ops.call("pco_forward_only", result, op)
     paddle.assign(result, x)
     if in_to_static_mode():
-        _native.redirect_reads(x, result)  # Or jit.save would prune the assignment.
+        _redirect_reads(x, result)  # Or jit.save would prune the assignment.
     return result
 
 
 def _compute(op: str, name: str, x: Tensor, arguments: tuple[Any, ...]) -> Tensor:
-    result = _native.call(name, x, *arguments)[0]
+    result = _ops.call(name, x, *arguments)[0]
     old, new = list(x.shape), list(result.shape)
     if len(old) != len(new) or any(a != b and min(a, b) >= 0 for a, b in zip(old, new)):
         raise ValueError(f"{op}: the result must keep the shape {old}, but broadcasts to {new}")
     return result
+
+
+def _redirect_reads(old: Tensor, new: Tensor) -> None:
+    """Under `full_graph=True`, make later reads of `old` see `new`, as `x[i] = y` does."""
+    program = paddle.static.default_main_program()
+    if isinstance(old, framework.Variable):
+        paddle.jit.api.ProgramTranslator.get_instance()._inplace_map.add(
+            program, old.desc.id(), new
+        )
+    else:
+        from paddle.jit.dy2static.parameter_recorder import _global_inplace_map
+
+        _global_inplace_map.add(program, old, new)

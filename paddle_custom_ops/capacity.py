@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from paddle import Tensor
 
-from . import _checks, _dtypes, _native
+from . import _checks, _dtypes, _ops, _tracing
 
 
-@_native.traced_whole
+@_tracing.traced_whole
 def limit_by_capacity(expert_count: Tensor, capacity: Tensor, n_worker: int) -> Tensor:
     """Grant each worker's requests, in worker order, until an expert is full.
 
@@ -31,10 +31,10 @@ def limit_by_capacity(expert_count: Tensor, capacity: Tensor, n_worker: int) -> 
     _checks.tensor(op, "expert_count", expert_count, _dtypes.INDEX)
     _checks.tensor(op, "capacity", capacity, _dtypes.INDEX)
     n_worker = _checks.integer(op, "n_worker", n_worker, 1)
-    return _native.call("pco_limit_by_capacity", expert_count, capacity, n_worker)[0]
+    return _ops.call("pco_limit_by_capacity", expert_count, capacity, n_worker)[0]
 
 
-@_native.traced_whole
+@_tracing.traced_whole
 def prune_gate_by_capacity(
     gate_idx: Tensor, expert_count: Tensor, n_expert: int, n_worker: int, *, validate: bool = True
 ) -> Tensor:
@@ -64,6 +64,6 @@ def prune_gate_by_capacity(
     n_expert = _checks.integer(op, "n_expert", n_expert, 0)
     n_worker = _checks.integer(op, "n_worker", n_worker, 1)
     validate = _checks.flag(op, "validate", validate)
-    return _native.call(
+    return _ops.call(
         "pco_prune_gate_by_capacity", gate_idx, expert_count, n_expert, n_worker, validate
     )[0]

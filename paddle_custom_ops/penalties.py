@@ -7,7 +7,7 @@ from typing import Any, Union
 
 from paddle import Tensor
 
-from . import _checks, _dtypes, _inplace, _native
+from . import _checks, _dtypes, _inplace, _modes, _ops, _tracing
 
 Penalty = Union[float, Tensor]
 
@@ -20,7 +20,7 @@ def _optional(op: str, name: str, value: Tensor, logits: Tensor, dtypes: dict[An
     # The op would take an empty tensor for none at all.
     if 0 in value.shape and 0 not in logits.shape:
         raise ValueError(f"{op}: {name} must not be empty, but has shape {list(value.shape)}")
-    if not value.stop_gradient and value.dtype in _dtypes.FLOAT and _native.is_grad_enabled():
+    if not value.stop_gradient and value.dtype in _dtypes.FLOAT and _modes.is_grad_enabled():
         raise ValueError(f"{op}: {name} has no gradient, so it must have stop_gradient set")
     return value
 
@@ -29,7 +29,7 @@ def _penalty(
     op: str, name: str, value: Penalty, logits: Tensor, dtypes: dict[Any, str], positive: bool
 ) -> tuple[Tensor | None, float]:
     """The penalty as the op takes it: a tensor, or None and a number."""
-    if isinstance(value, _native.TENSOR_TYPES):
+    if isinstance(value, _modes.TENSOR_TYPES):
         return _optional(op, name, value, logits, dtypes), 1.0
     if not isinstance(value, numbers.Real) or isinstance(value, bool):
         raise TypeError(f"{op}: {name} must be a number or a Tensor, but is {type(value).__name__}")
@@ -46,7 +46,7 @@ def _dense_arguments(op: str, logits: Tensor, penalties: Penalty, validate: bool
     return [*given, _checks.flag(op, "validate", validate)]
 
 
-@_native.traced_whole
+@_tracing.traced_whole
 def sampling_scaling_penalties(
     logits: Tensor, scaling_penalties: Penalty, *, validate: bool = True
 ) -> Tensor:
@@ -66,10 +66,10 @@ def sampling_scaling_penalties(
         [1.0, -4.0]
     """
     arguments = _dense_arguments("sampling_scaling_penalties", logits, scaling_penalties, validate)
-    return _native.call("pco_scaling_penalties", logits, *arguments)[0]
+    return _ops.call("pco_scaling_penalties", logits, *arguments)[0]
 
 
-@_native.traced_whole
+@_tracing.traced_whole
 def sampling_scaling_penalties_(
     logits: Tensor, scaling_penalties: Penalty, *, validate: bool = True
 ) -> Tensor:
@@ -106,7 +106,7 @@ def _sparse_arguments(
     ]
 
 
-@_native.traced_whole
+@_tracing.traced_whole
 def apply_token_penalties(
     logits: Tensor,
     token_ids: Tensor,
@@ -141,10 +141,10 @@ def apply_token_penalties(
     """
     op, penalties = "apply_token_penalties", (repetition, frequency, presence)
     arguments = _sparse_arguments(op, logits, token_ids, penalties, prompt_lengths, validate)
-    return _native.call("pco_token_penalties", logits, *arguments)[0]
+    return _ops.call("pco_token_penalties", logits, *arguments)[0]
 
 
-@_native.traced_whole
+@_tracing.traced_whole
 def apply_token_penalties_(
     logits: Tensor,
     token_ids: Tensor,

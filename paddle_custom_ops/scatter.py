@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from paddle import Tensor
 
-from . import _checks, _dtypes, _inplace, _native
+from . import _checks, _dtypes, _inplace, _ops, _tracing
 
 
 def _check(op: str, x: Tensor, mask: Tensor, value: Tensor, validate: bool) -> bool:
@@ -14,7 +14,7 @@ def _check(op: str, x: Tensor, mask: Tensor, value: Tensor, validate: bool) -> b
     return _checks.flag(op, "validate", validate)
 
 
-@_native.traced_whole
+@_tracing.traced_whole
 def masked_scatter(x: Tensor, mask: Tensor, value: Tensor, *, validate: bool = True) -> Tensor:
     """Replace the elements of `x` that `mask` selects with successive elements of `value`.
 
@@ -38,10 +38,10 @@ def masked_scatter(x: Tensor, mask: Tensor, value: Tensor, *, validate: bool = T
         [[1, 2], [0, 0], [3, 4]]
     """
     validate = _check("masked_scatter", x, mask, value, validate)
-    return _native.call("pco_masked_scatter", x, value, mask, validate)[0]
+    return _ops.call("pco_masked_scatter", x, value, mask, validate)[0]
 
 
-@_native.traced_whole
+@_tracing.traced_whole
 def masked_scatter_(x: Tensor, mask: Tensor, value: Tensor, *, validate: bool = True) -> Tensor:
     """The in-place form of `masked_scatter`, which returns `x`.
 

@@ -15,6 +15,7 @@ import pytest
 
 import paddle_custom_ops as pco
 from paddle_custom_ops import __main__ as self_check
+from paddle_custom_ops import _native
 from support import tensor
 
 ROOT = Path(__file__).parents[1]
@@ -67,6 +68,15 @@ def test_import_under_another_paddle_names_both_and_the_cure(tmp_path):
     assert message.startswith("ImportError")
     for part in ("Paddle 2.5.9", f"Paddle {paddle.__version__}", "pip install --force-reinstall"):
         assert part in message
+
+
+@pytest.mark.parametrize(("rocm", "backend"), [(True, "rocm"), (False, "cuda")])
+def test_a_rocm_paddle_is_told_from_a_cuda_one(monkeypatch, rocm, backend):
+    monkeypatch.setattr(paddle, "is_compiled_with_cuda", lambda: True)
+    monkeypatch.setattr(paddle, "is_compiled_with_rocm", lambda: rocm)
+    monkeypatch.setattr(paddle, "__version__", "2.5.9")
+    with pytest.raises(ImportError, match=rf"but Paddle 2.5.9 \({backend}, "):
+        _native._load()
 
 
 def test_every_gpu_kernel_waits_for_the_one_before():

@@ -179,7 +179,7 @@ void defer_error(const char* message) { deferred_error = message; }
 
 }  // namespace pco
 
-// For _native.py: this thread's deferred error, or an empty string. Taking it clears it.
+// For _ops.py: this thread's deferred error, or an empty string. Taking it clears it.
 extern "C" const char* pco_take_deferred_error() {
   thread_local std::string taken;
   taken = std::exchange(pco::deferred_error, "");

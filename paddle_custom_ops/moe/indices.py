@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from paddle import Tensor
 
-from .. import _checks, _dtypes, _native
+from .. import _checks, _dtypes, _ops, _tracing
 
 
-@_native.traced_whole
+@_tracing.traced_whole
 def number_count(gate_idx: Tensor, n_expert: int, *, validate: bool = True) -> Tensor:
     """Count the tokens of each expert, as int64 of shape `[n_expert]`.
 
@@ -25,10 +25,10 @@ def number_count(gate_idx: Tensor, n_expert: int, *, validate: bool = True) -> T
     _checks.tensor(op, "gate_idx", gate_idx, _dtypes.INDEX)
     n_expert = _checks.integer(op, "n_expert", n_expert, 0)
     validate = _checks.flag(op, "validate", validate)
-    return _native.call("pco_number_count", gate_idx, n_expert, validate)[0]
+    return _ops.call("pco_number_count", gate_idx, n_expert, validate)[0]
 
 
-@_native.traced_whole
+@_tracing.traced_whole
 def assign_pos(gate_idx: Tensor, cum_count: Tensor) -> Tensor:
     """List the flat indices of `gate_idx`, grouped by expert and in order within each.
 
@@ -46,10 +46,10 @@ def assign_pos(gate_idx: Tensor, cum_count: Tensor) -> Tensor:
     """
     _checks.tensor("assign_pos", "gate_idx", gate_idx, _dtypes.INDEX)
     _checks.tensor("assign_pos", "cum_count", cum_count, _dtypes.INDEX)
-    return _native.call("pco_assign_pos", gate_idx, cum_count)[0]
+    return _ops.call("pco_assign_pos", gate_idx, cum_count)[0]
 
 
-@_native.traced_whole
+@_tracing.traced_whole
 def random_routing(topk_idx: Tensor, topk_value: Tensor, prob: Tensor) -> Tensor:
     """GShard's rule: drop a token's second choice if twice its weight is below the token's draw.
 
@@ -71,4 +71,4 @@ def random_routing(topk_idx: Tensor, topk_value: Tensor, prob: Tensor) -> Tensor
     _checks.tensor(op, "topk_idx", topk_idx, _dtypes.INDEX)
     _checks.tensor(op, "topk_value", topk_value, _dtypes.FLOAT)
     _checks.tensor(op, "prob", prob, _dtypes.FLOAT)
-    return _native.call("pco_random_routing", topk_idx, topk_value, prob)[0]
+    return _ops.call("pco_random_routing", topk_idx, topk_value, prob)[0]

@@ -14,7 +14,7 @@ import paddle
 from paddle import Tensor, nn
 from paddle.distributed.communication.group import Group
 
-from .. import _checks, _dtypes, _native
+from .. import _checks, _dtypes, _modes, _tracing
 from ..capacity import limit_by_capacity, prune_gate_by_capacity
 from . import parallel
 from .indices import assign_pos
@@ -75,7 +75,7 @@ class MoELayer(nn.Layer):
             for parameter in self.experts.parameters():
                 parameter.no_sync = True  # Or DataParallel overwrites it with the first rank's.
 
-    @_native.traced_forward
+    @_tracing.traced_forward
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         tokens = _as_rows(x)
         logits = self.gate(tokens)
@@ -100,12 +100,12 @@ class MoELayer(nn.Layer):
             outputs.append(expert(batches[i]))
         return _combine(_join(outputs, batches), weights, rows, sources)
 
-    @_native.traced_inside
+    @_tracing.traced_inside
     def _run_on_ranks(
         self, tokens: Tensor, choices: Tensor, weights: Tensor, load: Tensor, group: Group
     ) -> tuple[Tensor, Tensor]:
         """Returns this rank's output, and the load from all ranks."""
-        if not _native.in_dynamic_mode():
+        if not _modes.in_dynamic_mode():
             raise ValueError(f"{_OP}: a layer with a group runs only in dygraph")
         n_rank, n_local = group.nranks, len(self.experts)
         granted = parallel.gather(load, group)
@@ -171,7 +171,7 @@ def _check_share(factor: float | None, k: int, n_expert: int) -> tuple[int, int,
 
 def _is_empty(x: Tensor) -> bool:
     """Few of Paddle's kernels take an empty tensor, so a blank token with no choices stands in."""
-    return _native.in_dynamic_mode() and 0 in x.shape
+    return _modes.in_dynamic_mode() and 0 in x.shape
 
 
 class _Blank(paddle.autograd.PyLayer):
@@ -187,7 +187,7 @@ class _Blank(paddle.autograd.PyLayer):
         return paddle.zeros(*context.like)
 
 
-@_native.traced_whole
+@_tracing.traced_whole
 def _as_rows(x: Tensor) -> Tensor:
     _checks.tensor(_OP, "x", x, _dtypes.FLOAT)
     if len(x.shape) == 0 or x.shape[-1] < 1:
@@ -197,7 +197,7 @@ def _as_rows(x: Tensor) -> Tensor:
     return _Blank.apply(x, [1, x.shape[-1]]) if _is_empty(x) else x.reshape([-1, x.shape[-1]])
 
 
-@_native.traced_whole
+@_tracing.traced_whole
 def _shaped_like(x: Tensor, y: Tensor) -> Tensor:
     if _is_empty(x):
         return _Blank.apply(y, [*x.shape[:-1], y.shape[1]])
@@ -205,7 +205,7 @@ def _shaped_like(x: Tensor, y: Tensor) -> Tensor:
     return y.reshape([*leading, y.shape[1]])
 
 
-@_native.traced_whole
+@_tracing.traced_whole
 def _choose(
     x: Tensor, logits: Tensor, n_expert: int, k: int, score: str, normalize: bool
 ) -> list[Tensor]:
@@ -221,14 +221,14 @@ def _choose(
     return [choices, weights, load]
 
 
-@_native.traced_whole
+@_tracing.traced_whole
 def _capacity(load: Tensor, k: int, share: tuple[int, int, int]) -> Tensor:
     # As tensors, because Paddle passes a Python int through a float.
     k, a, b, c = (paddle.assign(np.full(load.shape, n, np.int64)) for n in (k, *share))
     return (load.sum() // k * a + b) // c
 
 
-@_native.traced_whole
+@_tracing.traced_whole
 def _sort_by_expert(
     tokens: Tensor, choices: Tensor, weights: Tensor, n_expert: int
 ) -> list[Tensor]:
@@ -244,14 +244,14 @@ def _sort_by_expert(
     rows = routing.rows + shifts.reshape([-1, choices.shape[1]]) * (choices >= 0).astype("int64")
     spare = paddle.full([n_expert], -1, "int64")
     sources = assign_pos(paddle.concat([choices.flatten(), spare]), sizes.cumsum())[: sizes.sum()]
-    sections = sizes.tolist() if _native.in_dynamic_mode() else sizes.split(n_expert)
+    sections = sizes.tolist() if _modes.in_dynamic_mode() else sizes.split(n_expert)
     batches = _dispatch(tokens, rows, sources).split(sections)
-    if not _native.in_dynamic_mode():
+    if not _modes.in_dynamic_mode():
         batches = [batch.reshape([-1, tokens.shape[1]]) for batch in batches]
     return [rows, sources, *batches]
 
 
-@_native.traced_whole
+@_tracing.traced_whole
 def _join(outputs: list[Tensor], batches: list[Tensor]) -> Tensor:
     for i, (output, batch) in enumerate(zip(outputs, batches)):
         _checks.tensor(_OP, f"the output of experts[{i}]", output, _dtypes.FLOAT)
@@ -266,7 +266,7 @@ def _join(outputs: list[Tensor], batches: list[Tensor]) -> Tensor:
     return paddle.concat(outputs)
 
 
-@_native.traced_whole
+@_tracing.traced_whole
 def _balance_loss(x: Tensor, logits: Tensor, load: Tensor, k: int, score: str) -> Tensor:
     """The part of `n_expert * sum(share of choices * mean probability)` due to these tokens."""
     dtype = "float64" if _dtypes.FLOAT[logits.dtype] == "float64" else "float32"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from paddle import Tensor
 
-from .. import _checks, _dtypes, _native
+from .. import _checks, _dtypes, _ops, _tracing
 from .routing import Routing
 
 
@@ -19,7 +19,7 @@ def _check_tables(op: str, rows: Tensor, sources: Tensor) -> None:
     _checks.tensor(op, "routing.sources", sources, _dtypes.INT64)
 
 
-@_native.traced_inside
+@_tracing.traced_inside
 def dispatch(x: Tensor, routing: Routing) -> Tensor:
     """Copy each token to the slots that it was given. Differentiable in `x`.
 
@@ -41,14 +41,14 @@ def dispatch(x: Tensor, routing: Routing) -> Tensor:
     return _dispatch(x, rows, sources)
 
 
-@_native.traced_whole
+@_tracing.traced_whole
 def _dispatch(x: Tensor, rows: Tensor, sources: Tensor) -> Tensor:
     _checks.tensor("dispatch", "x", x, _dtypes.FLOAT)
     _check_tables("dispatch", rows, sources)
-    return _native.call("pco_moe_dispatch", x, rows, sources)[0]
+    return _ops.call("pco_moe_dispatch", x, rows, sources)[0]
 
 
-@_native.traced_inside
+@_tracing.traced_inside
 def combine(y: Tensor, routing: Routing) -> Tensor:
     """Sum each token's rows of `y`, weighted. Differentiable in `y` and `routing.weights`.
 
@@ -72,9 +72,9 @@ def combine(y: Tensor, routing: Routing) -> Tensor:
     return _combine(y, weights, rows, sources)
 
 
-@_native.traced_whole
+@_tracing.traced_whole
 def _combine(y: Tensor, weights: Tensor, rows: Tensor, sources: Tensor) -> Tensor:
     _checks.tensor("combine", "y", y, _dtypes.FLOAT)
     _checks.tensor("combine", "routing.weights", weights, _dtypes.FLOAT)
     _check_tables("combine", rows, sources)
-    return _native.call("pco_moe_combine", y, weights, rows, sources)[0]
+    return _ops.call("pco_moe_combine", y, weights, rows, sources)[0]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from paddle import Tensor
 
-from .. import _checks, _dtypes, _native
+from .. import _checks, _dtypes, _ops, _tracing
 
 _PRIORITIES = ("token", "choice", "score")
 _NO_CAPACITY = -1
@@ -48,7 +48,7 @@ def _check_slots(op: str, capacity: int | None, priority: str) -> int:
     return _NO_CAPACITY if capacity is None else _checks.integer(op, "capacity", capacity, 0, 2**31)
 
 
-@_native.traced_inside
+@_tracing.traced_inside
 def route(
     logits: Tensor,
     k: int,
@@ -81,7 +81,7 @@ def route(
 
 
 # SOT passes only plain containers to and from a function that it takes whole.
-@_native.traced_whole
+@_tracing.traced_whole
 def _route(
     logits: Tensor, k: int, capacity: int | None, score: str, normalize: bool, priority: str
 ) -> list[Tensor]:
@@ -91,7 +91,7 @@ def _route(
     _checks.one_of(op, "score", score, ("softmax", "sigmoid"))
     normalize = _checks.flag(op, "normalize", normalize)
     limit = _check_slots(op, capacity, priority)
-    weights, experts, scores = _native.call("pco_moe_top_k", logits, k, score, normalize)
+    weights, experts, scores = _ops.call("pco_moe_top_k", logits, k, score, normalize)
     n_expert = logits.shape[1]
     if n_expert < 0:
         raise ValueError(
@@ -99,12 +99,12 @@ def _route(
         )
     scores.stop_gradient = True
     ranked_by = scores if priority == "score" else None
-    return _native.call(
+    return _ops.call(
         "pco_moe_assign", experts, weights, ranked_by, n_expert, limit, priority, False
     )
 
 
-@_native.traced_inside
+@_tracing.traced_inside
 def assign(
     experts: Tensor,
     weights: Tensor,
@@ -133,7 +133,7 @@ def assign(
     return _as_routing(_assign(experts, weights, n_expert, capacity, priority, validate))
 
 
-@_native.traced_whole
+@_tracing.traced_whole
 def _assign(
     experts: Tensor,
     weights: Tensor,
@@ -148,12 +148,10 @@ def _assign(
     n_expert = _checks.integer(op, "n_expert", n_expert, 0)
     limit = _check_slots(op, capacity, priority)
     validate = _checks.flag(op, "validate", validate)
-    return _native.call(
-        "pco_moe_assign", experts, weights, None, n_expert, limit, priority, validate
-    )
+    return _ops.call("pco_moe_assign", experts, weights, None, n_expert, limit, priority, validate)
 
 
-@_native.traced_inside
+@_tracing.traced_inside
 def expert_capacity(n_token: int, n_expert: int, k: int, factor: float = 1.0) -> int:
     """`ceil(n_token * k * factor / n_expert)`, with `factor` as the decimal that it prints as.
 

@@ -7,14 +7,14 @@ from typing import Any
 
 from paddle import Tensor
 
-from .. import _checks, _dtypes, _native
+from .. import _checks, _dtypes, _ops, _tracing
 from .tensor import FORMATS, LAYOUTS, QuantizedTensor, dtype_name
 
 # Tells apart the calls that draw afresh, which a static program would otherwise merge.
 _call_numbers = itertools.count()
 
 
-@_native.traced_inside
+@_tracing.traced_inside
 def quantize(
     x: Tensor,
     format: str = "fp8_e4m3",
@@ -63,7 +63,7 @@ def quantize(
     )
 
 
-@_native.traced_whole
+@_tracing.traced_whole
 def _quantize(
     x: Tensor,
     format: str,
@@ -91,9 +91,7 @@ def _quantize(
         rounding, number = "fresh", next(_call_numbers)
     else:
         rounding, number = "seeded", seed - (seed >> 63 << 64)  # The same bits, as an int64.
-    codes, scales = _native.call(
-        "pco_quantize", x, format, size, layout, rounding, number, validate
-    )
+    codes, scales = _ops.call("pco_quantize", x, format, size, layout, rounding, number, validate)
     scales.stop_gradient = True
     return [codes, scales]
 
@@ -103,7 +101,7 @@ def _check_quantized(op: str, q: QuantizedTensor) -> None:
         raise TypeError(f"{op}: q must be a QuantizedTensor, but is {type(q).__name__}")
 
 
-@_native.traced_inside
+@_tracing.traced_inside
 def dequantize(q: QuantizedTensor, dtype: Any = None) -> Tensor:
     """Each code times its group's scale, in float32, and then rounded to `dtype`.
 
@@ -120,7 +118,7 @@ def dequantize(q: QuantizedTensor, dtype: Any = None) -> Tensor:
     )
 
 
-@_native.traced_inside
+@_tracing.traced_inside
 def selective_dequantize(
     q: QuantizedTensor, indexes: Tensor, dtype: Any = None, *, validate: bool = True
 ) -> Tensor:
@@ -146,7 +144,7 @@ def selective_dequantize(
     )
 
 
-@_native.traced_whole
+@_tracing.traced_whole
 def _decode(
     op: str,
     codes: Tensor,
@@ -169,18 +167,16 @@ def _decode(
     group_size = _checks.integer(op, "q.group_size", group_size, 1)
     storage = " ".join(map(str, sizes)), format, group_size, layout, dtype_name(op, "dtype", dtype)
     if op == "dequantize":
-        (out,) = _native.call("pco_dequantize", codes, scales, *storage)
+        (out,) = _ops.call("pco_dequantize", codes, scales, *storage)
     else:
         _checks.tensor(op, "indexes", indexes, _dtypes.INDEX)
         validate = _checks.flag(op, "validate", validate)
-        (out,) = _native.call(
-            "pco_selective_dequantize", codes, scales, indexes, *storage, validate
-        )
+        (out,) = _ops.call("pco_selective_dequantize", codes, scales, indexes, *storage, validate)
     out.stop_gradient = True
     return out
 
 
-@_native.traced_inside
+@_tracing.traced_inside
 def get_scales(q: QuantizedTensor) -> Tensor:
     """The groups' scales, in either layout, as float32 of shape `[n_group, 1]`.
 
@@ -193,7 +189,7 @@ def get_scales(q: QuantizedTensor) -> Tensor:
     return _extract_scales(q.codes) if q.scales is None else q.scales
 
 
-@_native.traced_whole
+@_tracing.traced_whole
 def _extract_scales(codes: Tensor) -> Tensor:
     _checks.tensor("get_scales", "q.codes", codes, _dtypes.UINT8)
-    return _native.call("pco_get_scales", codes)[0]
+    return _ops.call("pco_get_scales", codes)[0]

@@ -8,7 +8,7 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
-from .. import _checks, _dtypes, _native
+from .. import _checks, _dtypes, _modes, _tracing
 from .functions import dequantize, quantize
 from .tensor import FORMATS, QuantizedTensor
 
@@ -43,7 +43,7 @@ class QuantizedLinear(nn.Layer):
         check_options(op, format, group_size)
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"{op}: linear must be an nn.Linear, but is {type(linear).__name__}")
-        if not _native.in_dynamic_mode():
+        if not _modes.in_dynamic_mode():
             raise ValueError(f"{op}: linear has values only in dygraph, so make the layer there")
         _checks.tensor(op, "linear.weight", linear.weight, _dtypes.UP_TO_FLOAT32)
         self.in_features, self.out_features = linear.weight.shape
@@ -71,7 +71,7 @@ class QuantizedLinear(nn.Layer):
             codes, scales, shape, self._weight_dtype, self.format, self.group_size, "planar"
         )
 
-    @_native.traced_forward
+    @_tracing.traced_forward
     def forward(self, x: Tensor) -> Tensor:
         """From `[..., in_features]` to `[..., out_features]`."""
         codes, scales = getattr(self, self._codes_name), getattr(self, self._scales_name)
@@ -98,7 +98,7 @@ def check_options(op: str, format: str, group_size: int | None) -> None:
         _checks.integer(op, "group_size", group_size, 1)
 
 
-@_native.traced_whole
+@_tracing.traced_whole
 def _linear(
     x: Tensor,
     codes: Tensor,
@@ -113,7 +113,7 @@ def _linear(
     if not x.shape or x.shape[-1] not in (shape[1], -1):
         raise ValueError(f"{op}: x must have shape [..., {shape[1]}], but has {list(x.shape)}")
     weight = _planar(codes, scales, shape, x.dtype, format, group_size)
-    if _native.in_dynamic_mode() and _native.is_grad_enabled() and not x.stop_gradient:
+    if _modes.in_dynamic_mode() and _modes.is_grad_enabled() and not x.stop_gradient:
         y = _Product.apply(x, weight, True)
     else:
         y = _product(x, weight, True)
@@ -122,7 +122,7 @@ def _linear(
     return y + (bias if bias.dtype == y.dtype else bias.astype(y.dtype))
 
 
-@_native.traced_inside
+@_tracing.traced_inside
 def _planar(
     codes: Tensor, scales: Tensor, shape: list[int], dtype: Any, format: str, group_size: int
 ) -> QuantizedTensor:
