@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import paddle
@@ -14,10 +15,18 @@ from ._modes import PADDLE_3
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+_HAS_MARKER = hasattr(paddle.jit, "marker")  # Paddle 3.0 has none.
+_OLD_SOT = not PADDLE_3 and sys.version_info < (3, 12)  # On later Pythons, 2.6 has no SOT.
+
+if _OLD_SOT:
+    # It starts no trace in a file whose path begins like Paddle's, as an installed package's does.
+    # Make that so wherever the package lies, since it fails on much of the code here.
+    core.eval_frame_skip_file_prefix((f"{Path(__file__).parent}/",))
+
 
 def traced_whole(function: _Function) -> _Function:
     """Make `to_static` treat a function like one of Paddle's own: one node, and no graph break."""
-    if hasattr(paddle.jit, "marker"):
+    if _HAS_MARKER:
         return paddle.jit.marker.unified(function)
     from paddle.jit.sot.utils import paddle_api_config
 
@@ -30,12 +39,13 @@ def traced_inside(function: _Function) -> _Function:
 
     SOT steps into it. In 2.6 SOT fails on such objects, so there it breaks the graph at the call.
     """
-    if hasattr(paddle.jit, "marker"):
+    if _HAS_MARKER:
         return paddle.jit.marker.unified(function, for_sot=False)
-    if PADDLE_3 or sys.version_info >= (3, 12):  # 3.0 has no marker, and 2.6 no SOT on 3.12.
+    if not _OLD_SOT:
         return paddle.jit.not_to_static(function)
     from paddle.jit.sot.utils import paddle_api_config
 
+    # Or SOT would start a trace in what the function calls outside the package.
     @functools.wraps(function)
     def untraced(*arguments: Any, **options: Any) -> Any:
         tracer = core.set_eval_frame(None)
@@ -45,12 +55,11 @@ def traced_inside(function: _Function) -> _Function:
             core.set_eval_frame(tracer)
 
     paddle_api_config.add_break_graph_apis([untraced])
-    core.eval_frame_skip_file_prefix((__file__,))
     return traced_whole(cast(_Function, untraced))
 
 
 def traced_forward(function: _Function) -> _Function:
-    """For `forward`: SOT in 2.6 skips files whose paths start like Paddle's, as ours do."""
-    if not PADDLE_3 and sys.version_info < (3, 12):
+    """For a layer's `forward`, the one place in the package where SOT in 2.6 may start a trace."""
+    if _OLD_SOT:
         core.eval_frame_no_skip_codes((function.__code__,))
     return function

@@ -112,7 +112,7 @@ def _linear(
     _checks.tensor(op, "x", x, _dtypes.UP_TO_FLOAT32)
     if not x.shape or x.shape[-1] not in (shape[1], -1):
         raise ValueError(f"{op}: x must have shape [..., {shape[1]}], but has {list(x.shape)}")
-    weight = _planar(codes, scales, shape, x.dtype, format, group_size)
+    weight = QuantizedTensor(codes, scales, shape, x.dtype, format, group_size, "planar")
     if _modes.in_dynamic_mode() and _modes.is_grad_enabled() and not x.stop_gradient:
         y = _Product.apply(x, weight, True)
     else:
@@ -120,13 +120,6 @@ def _linear(
     if bias is None:
         return y
     return y + (bias if bias.dtype == y.dtype else bias.astype(y.dtype))
-
-
-@_tracing.traced_inside
-def _planar(
-    codes: Tensor, scales: Tensor, shape: list[int], dtype: Any, format: str, group_size: int
-) -> QuantizedTensor:
-    return QuantizedTensor(codes, scales, shape, dtype, format, group_size, "planar")
 
 
 def _product(x: Tensor, weight: QuantizedTensor, transpose: bool) -> Tensor:
