@@ -1,64 +1,92 @@
-"""Checks of the arguments' types. Shapes and devices are checked by the ops, as they run."""
+"""Checks of the arguments' types. Shapes and devices are checked by the ops, as they run.
+
+Every call pays for these, so each tries the commonest case first and most cheaply.
+"""
 
 from __future__ import annotations
 
+import math
+import numbers
 import operator
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 from paddle import Tensor
 
-from ._dtypes import ANY
+from ._dtypes import BY_IDENTITY, name_of
 from ._modes import SYMBOL_TYPES, TENSOR_TYPES, in_dynamic_mode
 
 INT64_MAX = 2**63 - 1
 
 
-def tensor(op: str, name: str, value: Tensor, allowed: dict[Any, str]) -> str:
+def wrong_type(op: str, name: str, expected: str, value: object) -> TypeError:
+    return TypeError(f"{op}: {name} must be {expected}, but is {type(value).__name__}")
+
+
+def wrong_number(op: str, name: str, expected: str, value: Any) -> ValueError:
+    # Python refuses to print an integer of thousands of digits.
+    if isinstance(value, numbers.Rational) and abs(int(value.numerator)).bit_length() > 128:
+        value = "a number of more than 128 bits"
+    return ValueError(f"{op}: {name} must be {expected}, but is {value}")
+
+
+def tensor(op: str, name: str, value: Tensor, allowed: tuple[str, ...]) -> str:
     """Return the name of the dtype, which must be one of `allowed`."""
-    if not isinstance(value, TENSOR_TYPES):
-        raise TypeError(f"{op}: {name} must be a Tensor, but is {type(value).__name__}")
-    if type(value) in SYMBOL_TYPES and in_dynamic_mode():  # Even reading its dtype can crash.
-        raise TypeError(f"{op}: {name} must be a Tensor, but is left over from a static program")
-    dtype = allowed.get(value.dtype)
-    if dtype is None:
-        expected = " or ".join(dict.fromkeys(allowed.values()))
-        raise TypeError(f"{op}: {name} must be {expected}, but is {_dtype_name(value)}")
+    if type(value) is not Tensor:
+        if not isinstance(value, TENSOR_TYPES):
+            raise wrong_type(op, name, "a Tensor", value)
+        if type(value) in SYMBOL_TYPES and in_dynamic_mode():  # Even reading its dtype can crash.
+            raise TypeError(
+                f"{op}: {name} must be a Tensor, but is left over from a static program"
+            )
+    member = value.dtype
+    dtype = BY_IDENTITY.get(id(member)) or name_of(member)
+    if dtype not in allowed:
+        raise TypeError(f"{op}: {name} must be {' or '.join(allowed)}, but is {dtype}")
     return dtype
-
-
-def _dtype_name(value: Tensor) -> str:
-    return ANY.get(value.dtype) or str(value.dtype).rpartition(".")[2].lower()
-
-
-def same_dtype(op: str, name: str, value: Tensor, other_name: str, dtype: str) -> None:
-    if tensor(op, name, value, ANY) != dtype:
-        raise TypeError(
-            f"{op}: {name} must be {dtype} like {other_name}, but is {_dtype_name(value)}"
-        )
 
 
 def integer(op: str, name: str, value: int, least: int, most: int = INT64_MAX) -> int:
     """Return the value as a Python int."""
     if type(value) is not int:
         if not isinstance(value, np.integer):
-            raise TypeError(f"{op}: {name} must be an int, but is {type(value).__name__}")
+            raise wrong_type(op, name, "an int", value)
         value = operator.index(value)
     if not least <= value <= most:
         bound = f"at least {least}" if value < least else f"at most {most}"
-        raise ValueError(f"{op}: {name} must be {bound}, but is {value}")
+        raise wrong_number(op, name, bound, value)
     return value
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def factor(op: str, name: str, value: float) -> Fraction:
+    """Return a positive number as the decimal that it prints as: in floats, 100 * 1.1 > 110."""
+    if not is_number(value):
+        raise wrong_type(op, name, "a number", value)
+    try:
+        is_good = 0 < float(value) < math.inf
+    except OverflowError:
+        is_good = False
+    if not is_good:
+        raise wrong_number(op, name, "positive and finite", value)
+    return Fraction(str(value))
 
 
 def flag(op: str, name: str, value: bool) -> bool:
     """Return the value as a Python bool."""
-    if not isinstance(value, (bool, np.bool_)):
-        raise TypeError(f"{op}: {name} must be a bool, but is {type(value).__name__}")
+    if type(value) is bool:
+        return value
+    if not isinstance(value, np.bool_):
+        raise wrong_type(op, name, "a bool", value)
     return bool(value)
 
 
 def one_of(op: str, name: str, value: str, allowed: tuple[str, ...]) -> None:
     if not isinstance(value, str):
-        raise TypeError(f"{op}: {name} must be a str, but is {type(value).__name__}")
+        raise wrong_type(op, name, "a str", value)
     if value not in allowed:
         raise ValueError(f"{op}: {name} must be one of {allowed}, but is {value!r}")

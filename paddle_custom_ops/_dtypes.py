@@ -1,4 +1,4 @@
-"""Sets of dtypes, each a map from every spelling of a dtype to its name."""
+"""The names of Paddle's dtypes, and the sets of them that the ops take."""
 
 from __future__ import annotations
 
@@ -6,28 +6,37 @@ from typing import Any
 
 from paddle.base import core
 
-ENUMS = (core.VarDesc.VarType, core.DataType)
+BOOL = ("bool",)
+INT64 = ("int64",)
+UINT8 = ("uint8",)
+FLOAT32 = ("float32",)
+UP_TO_FLOAT32 = ("float32", "float16", "bfloat16")
+INDEX = ("int64", "int32")
+FLOAT = ("float32", "float64", "float16", "bfloat16")
+ANY = (*FLOAT, *INDEX, "int16", "int8", "uint8", "bool")
 
 _LEGACY_NAMES = {"float16": "FP16", "bfloat16": "BF16", "float32": "FP32", "float64": "FP64"}
 
+# Paddle has two enums for dtypes, and which one a tensor reports depends on the mode.
+ENUMS = (core.VarDesc.VarType, core.DataType)
+_MEMBERS = [
+    *((getattr(ENUMS[0], _LEGACY_NAMES.get(name, name.upper())), name) for name in ANY),
+    *((getattr(ENUMS[1], name.upper()), name) for name in ANY),
+]
+# Hashing or comparing a member is slow, so none is a key. Recent Paddles hand out these very
+# objects, and older ones hand out copies.
+BY_IDENTITY = {id(member): name for member, name in _MEMBERS}
+_BY_VALUE = {(type(member), member.value): name for member, name in _MEMBERS}
 
-def _spellings(name: str) -> list[Any]:
-    """Paddle has two enums for dtypes, and which one a tensor reports depends on the mode."""
-    legacy = _LEGACY_NAMES.get(name, name.upper())
-    found = [getattr(core.VarDesc.VarType, legacy), getattr(core.DataType, name.upper(), None)]
-    return [dtype for dtype in found if dtype is not None]
+
+def name_of(dtype: Any) -> str:
+    """For a member of one of `ENUMS`."""
+    return (
+        BY_IDENTITY.get(id(dtype))
+        or _BY_VALUE.get((type(dtype), dtype.value))
+        or str(dtype).rpartition(".")[2].lower()
+    )
 
 
-def _set_of(*names: str) -> dict[Any, str]:
-    return {dtype: name for name in names for dtype in _spellings(name)}
-
-
-BOOL = _set_of("bool")
-INT64 = _set_of("int64")
-UINT8 = _set_of("uint8")
-FLOAT32 = _set_of("float32")
-UP_TO_FLOAT32 = _set_of("float32", "float16", "bfloat16")
-OR_FLOAT32 = {name: _set_of(name, "float32") for name in UP_TO_FLOAT32.values()}
-INDEX = _set_of("int64", "int32")
-FLOAT = _set_of("float32", "float64", "float16", "bfloat16")
-ANY = FLOAT | INDEX | _set_of("int16", "int8", "uint8") | BOOL
+def is_float(tensor: Any) -> bool:
+    return name_of(tensor.dtype) in FLOAT

@@ -17,22 +17,30 @@ from paddle.base.dygraph.base import in_to_static_mode
 from . import _modes, _ops
 
 
-def update(op: str, name: str, x: Tensor, *arguments: Any, has_gradient: bool = True) -> Tensor:
+def update(
+    op: str, name: str, x: Tensor, arguments: tuple[Any, ...], has_gradient: bool = True
+) -> Tensor:
     """Store in `x` what the registered op `name` makes of `x` and `arguments`.
 
     `has_gradient` is false if `name_inplace` has no grad op, because that would need the old `x`.
     """
-    tracked = not x.stop_gradient or any(map(_ops.needs_gradient, arguments))
+    tracked = not x.stop_gradient
+    for argument in arguments:
+        tracked = tracked or not getattr(argument, "stop_gradient", True)
     if not _modes.in_dynamic_mode():
         return _update_in_program(op, name, x, arguments, tracked)
+    # The op would update a copy of any other view, and 2.6 refuses an empty tensor.
+    is_writable = x.is_contiguous() and all(x.shape)
+    if is_writable and not tracked:
+        _ops.run_bare(name + "_inplace", x, *arguments)
+        return x
     tracked = tracked and paddle.is_grad_enabled()
     if tracked and x.is_leaf and not x.stop_gradient:
         # Paddle raises this too, but only after the kernel has run.
         raise ValueError(f"{op}: cannot update a leaf tensor that needs a gradient")
     if tracked and not has_gradient:
         paddle.assign(_compute(op, name, x.clone(), arguments), x)
-    # The op would update a copy of any other view, and 2.6 refuses an empty tensor.
-    elif x.is_contiguous() and 0 not in x.shape:
+    elif is_writable:
         result = _ops.call(name + "_inplace", x, *arguments)[0]
         if tracked:
             x._inplace_assign(result)  # The same memory, but only `result` has the history.

@@ -9,27 +9,28 @@ from paddle import Tensor
 from paddle.base import core, framework
 from paddle.base.layer_helper import LayerHelper
 
-from . import _dtypes
+from ._dtypes import is_float
 from ._modes import PADDLE_3, in_dynamic_mode, is_grad_enabled
 from ._native import take_deferred_error
 
-_run_op = paddle._C_ops._run_custom_op if PADDLE_3 else core.eager._run_custom_op
+# Paddle's own call. In dygraph it is all that is needed, if no argument needs a gradient.
+run_bare = paddle._C_ops._run_custom_op if PADDLE_3 else core.eager._run_custom_op
 
 
-def needs_gradient(argument: Any) -> bool:
-    return not getattr(argument, "stop_gradient", True)
+def call(*arguments: Any) -> list[Tensor]:
+    """Run or record an op. Give its name, its inputs and then its attributes, none left out."""
+    if not in_dynamic_mode():
+        return _record(arguments[0], arguments[1:])
+    for argument in arguments:
+        if not getattr(argument, "stop_gradient", True):
+            return _run_tracked(arguments)
+    return run_bare(*arguments)
 
 
-def call(name: str, *arguments: Any) -> list[Tensor]:
-    """Run or record an op. Its inputs come first and then its attributes, none left out."""
-    if in_dynamic_mode():
-        for argument in arguments:
-            if not getattr(argument, "stop_gradient", True):
-                return _run_tracked(name, arguments)
-        return _run_op(name, *arguments)
+def _record(name: str, arguments: tuple[Any, ...]) -> list[Tensor]:
     take_deferred_error()
     if PADDLE_3 and framework.in_pir_mode():
-        outputs = _stop_integer_gradients(_run_op(name, *arguments))
+        outputs = _stop_integer_gradients(run_bare(name, *arguments))
     else:
         outputs = _append_to_legacy_program(name, arguments)
     if error := take_deferred_error():
@@ -37,20 +38,21 @@ def call(name: str, *arguments: Any) -> list[Tensor]:
     return outputs
 
 
-def _run_tracked(name: str, arguments: tuple[Any, ...]) -> list[Tensor]:
+def _run_tracked(arguments: tuple[Any, ...]) -> list[Tensor]:
     """Paddle records a custom op even under `no_grad`. And it waits for a gradient for each input
     that asks for one, so an integer that does would silently stall the backward pass."""
     enabled = is_grad_enabled()
     kept = [
-        a.detach() if needs_gradient(a) and not (enabled and a.dtype in _dtypes.FLOAT) else a
+        a if getattr(a, "stop_gradient", True) or (enabled and is_float(a)) else a.detach()
         for a in arguments
     ]
-    return _stop_integer_gradients(_run_op(name, *kept))
+    outputs = run_bare(*kept)
+    return _stop_integer_gradients(outputs) if enabled else outputs
 
 
 def _stop_integer_gradients(outputs: list[Tensor]) -> list[Tensor]:
     for output in outputs:
-        if output.dtype not in _dtypes.FLOAT:
+        if not is_float(output):
             output.stop_gradient = True
     return outputs
 
@@ -65,7 +67,7 @@ def _append_to_legacy_program(name: str, arguments: tuple[Any, ...]) -> list[Ten
     proto = protos[name]
     given = iter(arguments)
     inputs = {slot.name: value for slot, value in zip(proto.inputs, given) if value is not None}
-    tracked = any(v.dtype in _dtypes.FLOAT and not v.stop_gradient for v in inputs.values())
+    tracked = any(is_float(v) and not v.stop_gradient for v in inputs.values())
     if tracked:
         inputs = {slot: _with_gradient(value) for slot, value in inputs.items()}
     attributes = {slot.name: value for slot, value in zip(proto.attrs, given)}
@@ -73,7 +75,7 @@ def _append_to_legacy_program(name: str, arguments: tuple[Any, ...]) -> list[Ten
     outputs = {slot.name: helper.create_variable(dtype="float32") for slot in proto.outputs}
     helper.append_op(type=name, inputs=inputs, outputs=outputs, attrs=attributes)
     for output in outputs.values():
-        output.stop_gradient = not (tracked and output.dtype in _dtypes.FLOAT)
+        output.stop_gradient = not (tracked and is_float(output))
     if core.has_grad_op_maker(name):
         return list(outputs.values())
     # to_static asks the last op before each result for its grad op, even if nothing needs it.
@@ -82,7 +84,7 @@ def _append_to_legacy_program(name: str, arguments: tuple[Any, ...]) -> list[Ten
 
 def _with_gradient(value: Tensor) -> Tensor:
     """A legacy program cannot leave out one of a grad op's outputs, so give it a place to go."""
-    if not value.stop_gradient or value.dtype not in _dtypes.FLOAT:
+    if not value.stop_gradient or not is_float(value):
         return value
     copy = paddle.assign(value)
     copy.stop_gradient = False

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from typing import Any, Union
 
 from paddle import Tensor
@@ -12,38 +11,48 @@ from . import _checks, _dtypes, _inplace, _modes, _ops, _tracing
 Penalty = Union[float, Tensor]
 
 _FLOAT32_MAX = 3.4028234663852886e38
-_FLOAT32_MIN = 2.0**-149
+# The least value of a penalty that scales, and of one that is subtracted.
+_SCALING = 2.0**-149
+_SUBTRACTED = -_FLOAT32_MAX
+
+_OR_FLOAT32 = {
+    "float32": ("float32",),
+    "float16": ("float16", "float32"),
+    "bfloat16": ("bfloat16", "float32"),
+}
 
 
-def _optional(op: str, name: str, value: Tensor, logits: Tensor, dtypes: dict[Any, str]) -> Tensor:
-    _checks.tensor(op, name, value, dtypes)
+def _optional(op: str, name: str, value: Tensor, logits: Tensor, dtypes: tuple[str, ...]) -> Tensor:
+    dtype = _checks.tensor(op, name, value, dtypes)
     # The op would take an empty tensor for none at all.
-    if 0 in value.shape and 0 not in logits.shape:
+    if not all(value.shape) and all(logits.shape):
         raise ValueError(f"{op}: {name} must not be empty, but has shape {list(value.shape)}")
-    if not value.stop_gradient and value.dtype in _dtypes.FLOAT and _modes.is_grad_enabled():
+    if not value.stop_gradient and dtype in _dtypes.FLOAT and _modes.is_grad_enabled():
         raise ValueError(f"{op}: {name} has no gradient, so it must have stop_gradient set")
     return value
 
 
 def _penalty(
-    op: str, name: str, value: Penalty, logits: Tensor, dtypes: dict[Any, str], positive: bool
+    op: str, name: str, value: Any, logits: Tensor, dtypes: tuple[str, ...], least: float
 ) -> tuple[Tensor | None, float]:
     """The penalty as the op takes it: a tensor, or None and a number."""
-    if isinstance(value, _modes.TENSOR_TYPES):
-        return _optional(op, name, value, logits, dtypes), 1.0
-    if not isinstance(value, numbers.Real) or isinstance(value, bool):
-        raise TypeError(f"{op}: {name} must be a number or a Tensor, but is {type(value).__name__}")
-    number: Any = value
-    if not (_FLOAT32_MIN if positive else -_FLOAT32_MAX) <= number <= _FLOAT32_MAX:
-        kind = "finite and positive" if positive else "finite"
-        raise ValueError(f"{op}: {name} must be {kind} in float32, but is {value}")
+    if type(value) is not float and type(value) is not int:
+        if isinstance(value, _modes.TENSOR_TYPES):
+            return _optional(op, name, value, logits, dtypes), 1.0
+        if not _checks.is_number(value):
+            raise _checks.wrong_type(op, name, "a number or a Tensor", value)
+    if not least <= value <= _FLOAT32_MAX:
+        kind = "finite and positive" if least > 0 else "finite"
+        raise _checks.wrong_number(op, name, f"{kind} in float32", value)
     return None, float(value)
 
 
-def _dense_arguments(op: str, logits: Tensor, penalties: Penalty, validate: bool) -> list[Any]:
-    dtype = _checks.tensor(op, "logits", logits, _dtypes.UP_TO_FLOAT32)
-    given = _penalty(op, "scaling_penalties", penalties, logits, _dtypes.OR_FLOAT32[dtype], True)
-    return [*given, _checks.flag(op, "validate", validate)]
+def _dense_arguments(
+    op: str, logits: Tensor, penalties: Penalty, validate: bool
+) -> tuple[Any, ...]:
+    dtypes = _OR_FLOAT32[_checks.tensor(op, "logits", logits, _dtypes.UP_TO_FLOAT32)]
+    tensor, number = _penalty(op, "scaling_penalties", penalties, logits, dtypes, _SCALING)
+    return tensor, number, _checks.flag(op, "validate", validate)
 
 
 @_tracing.traced_whole
@@ -76,34 +85,28 @@ def sampling_scaling_penalties_(
     """The in-place form of `sampling_scaling_penalties`. If it raises, nothing has changed."""
     op = "sampling_scaling_penalties_"
     arguments = _dense_arguments(op, logits, scaling_penalties, validate)
-    return _inplace.update(op, "pco_scaling_penalties", logits, *arguments, has_gradient=False)
+    return _inplace.update(op, "pco_scaling_penalties", logits, arguments, has_gradient=False)
 
 
 def _sparse_arguments(
     op: str,
     logits: Tensor,
     token_ids: Tensor,
-    penalties: tuple[Penalty, ...],
+    repetition: Penalty,
+    frequency: Penalty,
+    presence: Penalty,
     prompt_lengths: Tensor | None,
     validate: bool,
-) -> list[Any]:
+) -> tuple[Any, ...]:
     _checks.tensor(op, "logits", logits, _dtypes.UP_TO_FLOAT32)
     _checks.tensor(op, "token_ids", token_ids, _dtypes.INDEX)
-    tensors, values = zip(
-        *(
-            _penalty(op, name, value, logits, _dtypes.FLOAT, name == "repetition")
-            for name, value in zip(("repetition", "frequency", "presence"), penalties)
-        )
-    )
+    repetitions, r = _penalty(op, "repetition", repetition, logits, _dtypes.FLOAT, _SCALING)
+    frequencies, f = _penalty(op, "frequency", frequency, logits, _dtypes.FLOAT, _SUBTRACTED)
+    presences, p = _penalty(op, "presence", presence, logits, _dtypes.FLOAT, _SUBTRACTED)
     if prompt_lengths is not None:
         _optional(op, "prompt_lengths", prompt_lengths, logits, _dtypes.INDEX)
-    return [
-        token_ids,
-        *tensors,
-        prompt_lengths,
-        list(values),
-        _checks.flag(op, "validate", validate),
-    ]
+    validate = _checks.flag(op, "validate", validate)
+    return token_ids, repetitions, frequencies, presences, prompt_lengths, [r, f, p], validate
 
 
 @_tracing.traced_whole
@@ -139,8 +142,10 @@ def apply_token_penalties(
         >>> apply_token_penalties(logits, history, repetition=2, frequency=0.5).tolist()
         [[0.5, -5.0, 4.0]]
     """
-    op, penalties = "apply_token_penalties", (repetition, frequency, presence)
-    arguments = _sparse_arguments(op, logits, token_ids, penalties, prompt_lengths, validate)
+    op = "apply_token_penalties"
+    arguments = _sparse_arguments(
+        op, logits, token_ids, repetition, frequency, presence, prompt_lengths, validate
+    )
     return _ops.call("pco_token_penalties", logits, *arguments)[0]
 
 
@@ -156,6 +161,8 @@ def apply_token_penalties_(
     validate: bool = True,
 ) -> Tensor:
     """The in-place form of `apply_token_penalties`, which touches only the logits that it names."""
-    op, penalties = "apply_token_penalties_", (repetition, frequency, presence)
-    arguments = _sparse_arguments(op, logits, token_ids, penalties, prompt_lengths, validate)
-    return _inplace.update(op, "pco_token_penalties", logits, *arguments, has_gradient=False)
+    op = "apply_token_penalties_"
+    arguments = _sparse_arguments(
+        op, logits, token_ids, repetition, frequency, presence, prompt_lengths, validate
+    )
+    return _inplace.update(op, "pco_token_penalties", logits, arguments, has_gradient=False)

@@ -10,7 +10,9 @@ from . import _checks, _dtypes, _inplace, _ops, _tracing
 def _check(op: str, x: Tensor, mask: Tensor, value: Tensor, validate: bool) -> bool:
     dtype = _checks.tensor(op, "x", x, _dtypes.ANY)
     _checks.tensor(op, "mask", mask, _dtypes.BOOL)
-    _checks.same_dtype(op, "value", value, "x", dtype)
+    value_dtype = _checks.tensor(op, "value", value, _dtypes.ANY)
+    if value_dtype != dtype:
+        raise TypeError(f"{op}: value must be {dtype} like x, but is {value_dtype}")
     return _checks.flag(op, "validate", validate)
 
 
@@ -56,4 +58,4 @@ def masked_scatter_(x: Tensor, mask: Tensor, value: Tensor, *, validate: bool = 
     """
     op = "masked_scatter_"
     validate = _check(op, x, mask, value, validate)
-    return _inplace.update(op, "pco_masked_scatter", x, value, mask, validate)
+    return _inplace.update(op, "pco_masked_scatter", x, (value, mask, validate))

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
-import numbers
 from collections.abc import Iterable
 from fractions import Fraction
 from typing import Any
@@ -129,13 +127,13 @@ class MoELayer(nn.Layer):
 
 def _check_layer(name: str, layer: nn.Layer) -> nn.Layer:
     if not isinstance(layer, nn.Layer):
-        raise TypeError(f"{_OP}: {name} must be a Layer, but is {type(layer).__name__}")
+        raise _checks.wrong_type(_OP, name, "a Layer", layer)
     return layer
 
 
 def _check_experts(experts: Iterable[nn.Layer]) -> nn.LayerList:
     if not isinstance(experts, Iterable):
-        raise TypeError(f"{_OP}: experts must be a list of Layers, but is {type(experts).__name__}")
+        raise _checks.wrong_type(_OP, "experts", "a list of Layers", experts)
     layers = [_check_layer(f"experts[{i}]", expert) for i, expert in enumerate(experts)]
     if not layers:
         raise ValueError(f"{_OP}: experts must have at least one Layer, but is empty")
@@ -146,7 +144,7 @@ def _check_group(group: Group | None) -> Group | None:
     if group is None:
         return None
     if not isinstance(group, Group):
-        raise TypeError(f"{_OP}: group must be a process group, but is {type(group).__name__}")
+        raise _checks.wrong_type(_OP, "group", "a process group", group)
     if group.rank < 0:
         raise ValueError(f"{_OP}: group must include this rank, but has only {group.ranks}")
     return group if group.nranks > 1 else None
@@ -159,11 +157,7 @@ def _check_share(factor: float | None, k: int, n_expert: int) -> tuple[int, int,
     """
     if factor is None:
         return None
-    if not isinstance(factor, numbers.Real) or isinstance(factor, bool):
-        raise TypeError(f"{_OP}: capacity_factor must be a number, but is {type(factor).__name__}")
-    if not 0 < float(factor) < math.inf:
-        raise ValueError(f"{_OP}: capacity_factor must be positive and finite, but is {factor}")
-    share = min(Fraction(str(factor)) * k / n_expert, Fraction(1))
+    share = min(_checks.factor(_OP, "capacity_factor", factor) * k / n_expert, Fraction(1))
     # No m / n lies between the two, so they round up alike unless n * near is whole.
     near = share.limit_denominator(_MOST_TOKENS)
     return near.numerator, near.denominator - (near >= share), near.denominator
@@ -269,7 +263,7 @@ def _join(outputs: list[Tensor], batches: list[Tensor]) -> Tensor:
 @_tracing.traced_whole
 def _balance_loss(x: Tensor, logits: Tensor, load: Tensor, k: int, score: str) -> Tensor:
     """The part of `n_expert * sum(share of choices * mean probability)` due to these tokens."""
-    dtype = "float64" if _dtypes.FLOAT[logits.dtype] == "float64" else "float32"
+    dtype = "float64" if _dtypes.name_of(logits.dtype) == "float64" else "float32"
     legacy = isinstance(logits, paddle.static.Variable)  # Such a program refuses auto_cast.
     with contextlib.nullcontext() if legacy else paddle.amp.auto_cast(enable=False):
         logits, load = logits.astype(dtype), load.astype(dtype)

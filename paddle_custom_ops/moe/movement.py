@@ -7,16 +7,13 @@ from paddle import Tensor
 from .. import _checks, _dtypes, _ops, _tracing
 from .routing import Routing
 
+_N_FIELD = len(Routing._fields)
+
 
 def _check_routing(op: str, routing: Routing) -> None:
     # to_static turns a named tuple into a plain tuple or a list.
-    if not (isinstance(routing, (tuple, list)) and len(routing) == len(Routing._fields)):
-        raise TypeError(f"{op}: routing must be a Routing, but is {type(routing).__name__}")
-
-
-def _check_tables(op: str, rows: Tensor, sources: Tensor) -> None:
-    _checks.tensor(op, "routing.rows", rows, _dtypes.INT64)
-    _checks.tensor(op, "routing.sources", sources, _dtypes.INT64)
+    if not (isinstance(routing, (tuple, list)) and len(routing) == _N_FIELD):
+        raise _checks.wrong_type(op, "routing", "a Routing", routing)
 
 
 @_tracing.traced_inside
@@ -44,7 +41,8 @@ def dispatch(x: Tensor, routing: Routing) -> Tensor:
 @_tracing.traced_whole
 def _dispatch(x: Tensor, rows: Tensor, sources: Tensor) -> Tensor:
     _checks.tensor("dispatch", "x", x, _dtypes.FLOAT)
-    _check_tables("dispatch", rows, sources)
+    _checks.tensor("dispatch", "routing.rows", rows, _dtypes.INT64)
+    _checks.tensor("dispatch", "routing.sources", sources, _dtypes.INT64)
     return _ops.call("pco_moe_dispatch", x, rows, sources)[0]
 
 
@@ -76,5 +74,6 @@ def combine(y: Tensor, routing: Routing) -> Tensor:
 def _combine(y: Tensor, weights: Tensor, rows: Tensor, sources: Tensor) -> Tensor:
     _checks.tensor("combine", "y", y, _dtypes.FLOAT)
     _checks.tensor("combine", "routing.weights", weights, _dtypes.FLOAT)
-    _check_tables("combine", rows, sources)
+    _checks.tensor("combine", "routing.rows", rows, _dtypes.INT64)
+    _checks.tensor("combine", "routing.sources", sources, _dtypes.INT64)
     return _ops.call("pco_moe_combine", y, weights, rows, sources)[0]

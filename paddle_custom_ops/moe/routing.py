@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
-from fractions import Fraction
 from typing import NamedTuple
 
 from paddle import Tensor
@@ -162,9 +160,4 @@ def expert_capacity(n_token: int, n_expert: int, k: int, factor: float = 1.0) ->
     op = "expert_capacity"
     n_choice = _checks.integer(op, "n_token", n_token, 0) * _checks.integer(op, "k", k, 1)
     n_expert = _checks.integer(op, "n_expert", n_expert, 1)
-    if not isinstance(factor, numbers.Real) or isinstance(factor, bool):
-        raise TypeError(f"{op}: factor must be a number, but is {type(factor).__name__}")
-    if not 0 < float(factor) < math.inf:
-        raise ValueError(f"{op}: factor must be positive and finite, but is {factor}")
-    # In floats, 100 * 1.1 is more than 110.
-    return math.ceil(n_choice * Fraction(str(factor)) / n_expert)
+    return math.ceil(n_choice * _checks.factor(op, "factor", factor) / n_expert)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from typing import Any
 
@@ -98,7 +99,7 @@ def _quantize(
 
 def _check_quantized(op: str, q: QuantizedTensor) -> None:
     if not isinstance(q, QuantizedTensor):
-        raise TypeError(f"{op}: q must be a QuantizedTensor, but is {type(q).__name__}")
+        raise _checks.wrong_type(op, "q", "a QuantizedTensor", q)
 
 
 @_tracing.traced_inside
@@ -144,6 +145,20 @@ def selective_dequantize(
     )
 
 
+def _attributes(
+    op: str, format: str, group_size: int, layout: str, *shape: int
+) -> tuple[str, str, int, str]:
+    """How a tensor is stored, as the ops take it."""
+    _checks.one_of(op, "q.format", format, FORMATS)
+    _checks.one_of(op, "q.layout", layout, LAYOUTS)
+    # The TypeError for a size that SOT has left open makes it fix that size and try again.
+    sizes = " ".join(str(_checks.integer(op, "q.shape", size, -1)) for size in shape)
+    return sizes, format, _checks.integer(op, "q.group_size", group_size, 1), layout
+
+
+_remembered_attributes = functools.lru_cache(maxsize=1024, typed=True)(_attributes)
+
+
 @_tracing.traced_whole
 def _decode(
     op: str,
@@ -160,18 +175,21 @@ def _decode(
     _checks.tensor(op, "q.codes", codes, _dtypes.UINT8)
     if scales is not None:
         _checks.tensor(op, "q.scales", scales, _dtypes.FLOAT32)
-    _checks.one_of(op, "q.format", format, FORMATS)
-    _checks.one_of(op, "q.layout", layout, LAYOUTS)
-    # The TypeError for a size that SOT has left open makes it fix that size and try again.
-    sizes = [_checks.integer(op, "q.shape", size, -1) for size in shape]
-    group_size = _checks.integer(op, "q.group_size", group_size, 1)
-    storage = " ".join(map(str, sizes)), format, group_size, layout, dtype_name(op, "dtype", dtype)
+    if not isinstance(shape, (list, tuple)):
+        raise _checks.wrong_type(op, "q.shape", "a list", shape)
+    try:
+        stored = _remembered_attributes(op, format, group_size, layout, *shape)
+    except TypeError:  # Perhaps only the cache's, which does not name what it cannot hash.
+        stored = _attributes(op, format, group_size, layout, *shape)
+    dtype = dtype_name(op, "dtype", dtype)
     if op == "dequantize":
-        (out,) = _ops.call("pco_dequantize", codes, scales, *storage)
+        (out,) = _ops.call("pco_dequantize", codes, scales, *stored, dtype)
     else:
         _checks.tensor(op, "indexes", indexes, _dtypes.INDEX)
         validate = _checks.flag(op, "validate", validate)
-        (out,) = _ops.call("pco_selective_dequantize", codes, scales, indexes, *storage, validate)
+        (out,) = _ops.call(
+            "pco_selective_dequantize", codes, scales, indexes, *stored, dtype, validate
+        )
     out.stop_gradient = True
     return out
 

@@ -42,7 +42,7 @@ class QuantizedLinear(nn.Layer):
         op = "QuantizedLinear"
         check_options(op, format, group_size)
         if not isinstance(linear, nn.Linear):
-            raise TypeError(f"{op}: linear must be an nn.Linear, but is {type(linear).__name__}")
+            raise _checks.wrong_type(op, "linear", "an nn.Linear", linear)
         if not _modes.in_dynamic_mode():
             raise ValueError(f"{op}: linear has values only in dygraph, so make the layer there")
         _checks.tensor(op, "linear.weight", linear.weight, _dtypes.UP_TO_FLOAT32)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import paddle
 from paddle import nn
 
+from .. import _checks
 from .layers import QuantizedLinear, check_options
 
 _OP = "quantize_model"
@@ -48,7 +49,7 @@ def quantize_model(
         3040
     """
     if not isinstance(model, nn.Layer):
-        raise TypeError(f"{_OP}: model must be a Layer, but is {type(model).__name__}")
+        raise _checks.wrong_type(_OP, "model", "a Layer", model)
     if type(model) is nn.Linear:
         raise ValueError(f"{_OP}: model is itself an nn.Linear: use QuantizedLinear(model)")
     check_options(_OP, format, group_size)
@@ -91,7 +92,7 @@ def _slots(parent: nn.Layer, prefix: str = "", above: tuple[int, ...] = ()) -> I
 def _skipped(slots: list[_Slot], skip: Iterable[str]) -> set[int]:
     """The ids of the layers that `skip` names, and of those inside them."""
     if isinstance(skip, (str, nn.Layer)) or not isinstance(skip, Iterable):
-        raise TypeError(f"{_OP}: skip must be a list of names, but is {type(skip).__name__}")
+        raise _checks.wrong_type(_OP, "skip", "a list of names", skip)
     ids: set[int] = set()
     for pattern in skip:
         if not isinstance(pattern, str):

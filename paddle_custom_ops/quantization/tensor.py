@@ -95,7 +95,7 @@ class QuantizedTensor:
         """
         op = "from_state_dict"
         if not isinstance(state, Mapping):
-            raise TypeError(f"{op}: state must be a dict, but is {type(state).__name__}")
+            raise _checks.wrong_type(op, "state", "a dict", state)
         try:
             return cls(**_read_fields(op, state))
         except KeyError as error:
@@ -106,13 +106,16 @@ class QuantizedTensor:
 
 def dtype_name(op: str, name: str, dtype: Any) -> str:
     """The name of a dtype that can be quantized, given by name or as Paddle's or NumPy's."""
-    if isinstance(dtype, np.dtype) or dtype is np.float32 or dtype is np.float16:
-        dtype = np.dtype(dtype).name
-    if isinstance(dtype, str) and dtype in DTYPES:
-        return dtype
-    if isinstance(dtype, _dtypes.ENUMS) and dtype in _dtypes.UP_TO_FLOAT32:
-        return _dtypes.UP_TO_FLOAT32[dtype]
-    raise TypeError(f"{op}: {name} must be {' or '.join(DTYPES)}, but is {dtype}")
+    found = dtype
+    if type(dtype) in _dtypes.ENUMS:
+        found = _dtypes.name_of(dtype)
+    elif isinstance(dtype, np.dtype) or dtype is np.float32 or dtype is np.float16:
+        found = np.dtype(dtype).name
+    if not isinstance(found, str):
+        raise _checks.wrong_type(op, name, " or ".join(DTYPES), dtype)
+    if found not in DTYPES:
+        raise TypeError(f"{op}: {name} must be {' or '.join(DTYPES)}, but is {found}")
+    return found
 
 
 def _stored_shapes(
