@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 from paddle import Tensor
+from paddle.base import framework
+from paddle.base.dygraph.base import in_to_static_mode
 
 from ._dtypes import BY_IDENTITY, name_of
 from ._modes import SYMBOL_TYPES, TENSOR_TYPES, in_dynamic_mode
@@ -31,15 +33,24 @@ def wrong_number(op: str, name: str, expected: str, value: Any) -> ValueError:
     return ValueError(f"{op}: {name} must be {expected}, but is {value}")
 
 
-def tensor(op: str, name: str, value: Tensor, allowed: tuple[str, ...]) -> str:
-    """Return the name of the dtype, which must be one of `allowed`."""
-    if type(value) is not Tensor:
-        if not isinstance(value, TENSOR_TYPES):
-            raise wrong_type(op, name, "a Tensor", value)
-        if type(value) in SYMBOL_TYPES and in_dynamic_mode():  # Even reading its dtype can crash.
+def _check_fits_mode(op: str, name: str, value: Tensor) -> None:
+    """Paddle aborts on a tensor from another mode, unless `to_static` is there to convert it."""
+    if not isinstance(value, TENSOR_TYPES):
+        raise wrong_type(op, name, "a Tensor", value)
+    if in_dynamic_mode():
+        if type(value) in SYMBOL_TYPES:
             raise TypeError(
                 f"{op}: {name} must be a Tensor, but is left over from a static program"
             )
+    elif issubclass(type(value), Tensor) and not in_to_static_mode():
+        raise TypeError(f"{op}: {name} must belong to the static program, but comes from dygraph")
+
+
+def tensor(op: str, name: str, value: Tensor, allowed: tuple[str, ...]) -> str:
+    """Return the name of the dtype, which must be one of `allowed`."""
+    # The second test is `not in_dynamic_mode()`, without the cost of a call.
+    if type(value) is not Tensor or framework._dygraph_tracer_ is None:
+        _check_fits_mode(op, name, value)
     member = value.dtype
     dtype = BY_IDENTITY.get(id(member)) or name_of(member)
     if dtype not in allowed:

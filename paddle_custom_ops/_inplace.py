@@ -76,7 +76,8 @@ def _compute(op: str, name: str, x: Tensor, arguments: tuple[Any, ...]) -> Tenso
     result = _ops.call(name, x, *arguments)[0]
     old, new = list(x.shape), list(result.shape)
     if len(old) != len(new) or any(a != b and min(a, b) >= 0 for a, b in zip(old, new)):
-        raise ValueError(f"{op}: the result must keep the shape {old}, but broadcasts to {new}")
+        # Of the ops that come here, only masked_scatter can give another shape.
+        raise ValueError(f"{op}: mask must broadcast to x's shape {old}, but widens it to {new}")
     return result
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Union
 
+import numpy as np
 from paddle import Tensor
 
 from . import _checks, _dtypes, _inplace, _modes, _ops, _tracing
@@ -24,9 +25,12 @@ _OR_FLOAT32 = {
 
 def _optional(op: str, name: str, value: Tensor, logits: Tensor, dtypes: tuple[str, ...]) -> Tensor:
     dtype = _checks.tensor(op, name, value, dtypes)
-    # The op would take an empty tensor for none at all.
-    if not all(value.shape) and all(logits.shape):
-        raise ValueError(f"{op}: {name} must not be empty, but has shape {list(value.shape)}")
+    # The op would take an empty tensor, or one whose data was released, for none at all.
+    if not all(value.shape):
+        if all(logits.shape):
+            raise ValueError(f"{op}: {name} must not be empty, but has shape {list(value.shape)}")
+    elif issubclass(type(value), Tensor) and not value._is_initialized():
+        raise ValueError(f"{op}: {name} holds no data")
     if not value.stop_gradient and dtype in _dtypes.FLOAT and _modes.is_grad_enabled():
         raise ValueError(f"{op}: {name} has no gradient, so it must have stop_gradient set")
     return value
@@ -41,6 +45,8 @@ def _penalty(
             return _optional(op, name, value, logits, dtypes), 1.0
         if not _checks.is_number(value):
             raise _checks.wrong_type(op, name, "a number or a Tensor", value)
+        if isinstance(value, np.floating):
+            value = float(value)  # NumPy would round the bounds to its dtype.
     if not least <= value <= _FLOAT32_MAX:
         kind = "finite and positive" if least > 0 else "finite"
         raise _checks.wrong_number(op, name, f"{kind} in float32", value)
@@ -105,6 +111,8 @@ def _sparse_arguments(
     presences, p = _penalty(op, "presence", presence, logits, _dtypes.FLOAT, _SUBTRACTED)
     if prompt_lengths is not None:
         _optional(op, "prompt_lengths", prompt_lengths, logits, _dtypes.INDEX)
+        if not prompt_lengths.shape:  # Which a static program takes for none until it runs.
+            raise ValueError(f"{op}: prompt_lengths must have shape [batch], but has []")
     validate = _checks.flag(op, "validate", validate)
     return token_ids, repetitions, frequencies, presences, prompt_lengths, [r, f, p], validate
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import re
 
 import numpy as np
 import paddle
@@ -10,205 +11,230 @@ import pytest
 
 import paddle_custom_ops as pco
 import programs
+from arguments import ENTRIES, NINE_AXES, ones
+from paddle_custom_ops.integrations import incubate, paddlenlp
 from support import tensor
 
+pytestmark = pytest.mark.filterwarnings("ignore:accelerate")
 
-def zeros(*shape, dtype=np.int64):
-    return np.zeros(shape, dtype)
+# They only hold their fields, which are checked by the functions that take them.
+RECORDS = {"routing": pco.moe.Routing, "q": pco.QuantizedTensor}
 
-
-SCATTER = {"x": zeros(2, 3), "mask": zeros(2, 3, dtype=bool), "value": zeros(6), "validate": True}
-IDS, WEIGHTS = zeros(5, 2), zeros(5, 2, dtype=np.float32)
-SLOTS = {"capacity": 2, "priority": "token"}
-
-
-def with_routing(function):
-    """`function`, taking the logits to make its routing from."""
-
-    @functools.wraps(function)
-    def routed(logits, **arguments):
-        return function(**{"routing": pco.moe.route(logits, 2, 3), **arguments})
-
-    return routed
-
-
-def with_quantized(function):
-    """`function`, taking the tensor to quantize."""
-
-    @functools.wraps(function)
-    def quantized(original, **arguments):
-        return function(**{"q": pco.quantize(original), **arguments})
-
-    return quantized
-
-
-dequantize, selective, get_scales = map(
-    with_quantized, [pco.dequantize, pco.selective_dequantize, pco.get_scales]
-)
-dispatch, combine = with_routing(pco.moe.dispatch), with_routing(pco.moe.combine)
-GOOD = {
-    pco.sampling_scaling_penalties: {"logits": WEIGHTS, "scaling_penalties": 2.0, "validate": True},
-    pco.apply_token_penalties: {"logits": WEIGHTS, "token_ids": IDS, "validate": True},
-    pco.quantize: {
-        "x": WEIGHTS,
-        "format": "fp4_e2m1",
-        "stochastic_rounding": True,
-        "layout": "packed",
-        "validate": True,
-    },
-    dequantize: {"original": WEIGHTS},
-    get_scales: {"original": WEIGHTS},
-    selective: {"original": WEIGHTS, "indexes": IDS, "validate": True},
-    pco.moe.route: {"logits": WEIGHTS, "k": 2, "score": "softmax", "normalize": True, **SLOTS},
-    pco.moe.assign: {"experts": IDS, "weights": WEIGHTS, "n_expert": 3, "validate": True, **SLOTS},
-    dispatch: {"logits": WEIGHTS, "x": WEIGHTS},
-    combine: {"logits": WEIGHTS, "y": zeros(2, 3, 4, dtype=np.float32)},
-    pco.number_count: {"gate_idx": IDS, "n_expert": 3, "validate": True},
-    pco.assign_pos: {"gate_idx": IDS, "cum_count": zeros(3)},
-    pco.random_routing: {
-        "topk_idx": IDS,
-        "topk_value": WEIGHTS,
-        "prob": zeros(5, dtype=np.float32),
-    },
-    pco.masked_scatter: SCATTER,
-    pco.masked_scatter_: SCATTER,
-    pco.limit_by_capacity: {"expert_count": zeros(2, 3), "capacity": zeros(3), "n_worker": 2},
-    pco.prune_gate_by_capacity: {
-        "gate_idx": zeros(5),
-        "expert_count": zeros(6),
-        "n_expert": 3,
-        "n_worker": 2,
-        "validate": True,
-    },
+both_modes = pytest.mark.parametrize("mode", ["dygraph", "static"])
+CALLS = [
+    (name, mode)
+    for name, entry in ENTRIES.items()
+    for mode in ["dygraph", "static"][: 1 + entry.static]
+]
+TENSORS = {
+    name: [key for key, given in entry.arguments.items() if isinstance(given.good, np.ndarray)]
+    for name, entry in ENTRIES.items()
+    if "." not in name
 }
 
-# Wrong for every argument of a kind.
-BY_KIND = {
-    np.ndarray: [(TypeError, v) for v in (None, [0], 1.5, zeros(3, dtype=np.complex64))],
-    int: [(TypeError, v) for v in (None, 2.0, "2", True)]
-    + [(ValueError, v) for v in (-1, 2**40, 2**63, -(2**70))],
-    float: [(TypeError, None), (TypeError, "2"), (ValueError, 10**400), (ValueError, 1e-60)],
-    str: [(TypeError, None), (TypeError, 1), (ValueError, "other")],
-    bool: [(TypeError, v) for v in (None, "no", 0)],
-}
 
-SPECIFIC = [
-    (pco.sampling_scaling_penalties, "scaling_penalties", TypeError, np.ones(2, np.float16)),
-    *[
-        (pco.sampling_scaling_penalties, "scaling_penalties", ValueError, np.ones(s, np.float32))
-        for s in (5, 0, (2, 5, 2))
+def in_mode(mode):
+    return programs.static_program() if mode == "static" else contextlib.nullcontext()
+
+
+def made(name, value):
+    if isinstance(value, functools.partial):
+        return value()
+    if not isinstance(value, np.ndarray):
+        return value
+    if paddle.in_dynamic_mode():
+        return tensor(value)
+    return paddle.static.data(
+        paddle.utils.unique_name.generate(name), value.shape, value.dtype.name
+    )
+
+
+def record(name, fields):
+    if name not in RECORDS:
+        return fields
+    return RECORDS[name](**{**dict.fromkeys(inspect.signature(RECORDS[name]).parameters), **fields})
+
+
+def call(name, changes):
+    """Calls a function with its good arguments, but for `changes`."""
+    entry = ENTRIES[name]
+    values = {key: argument.good for key, argument in entry.arguments.items()} | changes
+    arguments, records = {}, {}
+    for key, value in values.items():
+        owner, _, field = key.rpartition(".")
+        (records.setdefault(owner, {}) if owner else arguments)[field] = made(field, value)
+    for owner in records.keys() - changes.keys():
+        arguments[owner] = record(owner, records[owner])
+    return entry.function(**arguments)
+
+
+def fault(name, key, error, changes):
+    """What is wrong with the way that the call fails, or None."""
+    entry = ENTRIES[name]
+    op = entry.op or name.rpartition(".")[2].rstrip("_")
+    word = entry.arguments[key].alias or key.rpartition(".")[2]
+    try:
+        call(name, changes)
+    except Exception as raised:
+        if isinstance(raised, error) and re.search(rf"{op}_?: .*\b{word}\b", str(raised)):
+            return None
+        return f"{type(raised).__name__}: {raised}"
+    return "nothing was raised"
+
+
+def public_functions():
+    """Each that takes an argument, by name, with the public methods of each class."""
+    found = {}
+    for module in (pco, pco.moe, pco.quantization, incubate, paddlenlp):
+        for name in module.__all__:
+            value = getattr(module, name)
+            if value not in RECORDS.values():
+                found[name] = value
+            for member in vars(value) if inspect.isclass(value) else ():
+                if not member.startswith("_"):
+                    found[f"{name}.{member}"] = getattr(value, member)
+    parameters = {
+        name: set(inspect.signature(value).parameters) - {"self"}
+        for name, value in found.items()
+        if callable(value)
+    }
+    return {name: keys for name, keys in parameters.items() if keys}
+
+
+def test_every_argument_of_every_public_function_has_wrong_values():
+    public = public_functions()
+    assert public.keys() == ENTRIES.keys()
+    for name, keys in public.items():
+        arguments = ENTRIES[name].arguments.items()
+        assert keys <= {key for key, a in arguments if a.type_errors or a.value_errors}, name
+
+
+@pytest.mark.parametrize(("name", "mode"), CALLS)
+def test_wrong_arguments(device, name, mode):
+    faults = {}
+    with in_mode(mode):
+        for key, argument in ENTRIES[name].arguments.items():
+            wrong = {TypeError: argument.type_errors, ValueError: argument.value_errors}
+            for error, values in wrong.items():
+                for i, value in enumerate(values):
+                    faults[key, error.__name__, i] = fault(name, key, error, {key: value})
+    found = [f"{case}: {text}" for case, text in faults.items() if text]
+    assert not found, "\n".join(found)
+
+
+@pytest.mark.parametrize(("name", "mode"), CALLS)
+def test_the_good_arguments_are_good(name, mode):
+    with in_mode(mode):
+        assert call(name, {}) is not None
+
+
+def test_a_quantized_layer_cannot_run_in_paddle_static():
+    with programs.static_program(), pytest.raises(TypeError, match="comes from dygraph"):
+        call("QuantizedLinear.forward", {})
+
+
+def released(array):
+    result = tensor(array)
+    result._clear_data()
+    return result
+
+
+def sparse(array):
+    return tensor(array, np.uint8 if array.dtype == bool else None).to_sparse_coo(array.ndim)
+
+
+def left_over(array):
+    with programs.static_program():
+        return paddle.static.data("left", array.shape, array.dtype.name)
+
+
+@pytest.mark.parametrize("spoil", [released, sparse, left_over])
+@pytest.mark.parametrize("name", [name for name, keys in TENSORS.items() if keys])
+def test_a_tensor_without_dense_data(name, spoil):
+    for key in TENSORS[name]:
+        value = spoil(ENTRIES[name].arguments[key].good)
+        assert fault(name, key, (TypeError, ValueError), {key: value}) is None, key
+
+
+@pytest.mark.parametrize("name", [name for name, keys in TENSORS.items() if keys])
+def test_a_dygraph_tensor_in_a_static_program(name):
+    for key in TENSORS[name]:
+        value = tensor(ENTRIES[name].arguments[key].good)
+        with programs.static_program():
+            assert fault(name, key, TypeError, {key: value}) is None, key
+
+
+@pytest.mark.parametrize("name", [name for name, keys in TENSORS.items() if len(keys) > 1])
+def test_tensors_on_two_devices(gpu, name):
+    for key in TENSORS[name]:
+        value = paddle.to_tensor(ENTRIES[name].arguments[key].good, place="cpu")
+        with pytest.raises(ValueError, match=r"must be on Place\((gpu:0|cpu)\) like"):
+            call(name, {key: value})
+
+
+@pytest.mark.parametrize("name", ["masked_scatter", "dispatch", "combine", "apply_token_penalties"])
+def test_a_tensor_that_was_never_filled(name):
+    key = TENSORS[name][0]
+    assert fault(name, key, ValueError, {key: paddle.Tensor()}) is None
+
+
+NO_ROUTES = {"routing.rows": ones((0, 2), np.int64)}
+
+
+@both_modes
+@pytest.mark.parametrize(
+    ("name", "key", "changes"),
+    [
+        ("route", "k", {"logits": ones((1, 64)), "k": 33}),
+        ("dispatch", "x", {"x": ones((0, 2**60)), **NO_ROUTES}),
+        (
+            "combine",
+            "y",
+            {"y": ones((0, 2**60)), "routing.sources": ones(0, np.int64)},
+        ),
+        (
+            "masked_scatter",
+            "mask",
+            {"x": ones((2**21, 1), bool), "mask": ones(2**21, bool), "value": ones(1, bool)},
+        ),
+        (
+            "apply_token_penalties",
+            "token_ids",
+            {"logits": ones((0, 2)), "token_ids": ones((0, 2**31), np.int64)},
+        ),
+        (
+            "sampling_scaling_penalties",
+            "logits",
+            {"logits": ones(NINE_AXES), "scaling_penalties": 2},
+        ),
+        ("MoELayer", "k", {"experts": [paddle.nn.Identity()] * 64, "k": 33}),
     ],
-    (pco.apply_token_penalties, "logits", ValueError, zeros(5, dtype=np.float32)),
-    (pco.apply_token_penalties, "token_ids", ValueError, zeros(4, 2)),
-    (pco.apply_token_penalties, "presence", ValueError, zeros(4, dtype=np.float32)),
-    (pco.apply_token_penalties, "frequency", ValueError, np.nan),
-    (pco.apply_token_penalties, "prompt_lengths", TypeError, 3),
-    *[(pco.apply_token_penalties, "prompt_lengths", ValueError, zeros(n)) for n in (0, 1, 4)],
-    (pco.quantize, "x", TypeError, zeros(3, dtype=np.float64)),
-    (pco.quantize, "x", ValueError, zeros(*[1] * 9, dtype=np.float32)),
-    *[(pco.quantize, "group_size", ValueError, value) for value in (0, -1, 2**63)],
-    *[(pco.quantize, "seed", ValueError, value) for value in (-1, 2**64)],
-    *[(pco.quantize, name, TypeError, 2.0) for name in ("seed", "group_size")],
-    *[(function, "q", TypeError, WEIGHTS) for function in (dequantize, selective, get_scales)],
-    *[(dequantize, "dtype", TypeError, value) for value in ("int8", paddle.float64, [], 5)],
-    (selective, "indexes", ValueError, zeros(*[1] * 8)),
-    (pco.moe.route, "logits", TypeError, IDS),
-    (pco.moe.route, "logits", ValueError, zeros(5, dtype=np.float32)),
-    (pco.moe.route, "logits", ValueError, zeros(1, 2049, dtype=np.float32)),
-    (pco.moe.route, "k", ValueError, 0),
-    (pco.moe.route, "k", ValueError, 3),
-    (pco.moe.assign, "experts", ValueError, zeros(5, 33)),
-    (pco.moe.assign, "experts", ValueError, zeros()),
-    (pco.moe.assign, "weights", ValueError, zeros(2, 5, dtype=np.float32)),
-    (dispatch, "x", ValueError, zeros(4, 2, dtype=np.float32)),
-    (dispatch, "x", ValueError, zeros(dtype=np.float32)),
-    (dispatch, "routing", TypeError, None),
-    (combine, "y", ValueError, zeros(6, 4, dtype=np.float32)),
-    (combine, "y", ValueError, zeros(3, 2, 4, dtype=np.float32)),
-    (combine, "y", ValueError, zeros(dtype=np.float32)),
-    (combine, "routing", TypeError, (1, 2)),
-    (pco.assign_pos, "cum_count", ValueError, zeros(1, 3)),
-    (pco.random_routing, "topk_idx", ValueError, zeros(5, 3)),
-    (pco.random_routing, "topk_value", ValueError, zeros(5, dtype=np.float32)),
-    (pco.random_routing, "prob", ValueError, zeros(4, dtype=np.float32)),
-    (pco.masked_scatter, "mask", TypeError, zeros(2, 3, dtype=np.uint8)),
-    (pco.masked_scatter, "value", TypeError, zeros(6, dtype=np.int32)),
-    (pco.masked_scatter, "mask", ValueError, zeros(2, dtype=bool)),
-    (pco.masked_scatter, "mask", ValueError, zeros(0, 3, dtype=bool)),
-    (pco.masked_scatter, "x", ValueError, zeros(*[1] * 9)),
-    (pco.masked_scatter, "value", ValueError, zeros(*[1] * 9)),
-    (pco.limit_by_capacity, "expert_count", TypeError, zeros(2, 3, dtype=np.float32)),
-    (pco.limit_by_capacity, "expert_count", ValueError, zeros(3, 2)),
-    (pco.limit_by_capacity, "expert_count", ValueError, zeros(5)),
-    (pco.limit_by_capacity, "expert_count", ValueError, zeros()),
-    (pco.limit_by_capacity, "capacity", ValueError, zeros(1, 3)),
-    (pco.limit_by_capacity, "n_worker", ValueError, 0),
-    (pco.prune_gate_by_capacity, "gate_idx", TypeError, zeros(5, dtype=np.int16)),
-    (pco.prune_gate_by_capacity, "expert_count", ValueError, zeros(3)),
-    (pco.prune_gate_by_capacity, "n_expert", ValueError, 4),
-]
-
-CASES = SPECIFIC + [
-    (function, name, error, value)
-    for function, arguments in GOOD.items()
-    for name, good in arguments.items()
-    for error, value in BY_KIND[type(good)]
-    if name in inspect.signature(function).parameters
-    and (name, type(good), type(value)) != ("capacity", int, type(None))
-]
+)
+def test_a_limit_that_takes_several_arguments_to_pass(name, key, changes, mode, request):
+    if (name, mode) == ("sampling_scaling_penalties", "static"):
+        request.applymarker(pytest.mark.xfail(strict=True, reason="refused only as it runs"))
+    with in_mode(mode):
+        assert fault(name, key, ValueError, changes) is None
 
 
-def call(function, arguments, static=False):
-    def convert(name, value):
-        if not isinstance(value, np.ndarray):
-            return value
-        return paddle.static.data(name, value.shape, value.dtype.name) if static else tensor(value)
-
-    with programs.static_program() if static else contextlib.nullcontext():
-        return function(**{name: convert(name, value) for name, value in arguments.items()})
-
-
-@pytest.mark.parametrize("static", [False, True], ids=["dygraph", "static"])
-@pytest.mark.parametrize("function", GOOD)
-def test_the_good_arguments_are_good(function, static):
-    assert call(function, GOOD[function], static) is not None
-
-
-@pytest.mark.parametrize("static", [False, True], ids=["dygraph", "static"])
-@pytest.mark.parametrize(("function", "name", "error", "value"), CASES)
-def test_wrong_argument(device, function, name, error, value, static):
-    with pytest.raises(error, match=rf"{function.__name__.rstrip('_')}_?: .*\b{name}\b"):
-        call(function, {**GOOD[function], name: value}, static)
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("masked_scatter", {"x": ones((1,) * 7 + (3,))}),
+        ("route", {"logits": ones((1, 2048)), "k": 32, "capacity": 2**28 // 2048}),
+        ("assign", {"n_expert": 2**24, "capacity": 16}),
+        ("number_count", {"n_expert": 2**24, "gate_idx": ones((1,) * 8, np.int64)}),
+        ("quantize", {"x": ones((0, 2**40)), "seed": 2**64 - 1, "group_size": 2**63 - 1}),
+        ("MoELayer", {"experts": [paddle.nn.Identity()] * 2048, "k": 32}),
+    ],
+)
+def test_the_limits_themselves_are_allowed(name, changes):
+    with programs.static_program():  # Which allocates nothing.
+        assert call(name, changes) is not None
 
 
-@pytest.mark.parametrize("static", [False, True], ids=["dygraph", "static"])
-@pytest.mark.parametrize("shape", [(4, 2, 3), (1, 2, 3)])
-def test_in_place_cannot_change_the_shape(shape, static):
-    with pytest.raises(ValueError, match=r"masked_scatter_: .* shape \[2, 3\]"):
-        call(pco.masked_scatter_, {**SCATTER, "mask": np.zeros(shape, bool)}, static)
-
-
-@pytest.mark.parametrize("function", GOOD)
-def test_tensors_on_two_devices(gpu, function):
-    *others, name = [n for n, value in GOOD[function].items() if isinstance(value, np.ndarray)]
-    if not others:
-        pytest.skip("it takes one tensor")
-    with pytest.raises(ValueError, match=r"must be on Place\((gpu:0|cpu)\) like"):
-        call(function, {**GOOD[function], name: tensor(GOOD[function][name]).cpu()})
-
-
-def test_a_tensor_whose_data_was_released():
-    x = tensor([1.0, 2.0])
-    x._clear_data()
-    with pytest.raises((TypeError, ValueError), match="x"):
-        pco.masked_scatter(x, tensor([True, False]), tensor([1.0]))
-
-
-def test_a_sparse_tensor():
-    x = tensor([1.0, 0.0]).to_sparse_coo(1)
-    with pytest.raises(ValueError, match="x must be a dense tensor"):
-        pco.masked_scatter(x, tensor([True, False]), tensor([1.0]))
-
-
-def test_numpy_integers_are_accepted():
+def test_numpy_scalars_are_accepted():
     assert pco.limit_by_capacity(tensor([4, 4]), tensor([5]), np.int32(2)).tolist() == [4, 1]
+    logits = tensor([3, -3], np.float32)
+    halved = pco.sampling_scaling_penalties(logits, np.float16(2), validate=np.True_)
+    assert halved.tolist() == [1.5, -6]

@@ -48,6 +48,7 @@ Tensors limit_op(const Tensor& counts, const Tensor& capacity, int64_t n_worker)
 
 Shapes prune_shapes(const Shape& ids, const Shape& counts, int64_t n_expert, int64_t n_worker,
                     bool) {
+  kPrune.check_rank("gate_idx", ids);
   if (n_expert < 0) kPrune.fail("n_expert must be at least 0, but is ", n_expert);
   check_counts(kPrune, counts, n_worker, n_expert);
   return {ids};

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "common/op_limits.h"
 #include "paddle/phi/core/dense_tensor.h"
 #include "paddle/phi/core/enforce.h"
 
@@ -19,6 +20,15 @@ thread_local std::string deferred_error;
 
 phi::DenseTensor& dense(const Tensor& tensor) {
   return static_cast<phi::DenseTensor&>(*tensor.impl());
+}
+
+// In Paddle 2.6, a tensor that was never filled has none.
+bool has_place(const Tensor& tensor) {
+  try {
+    return tensor.place(), true;
+  } catch (const std::exception&) {
+    return false;
+  }
 }
 
 }  // namespace
@@ -99,6 +109,10 @@ Shape Op::broadcast(const char* a_name, const Shape& a, const char* b_name, cons
     }
     shape[shape.size() - 1 - back] = p == 1 ? q : q == 1 ? p : std::max(p, q);
   }
+  if (is_too_large(shape)) {
+    fail(a_name, " and ", b_name, " must broadcast to at most 2^40 elements, but have shapes ", a,
+         " and ", b);
+  }
   return shape;
 }
 
@@ -160,9 +174,12 @@ void Op::check_placement(std::initializer_list<Argument> arguments) const {
   const Argument& first = *arguments.begin();
   for (const auto& [name, tensor] : arguments) {
     if (!tensor.defined() || !tensor.is_dense_tensor()) fail(name, " must be a dense tensor");
-    if (tensor.numel() != 0 && !tensor.initialized()) fail(name, " holds no data");
+    const bool is_first = &tensor == &first.tensor;
+    if (tensor.numel() != 0 ? !tensor.initialized() : is_first && !has_place(tensor)) {
+      fail(name, " holds no data");
+    }
     // Paddle gives an empty tensor no memory in some modes, and so no reliable place.
-    if (tensor.numel() == 0 && &tensor != &first.tensor) continue;
+    if (tensor.numel() == 0 && !is_first) continue;
     if (tensor.place() != first.tensor.place()) {
       fail(name, " must be on ", first.tensor.place(), " like ", first.name, ", but is on ",
            tensor.place());

@@ -8,15 +8,17 @@ constexpr Op kOp("apply_token_penalties");
 constexpr const char* kPenaltyNames[] = {"repetition", "frequency", "presence"};
 
 void check_per_row(const char* name, const MaybeShape& shape, int64_t n_row, bool may_share) {
-  if (!shape || (may_share && count_of(*shape) == 1)) return;
+  if (!shape) return;
+  kOp.check_rank(name, *shape);
+  if (may_share && count_of(*shape) == 1) return;
   kOp.check_shape(name, *shape, shape->size() == 2 ? Shape{n_row, 1} : Shape{n_row});
 }
 
 Shapes sparse_shapes(const Shape& logits, const Shape& ids, const MaybeShape& repetition,
                      const MaybeShape& frequency, const MaybeShape& presence,
                      const MaybeShape& prompt_lengths, const std::vector<float>& numbers, bool) {
-  if (logits.size() != 2 || logits[1] > INT32_MAX) {
-    kOp.fail("logits must have shape [batch, vocabulary], below 2^31, but has ", logits);
+  if (logits.size() != 2 || std::max(logits[0], logits[1]) > INT32_MAX) {
+    kOp.fail("logits must have shape [batch, vocabulary], each below 2^31, but has ", logits);
   }
   if (ids.size() != 2 || !may_equal(ids[0], logits[0]) || ids[1] > INT32_MAX) {
     kOp.fail("token_ids must have shape [", logits[0], ", length], below 2^31, but has ", ids);

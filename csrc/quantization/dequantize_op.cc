@@ -1,6 +1,7 @@
 #include <cstdlib>
 #include <utility>
 
+#include "common/op_limits.h"
 #include "quantization/op_storage.h"
 
 namespace pco::quantization {
@@ -11,14 +12,17 @@ constexpr Op kSelective("selective_dequantize");
 constexpr Op kGetScales("get_scales");
 
 // A shape comes as "2 3": Paddle's shape functions cannot take a list of 64-bit integers.
-Shape parse(const std::string& sizes) {
+Shape parse(const Op& op, const std::string& sizes) {
   Shape shape;
   char* end;
   for (const char* next = sizes.c_str();; next = end) {
     const int64_t size = std::strtoll(next, &end, 10);
-    if (end == next) return shape;
+    if (end == next) break;
     shape.push_back(size);
   }
+  op.check_rank("q.shape", shape);
+  check_size(op, "q.shape", shape);
+  return shape;
 }
 
 // Fills in the sizes that a static program left open, where the codes tell them.
@@ -42,9 +46,9 @@ struct Stored {
   Shape shape;
   Storage storage;
 
-  Stored(const Op& op, const Shape& codes, const Shape* scales, const std::string& sizes,
+  Stored(const Op& op, const Shape& codes, const Shape* scales, const Shape& sizes,
          const std::string& format, int64_t group_size, const std::string& layout)
-      : shape(resolve(Storage(op, parse(sizes), format, group_size, layout), parse(sizes), codes)),
+      : shape(resolve(Storage(op, sizes, format, group_size, layout), sizes, codes)),
         storage(op, shape, format, group_size, layout) {
     op.check_shape("q.codes", codes, storage.codes_shape());
     // Paddle passes an empty optional tensor as none.
@@ -55,10 +59,12 @@ struct Stored {
 
   Shape output_shape(const Op& op, const Shape* indexes) const {
     if (!indexes) return shape;
+    op.check_rank("indexes", *indexes);
     if (shape.empty()) op.fail("q must have an axis to index");
     Shape selected = *indexes;
     selected.insert(selected.end(), shape.begin() + 1, shape.end());
     op.check_rank("the result for these indexes", selected);
+    check_size(op, "the result for these indexes", selected);
     return selected;
   }
 };
@@ -83,13 +89,16 @@ void merge_rows(Dequantize& work) {
 Shapes dequantize_shapes(const Shape& codes, const MaybeShape& scales, const std::string& shape,
                          const std::string& format, int64_t group_size, const std::string& layout,
                          const std::string&) {
-  return {Stored(kDequantize, codes, scales.get_ptr(), shape, format, group_size, layout).shape};
+  return {Stored(kDequantize, codes, scales.get_ptr(), parse(kDequantize, shape), format,
+                 group_size, layout)
+              .shape};
 }
 
 Shapes selective_shapes(const Shape& codes, const MaybeShape& scales, const Shape& indexes,
                         const std::string& shape, const std::string& format, int64_t group_size,
                         const std::string& layout, const std::string&, bool) {
-  return {Stored(kSelective, codes, scales.get_ptr(), shape, format, group_size, layout)
+  return {Stored(kSelective, codes, scales.get_ptr(), parse(kSelective, shape), format, group_size,
+                 layout)
               .output_shape(kSelective, &indexes)};
 }
 
@@ -114,10 +123,10 @@ Tensors decode(const Tensor& codes, const MaybeTensor& scales, const Tensor* ind
   Tensor out;
   op.run({{"q.codes", codes}, scales_argument, picks}, [&](auto device) {
     const Shape scales_shape = scales_argument.tensor.shape(), picks_shape = picks.tensor.shape();
-    const Stored stored(op, codes.shape(), scales ? &scales_shape : nullptr, shape, format,
-                        group_size, layout);
+    const Stored stored(op, codes.shape(), scales ? &scales_shape : nullptr, parse(op, shape),
+                        format, group_size, layout);
     if (count_of(stored.shape) < 0)
-      op.fail("q.shape must have at most one open size, but is ", parse(shape));
+      op.fail("q.shape must have at most one open size, but is ", parse(op, shape));
     op.check_dtype({"q.codes", codes}, DataType::UINT8);
     if (scales) op.check_dtype(scales_argument, DataType::FLOAT32);
     out = allocate(stored.output_shape(op, indexes ? &picks_shape : nullptr), output_dtype(dtype),

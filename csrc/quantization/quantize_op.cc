@@ -1,3 +1,4 @@
+#include "common/op_limits.h"
 #include "paddle/phi/core/generator.h"
 #include "quantization/op_storage.h"
 
@@ -8,6 +9,8 @@ constexpr Op kQuantize("quantize");
 
 Shapes quantize_shapes(const Shape& x, const std::string& format, int64_t group_size,
                        const std::string& layout, const std::string&, int64_t, bool) {
+  kQuantize.check_rank("x", x);
+  check_size(kQuantize, "x", x);
   if (!x.empty() && x.back() < 0) {
     return {layout == "packed" ? Shape{kUnknown, kUnknown} : x, {kUnknown, 1}};
   }
@@ -25,6 +28,7 @@ Tensors quantize_op(const Tensor& x, const std::string& format, int64_t group_si
   enum Rounding { kNearest, kSeeded, kFresh };
   Tensors out;
   kQuantize.run({{"x", x}}, [&](auto device) {
+    check_size(kQuantize, "x", x.shape());
     const Storage storage(kQuantize, x.shape(), format, group_size, layout);
     const FloatType type = kQuantize.up_to_float32({"x", x});
     const int rounding =

@@ -1,4 +1,5 @@
 #include "common/op.h"
+#include "common/op_limits.h"
 #include "routing/slots.h"
 #include "routing/top_k.h"
 
@@ -6,7 +7,6 @@ namespace pco::routing {
 namespace {
 
 constexpr Op kAssign("assign");
-constexpr int64_t kMostSlots = int64_t{1} << 36;  // Their table alone would be 512 GiB.
 
 enum Output { kWeights, kExperts, kSlots, kCounts, kRequested, kRows, kSources, kOutputCount };
 
@@ -19,11 +19,11 @@ Shapes assign_shapes(const Shape& experts, const Shape& weights,
   }
   kAssign.check_shape("weights", weights, experts);
   if (scores) kAssign.check_shape("scores", *scores, experts);
-  if (n_expert < 0 || n_expert > kMostExperts) {
-    kAssign.fail("n_expert must be from 0 to ", kMostExperts, ", but is ", n_expert);
+  if (n_expert < 0 || n_expert > kMostCountedExperts) {
+    kAssign.fail("n_expert must be from 0 to ", kMostCountedExperts, ", but is ", n_expert);
   }
   if (capacity < kNoCapacity || capacity > kMostSlots / greater<int64_t>(n_expert, 1)) {
-    kAssign.fail("capacity must be from 0 to 2^36 / n_expert, but is ", capacity);
+    kAssign.fail("capacity must be from 0 to 2^28 / n_expert, but is ", capacity);
   }
   const Shape sources =
       capacity == kNoCapacity ? Shape{count_of(experts)} : Shape{n_expert, capacity};

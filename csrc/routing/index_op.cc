@@ -1,5 +1,6 @@
 // The single steps that FastMoE-style layers are built from.
 #include "common/op.h"
+#include "common/op_limits.h"
 #include "routing/slots.h"
 
 namespace pco::routing {
@@ -9,9 +10,10 @@ constexpr Op kNumberCount("number_count");
 constexpr Op kAssignPos("assign_pos");
 constexpr Op kRandomRouting("random_routing");
 
-Shapes number_count_shapes(const Shape&, int64_t n_expert, bool) {
-  if (n_expert < 0 || n_expert > kMostExperts) {
-    kNumberCount.fail("n_expert must be from 0 to ", kMostExperts, ", but is ", n_expert);
+Shapes number_count_shapes(const Shape& gate_idx, int64_t n_expert, bool) {
+  kNumberCount.check_rank("gate_idx", gate_idx);
+  if (n_expert < 0 || n_expert > kMostCountedExperts) {
+    kNumberCount.fail("n_expert must be from 0 to ", kMostCountedExperts, ", but is ", n_expert);
   }
   return {{n_expert}};
 }
@@ -20,8 +22,8 @@ Tensors number_count(const Tensor& gate_idx, int64_t n_expert, bool validate) {
   const Argument ids{"gate_idx", gate_idx};
   Tensor counts;
   kNumberCount.run({ids}, [&](auto device) {
-    counts =
-        allocate(number_count_shapes({}, n_expert, validate)[0], DataType::INT64, gate_idx.place());
+    counts = allocate(number_count_shapes(gate_idx.shape(), n_expert, validate)[0], DataType::INT64,
+                      gate_idx.place());
     kNumberCount.validate_ids(device, validate, ids, n_expert, [&](int64_t* bad_from_end) {
       fill_zero(device, data_of(counts), bytes_of(counts));
       count_keys(device, {gate_idx.numel(), n_expert, bad_from_end}, kNumberCount.integers(ids),
@@ -32,8 +34,9 @@ Tensors number_count(const Tensor& gate_idx, int64_t n_expert, bool validate) {
 }
 
 Shapes assign_pos_shapes(const Shape& gate_idx, const Shape& cum_count) {
+  kAssignPos.check_rank("gate_idx", gate_idx);
   if (cum_count.size() != 1 || cum_count[0] > kMostExperts) {
-    kAssignPos.fail("cum_count must have shape [n_expert], but has ", cum_count);
+    kAssignPos.fail("cum_count must have shape [n_expert], below 2^31, but has ", cum_count);
   }
   return {{count_of(gate_idx)}};
 }

@@ -1,4 +1,5 @@
 #include "common/op.h"
+#include "common/op_limits.h"
 #include "routing/move.h"
 #include "routing/top_k.h"
 
@@ -39,12 +40,13 @@ Shapes dispatch_shapes(const Shape& x, const Shape& rows, const Shape& sources) 
   if (x.size() != 2 || !may_equal(x[0], rows[0])) {
     kDispatch.fail("x must have shape [", rows[0], ", hidden], a row for each token, but has ", x);
   }
+  check_size(kDispatch, "the result for this x and routing", shape);
   return {shape};
 }
 
 Tensors dispatch(const Tensor& x, const Tensor& rows, const Tensor& sources) {
   Tensor out;
-  kDispatch.run({{"x", x}, {"routing", rows}, {"routing", sources}}, [&](auto device) {
+  kDispatch.run({{"x", x}, {"routing.rows", rows}, {"routing.sources", sources}}, [&](auto device) {
     out = allocate(dispatch_shapes(x.shape(), rows.shape(), sources.shape())[0], x.dtype(),
                    x.place());
     spread(device, {describe(kDispatch, {"x", x}, rows, sources),
@@ -64,7 +66,7 @@ Shapes dispatch_grad_shapes(const Shape& rows, const Shape&, const Shape& grad) 
 Tensors dispatch_grad(const Tensor& rows, const Tensor& sources, const Tensor& grad) {
   const Argument argument{"the output gradient", grad};
   Tensor x_grad;
-  kDispatch.run({argument, {"routing", rows}}, [&](auto device) {
+  kDispatch.run({argument, {"routing.rows", rows}}, [&](auto device) {
     const Shape shape = dispatch_grad_shapes(rows.shape(), {}, grad.shape())[0];
     kDispatch.check_gradient(grad, buffer_shape(kDispatch, rows.shape(), sources.shape(), shape[1]),
                              grad.dtype());
@@ -79,13 +81,19 @@ Shapes combine_shapes(const Shape& y, const Shape& weights, const Shape& rows,
   const int64_t hidden = y.empty() ? kUnknown : y.back();
   kCombine.check_shape("y", y, buffer_shape(kCombine, rows, sources, hidden));
   kCombine.check_shape("routing.weights", weights, rows);
-  return {{rows[0], hidden}};
+  const Shape shape{rows[0], hidden};
+  check_size(kCombine, "the result for this y and routing", shape);
+  return {shape};
 }
 
 Tensors combine(const Tensor& y, const Tensor& weights, const Tensor& rows, const Tensor& sources) {
   Tensor out;
   kCombine.run(
-      {{"y", y}, {"routing", weights}, {"routing", rows}, {"routing", sources}}, [&](auto device) {
+      {{"y", y},
+       {"routing.weights", weights},
+       {"routing.rows", rows},
+       {"routing.sources", sources}},
+      [&](auto device) {
         out = allocate(combine_shapes(y.shape(), weights.shape(), rows.shape(), sources.shape())[0],
                        y.dtype(), y.place());
         const Floats scales = kCombine.floats({"routing.weights", weights});

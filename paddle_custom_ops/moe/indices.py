@@ -13,7 +13,7 @@ def number_count(gate_idx: Tensor, n_expert: int, *, validate: bool = True) -> T
 
     Args:
         gate_idx: Each token's expert, int64 or int32, of any shape. An id of -1 is not counted.
-        n_expert: The number of experts.
+        n_expert: The number of experts, up to 2^24.
         validate: Whether any other id out of range raises `ValueError`, which waits for the device.
             If not, it is not counted.
 

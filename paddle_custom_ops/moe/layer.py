@@ -17,7 +17,7 @@ from ..capacity import limit_by_capacity, prune_gate_by_capacity
 from . import parallel
 from .indices import assign_pos
 from .movement import _combine, _dispatch, combine, dispatch
-from .routing import _route, assign
+from .routing import MOST_CHOICES, MOST_GATE_EXPERTS, SCORES, _route, assign
 
 _OP = "MoELayer"
 _MOST_TOKENS = 2**31
@@ -61,12 +61,13 @@ class MoELayer(nn.Layer):
     ) -> None:
         super().__init__()
         self.gate = _check_layer("gate", gate)
-        self.experts = _check_experts(experts)
         self._group = _check_group(group)
-        self._n_expert = len(self.experts) * (self._group.nranks if self._group else 1)
-        self._k = _checks.integer(_OP, "k", k, 1, min(self._n_expert, 32))
+        n_rank = self._group.nranks if self._group else 1
+        self.experts = _check_experts(experts, MOST_GATE_EXPERTS // n_rank)
+        self._n_expert = len(self.experts) * n_rank
+        self._k = _checks.integer(_OP, "k", k, 1, min(self._n_expert, MOST_CHOICES))
         self._share = _check_share(capacity_factor, self._k, self._n_expert)
-        _checks.one_of(_OP, "score", score, ("softmax", "sigmoid"))
+        _checks.one_of(_OP, "score", score, SCORES)
         self._score = score
         self._normalize = _checks.flag(_OP, "normalize", normalize)
         if self._group:
@@ -131,10 +132,14 @@ def _check_layer(name: str, layer: nn.Layer) -> nn.Layer:
     return layer
 
 
-def _check_experts(experts: Iterable[nn.Layer]) -> nn.LayerList:
+def _check_experts(experts: Iterable[nn.Layer], most: int) -> nn.LayerList:
     if not isinstance(experts, Iterable):
         raise _checks.wrong_type(_OP, "experts", "a list of Layers", experts)
-    layers = [_check_layer(f"experts[{i}]", expert) for i, expert in enumerate(experts)]
+    layers = []
+    for i, expert in enumerate(experts):
+        if i == most:
+            raise ValueError(f"{_OP}: experts must have at most {most} Layers, but has more")
+        layers.append(_check_layer(f"experts[{i}]", expert))
     if not layers:
         raise ValueError(f"{_OP}: experts must have at least one Layer, but is empty")
     return nn.LayerList(layers)

@@ -9,6 +9,13 @@ from paddle import Tensor
 
 from .. import _checks, _dtypes, _ops, _tracing
 
+# The ops check these limits too. They are here to be refused sooner, or under the caller's name.
+MOST_CHOICES = 32
+MOST_GATE_EXPERTS = 2048
+_MOST_EXPERTS = 2**24
+_MOST_SLOTS = 2**28
+
+SCORES = ("softmax", "sigmoid")
 _PRIORITIES = ("token", "choice", "score")
 _NO_CAPACITY = -1
 
@@ -41,9 +48,12 @@ def _as_routing(outputs: list[Tensor]) -> Routing:
     return Routing(experts, weights, slots, counts, requested, rows, sources)
 
 
-def _check_slots(op: str, capacity: int | None, priority: str) -> int:
+def _check_slots(op: str, n_expert: int, capacity: int | None, priority: str) -> int:
+    """Return the capacity as the op takes it."""
     _checks.one_of(op, "priority", priority, _PRIORITIES)
-    return _NO_CAPACITY if capacity is None else _checks.integer(op, "capacity", capacity, 0, 2**31)
+    if capacity is None:
+        return _NO_CAPACITY
+    return _checks.integer(op, "capacity", capacity, 0, _MOST_SLOTS // (n_expert or 1))
 
 
 @_tracing.traced_inside
@@ -64,7 +74,7 @@ def route(
     Args:
         logits: `[tokens, n_expert]`, of any float dtype, with up to 2048 experts.
         k: The experts for each token, up to 32.
-        capacity: The most choices that an expert keeps. With None it keeps all.
+        capacity: The most choices that an expert keeps, up to `2^28 / n_expert`, or None for all.
         score: "softmax" over all experts, or "sigmoid".
         normalize: Whether to divide the `k` scores by their sum. It is done before any is dropped.
         priority: Who gets slots first: "token" by token, "choice" by choice (all first choices,
@@ -86,15 +96,17 @@ def _route(
     op = "route"
     _checks.tensor(op, "logits", logits, _dtypes.FLOAT)
     k = _checks.integer(op, "k", k, 1)
-    _checks.one_of(op, "score", score, ("softmax", "sigmoid"))
+    _checks.one_of(op, "score", score, SCORES)
     normalize = _checks.flag(op, "normalize", normalize)
-    limit = _check_slots(op, capacity, priority)
-    weights, experts, scores = _ops.call("pco_moe_top_k", logits, k, score, normalize)
-    n_expert = logits.shape[1]
-    if n_expert < 0:
+    shape = logits.shape
+    n_expert = shape[1] if len(shape) == 2 else -1
+    if not 0 < n_expert <= MOST_GATE_EXPERTS:
         raise ValueError(
-            f"{op}: logits must have a fixed number of experts, but has {logits.shape}"
+            f"{op}: logits must have shape [tokens, experts], with a fixed number of experts from "
+            f"1 to {MOST_GATE_EXPERTS}, but has {list(shape)}"
         )
+    limit = _check_slots(op, n_expert, capacity, priority)
+    weights, experts, scores = _ops.call("pco_moe_top_k", logits, k, score, normalize)
     scores.stop_gradient = True
     ranked_by = scores if priority == "score" else None
     return _ops.call(
@@ -117,8 +129,8 @@ def assign(
     Args:
         experts: `[tokens, k]`, int64 or int32, with `k` up to 32. An id of -1 is a dropped choice.
         weights: `[tokens, k]`, of any float dtype. The result is differentiable in them.
-        n_expert: The number of experts.
-        capacity: The most choices that an expert keeps. With None it keeps all.
+        n_expert: The number of experts, up to 2^24.
+        capacity: The most choices that an expert keeps, up to `2^28 / n_expert`, or None for all.
         priority: As in `route`. For "score" the weights are compared, in float32.
         validate: Whether any other id out of range raises `ValueError`, which waits for the device.
             If not, that choice is dropped.
@@ -143,8 +155,8 @@ def _assign(
     op = "assign"
     _checks.tensor(op, "experts", experts, _dtypes.INDEX)
     _checks.tensor(op, "weights", weights, _dtypes.FLOAT)
-    n_expert = _checks.integer(op, "n_expert", n_expert, 0)
-    limit = _check_slots(op, capacity, priority)
+    n_expert = _checks.integer(op, "n_expert", n_expert, 0, _MOST_EXPERTS)
+    limit = _check_slots(op, n_expert, capacity, priority)
     validate = _checks.flag(op, "validate", validate)
     return _ops.call("pco_moe_assign", experts, weights, None, n_expert, limit, priority, validate)
 

@@ -204,10 +204,13 @@ def get_scales(q: QuantizedTensor) -> Tensor:
         [[0.5], [2.0]]
     """
     _check_quantized("get_scales", q)
-    return _extract_scales(q.codes) if q.scales is None else q.scales
+    return _scales(q.codes, q.scales)
 
 
 @_tracing.traced_whole
-def _extract_scales(codes: Tensor) -> Tensor:
+def _scales(codes: Tensor, scales: Tensor | None) -> Tensor:
+    if scales is not None:
+        _checks.tensor("get_scales", "q.scales", scales, _dtypes.FLOAT32)
+        return scales
     _checks.tensor("get_scales", "q.codes", codes, _dtypes.UINT8)
     return _ops.call("pco_get_scales", codes)[0]

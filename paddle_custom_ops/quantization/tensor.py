@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import Tensor
+from paddle.base import core
 
 from .. import _checks, _dtypes
 
@@ -29,6 +30,8 @@ DTYPES = {"float32": paddle.float32, "float16": paddle.float16, "bfloat16": padd
 
 _VERSION = 1
 _SCALE_BYTES = 4
+_MOST_AXES = 8
+_PLACES = (core.Place, core.CPUPlace, core.CUDAPlace, core.CUDAPinnedPlace)
 
 
 @dataclasses.dataclass(eq=False)
@@ -61,6 +64,7 @@ class QuantizedTensor:
 
     def to(self, device: Any) -> QuantizedTensor:
         """The same on a device, given as a name such as "gpu:0" or as a Paddle place."""
+        _check_device("to", device)
         codes, scales = (
             None if t is None else paddle.to_tensor(t, place=device)
             for t in (self.codes, self.scales)
@@ -118,6 +122,17 @@ def dtype_name(op: str, name: str, dtype: Any) -> str:
     return found
 
 
+def _check_device(op: str, device: Any) -> None:
+    """Paddle may end the process if it is asked for a GPU that is not there."""
+    if isinstance(device, _PLACES):
+        return
+    if not isinstance(device, str):
+        raise _checks.wrong_type(op, "device", "a name or a place", device)
+    n_gpu = paddle.device.cuda.device_count()
+    names = ["cpu", *(["gpu", "gpu_pinned"] if n_gpu else []), *(f"gpu:{i}" for i in range(n_gpu))]
+    _checks.one_of(op, "device", device.lower(), tuple(names))
+
+
 def _stored_shapes(
     shape: list[int], bits: int, group_size: int, packed: bool
 ) -> dict[str, list[int]]:
@@ -143,6 +158,8 @@ def _read_fields(op: str, state: Mapping[str, Any]) -> dict[str, Any]:
     _checks.one_of(op, "layout", state["layout"], LAYOUTS)
     if not isinstance(state["shape"], (list, tuple)):
         raise ValueError(f"{op}: shape must be a list, but is {type(state['shape']).__name__}")
+    if len(state["shape"]) > _MOST_AXES:
+        raise ValueError(f"{op}: shape must have at most {_MOST_AXES} axes, but has more")
     fields = {
         "scales": None,
         "shape": [_checks.integer(op, "shape", size, 0) for size in state["shape"]],
@@ -153,10 +170,12 @@ def _read_fields(op: str, state: Mapping[str, Any]) -> dict[str, Any]:
     }
     bits, packed = FORMAT_BITS[state["format"]], state["layout"] == "packed"
     for name, shape in _stored_shapes(fields["shape"], bits, fields["group_size"], packed).items():
-        tensor = (
-            paddle.to_tensor(state[name]) if isinstance(state[name], np.ndarray) else state[name]
-        )
-        _checks.tensor(op, name, tensor, _dtypes.UINT8 if name == "codes" else _dtypes.FLOAT32)
+        tensor, dtype = state[name], "uint8" if name == "codes" else "float32"
+        if isinstance(tensor, np.ndarray):
+            if tensor.dtype != dtype:
+                raise ValueError(f"{op}: {name} must be {dtype}, but is {tensor.dtype}")
+            tensor = paddle.to_tensor(tensor)
+        _checks.tensor(op, name, tensor, (dtype,))
         if list(tensor.shape) != shape:
             raise ValueError(f"{op}: {name} must have shape {shape}, but has {list(tensor.shape)}")
         fields[name] = tensor

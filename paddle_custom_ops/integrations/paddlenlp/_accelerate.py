@@ -37,7 +37,9 @@ def accelerate(model: _Model) -> _Model:
         if isinstance(getattr(layer, "experts", None), nn.Layer)
     }
     if not blocks:
-        raise ValueError(f"accelerate: {type(model).__name__} has no MoE block")
+        raise ValueError(
+            f"accelerate: {type(model).__name__} has no MoE block, but the model must have one"
+        )
 
     refused: dict[tuple[str, str], list[str]] = {}
     for name, block in blocks.items():

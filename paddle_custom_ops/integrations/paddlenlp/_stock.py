@@ -10,12 +10,12 @@ from collections.abc import Collection
 
 from paddle import nn
 
+from ...moe.routing import MOST_CHOICES
 from . import _blocks
 from ._gate import policy_obstacle
 
 # Blocks keep their names from release to release while their arithmetic changes.
 VERSIONS = {"paddlenlp": "3.0.0b4", "paddleformers": "0.4.1"}
-MAX_K = 32  # of moe.assign
 
 _NLP, _FORMERS = "paddlenlp.transformers", "paddleformers.transformers"
 STAND_INS: dict[str, type] = {
@@ -65,8 +65,8 @@ def obstacle(block: nn.Layer) -> str | None:
     if _splits_sequence(block, stand_in):
         return "it uses sequence parallelism"
     k = getattr(block.gate, "top_k", None) or getattr(block, "top_k", 0)
-    if k > MAX_K:
-        return f"it picks {k} experts for a token, and at most {MAX_K} are supported"
+    if k > MOST_CHOICES:
+        return f"it picks {k} experts for a token, and at most {MOST_CHOICES} are supported"
     return _gate_obstacle(block.gate) if stand_in is _blocks.DenseMaskLayer else None
 
 
