@@ -1,6 +1,5 @@
 """Real installs into new environments. `make test` covers the editable one."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -49,12 +48,9 @@ def environment(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _unoptimized(monkeypatch, tmp_path):
+def _unoptimized(monkeypatch):
     """Optimizing the kernels for each install would take most of the time."""
-    compiler = tmp_path / "g++"
-    compiler.write_text(f'#!/bin/sh\nexec {os.environ.get("CXX", "g++")} "$@" -O0\n')
-    compiler.chmod(0o755)
-    monkeypatch.setenv("CXX", str(compiler))
+    monkeypatch.setenv("PCO_EXTRA_FLAGS", "-O0")
 
 
 @pytest.fixture
