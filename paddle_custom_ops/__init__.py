@@ -1,4 +1,7 @@
-"""Fast, deterministic custom operators for LLM and MoE models in PaddlePaddle."""
+"""Fast, deterministic custom operators for LLM and MoE models in PaddlePaddle.
+
+The public names are those in an `__all__`. The modules that define them may move.
+"""
 
 # Before Paddle: 2.6 exports a zlib of its own, and Python's crashes if it is loaded after that one.
 import zlib  # noqa: F401

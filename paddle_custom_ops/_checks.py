@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import numbers
 import operator
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -56,6 +57,11 @@ def tensor(op: str, name: str, value: Tensor, allowed: tuple[str, ...]) -> str:
     if dtype not in allowed:
         raise TypeError(f"{op}: {name} must be {' or '.join(allowed)}, but is {dtype}")
     return dtype
+
+
+def may_equal(a: Sequence[int], b: Sequence[int]) -> bool:
+    """Whether two shapes agree, but for the sizes that a static program has left open."""
+    return len(a) == len(b) and all(m == n or min(m, n) < 0 for m, n in zip(a, b))
 
 
 def integer(op: str, name: str, value: int, least: int, most: int = INT64_MAX) -> int:

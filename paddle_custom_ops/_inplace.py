@@ -14,7 +14,7 @@ from paddle import Tensor
 from paddle.base import framework
 from paddle.base.dygraph.base import in_to_static_mode
 
-from . import _modes, _ops
+from . import _checks, _modes, _ops
 
 
 def update(
@@ -75,7 +75,7 @@ def _update_in_program(
 def _compute(op: str, name: str, x: Tensor, arguments: tuple[Any, ...]) -> Tensor:
     result = _ops.call(name, x, *arguments)[0]
     old, new = list(x.shape), list(result.shape)
-    if len(old) != len(new) or any(a != b and min(a, b) >= 0 for a, b in zip(old, new)):
+    if not _checks.may_equal(old, new):
         # Of the ops that come here, only masked_scatter can give another shape.
         raise ValueError(f"{op}: mask must broadcast to x's shape {old}, but widens it to {new}")
     return result

@@ -255,9 +255,7 @@ def _join(outputs: list[Tensor], batches: list[Tensor]) -> Tensor:
     for i, (output, batch) in enumerate(zip(outputs, batches)):
         _checks.tensor(_OP, f"the output of experts[{i}]", output, _dtypes.FLOAT)
         expected = [batch.shape[0], *outputs[0].shape[-1:]]
-        if len(output.shape) != 2 or any(
-            a != b and min(a, b) >= 0 for a, b in zip(output.shape, expected)
-        ):
+        if len(output.shape) != 2 or not _checks.may_equal(output.shape, expected):
             raise ValueError(
                 f"{_OP}: experts[{i}] must return [rows, width], here {expected}, "
                 f"but returns {list(output.shape)}"

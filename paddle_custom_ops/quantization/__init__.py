@@ -2,6 +2,5 @@
 
 from .layers import QuantizedLinear
 from .swap import quantize_model
-from .tensor import QuantizedTensor
 
-__all__ = ["QuantizedLinear", "QuantizedTensor", "quantize_model"]
+__all__ = ["QuantizedLinear", "quantize_model"]

@@ -114,9 +114,9 @@ def _linear(
         raise ValueError(f"{op}: x must have shape [..., {shape[1]}], but has {list(x.shape)}")
     weight = QuantizedTensor(codes, scales, shape, x.dtype, format, group_size, "planar")
     if _modes.in_dynamic_mode() and _modes.is_grad_enabled() and not x.stop_gradient:
-        y = _Product.apply(x, weight, True)
+        y = _Product.apply(x, weight)
     else:
-        y = _product(x, weight, True)
+        y = _product(x, weight, transpose=True)
     if bias is None:
         return y
     return y + (bias if bias.dtype == y.dtype else bias.astype(y.dtype))
@@ -130,12 +130,12 @@ class _Product(paddle.autograd.PyLayer):
     """Keeps the codes for backward, where `matmul` would keep the dequantized weight."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: QuantizedTensor, transpose: bool) -> Tensor:
-        ctx.weight, ctx.transpose, ctx.x_dtype = weight, transpose, x.dtype
-        return _product(x, weight, transpose)
+    def forward(ctx: Any, x: Tensor, weight: QuantizedTensor) -> Tensor:
+        ctx.weight, ctx.x_dtype = weight, x.dtype
+        return _product(x, weight, transpose=True)
 
     @staticmethod
     def backward(ctx: Any, y_grad: Tensor) -> Tensor:
-        x_grad = _product(y_grad, ctx.weight, not ctx.transpose)
+        x_grad = _product(y_grad, ctx.weight, transpose=False)
         # Under AMP, the product has another dtype than x.
         return x_grad if x_grad.dtype == ctx.x_dtype else x_grad.astype(ctx.x_dtype)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from paddle import nn
 
+from ... import _checks
 from . import _blocks, _stock
 from ._gate import SparseGate
 
@@ -30,7 +31,7 @@ def accelerate(model: _Model) -> _Model:
         ValueError: The model has no MoE block.
     """
     if not isinstance(model, nn.Layer):
-        raise TypeError(f"accelerate: model must be an nn.Layer, but is {type(model).__name__}")
+        raise _checks.wrong_type("accelerate", "model", "an nn.Layer", model)
     blocks = {
         name: layer
         for name, layer in model.named_sublayers(include_self=True)
