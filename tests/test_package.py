@@ -1,9 +1,6 @@
-"""The package as a whole: its examples, its self-check and the guard at import."""
+"""The package as a whole: its self-check and the guard at import."""
 
-import doctest
-import importlib
 import json
-import pkgutil
 import re
 import shutil
 import subprocess
@@ -19,28 +16,6 @@ from paddle_custom_ops import _native
 from support import tensor
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-MODULES = [
-    module.name
-    for module in pkgutil.walk_packages(pco.__path__, "paddle_custom_ops.")
-    if "._" not in module.name
-]
-
-
-def test_docstring_examples():
-    results = [
-        doctest.testmod(importlib.import_module(name), extraglobs={"paddle": paddle, "pco": pco})
-        for name in MODULES
-    ]
-    assert sum(result.failed for result in results) == 0
-    assert sum(result.attempted for result in results) > 0
-
-
-@pytest.mark.parametrize("page", [p for p in PAGES if ">>>" in p.read_text()], ids=lambda p: p.name)
-def test_manual_examples(page):
-    text = page.read_text().replace("```", "")
-    examples = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
-    assert doctest.DocTestRunner().run(examples).failed == 0
 
 
 def python(*arguments, cwd):

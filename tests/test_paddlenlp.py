@@ -6,12 +6,12 @@ import importlib.util
 import pickle
 import re
 import warnings
-from pathlib import Path
 
 import numpy as np
 import paddle
 import pytest
 
+import manual
 import paddle_custom_ops as pco
 from paddle_custom_ops.integrations.paddlenlp import accelerate
 from support import tensor
@@ -412,11 +412,9 @@ class TestOnlyPaddleNLP:
         assert_refused(block, "not one of the supported blocks")
 
     def test_the_example_in_the_manual(self):
-        page = (Path(__file__).parents[1] / "docs" / "paddlenlp.md").read_text()
-        names = {}
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "accelerate")
-            exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+            names = manual.run("paddlenlp.md", "accelerate(")
         assert names["logits"].shape == [1, 3, 100]
 
 

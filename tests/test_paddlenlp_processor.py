@@ -5,6 +5,7 @@ import importlib
 import paddle
 import pytest
 
+import manual
 from paddle_custom_ops.integrations.paddlenlp import TokenPenaltyProcessor
 from test_paddlenlp import INSTALLED, SMALL
 
@@ -44,6 +45,13 @@ def test_the_same_tokens_as_with_the_stock_processor(model, strategy, options):
     with TokenPenaltyProcessor(repetition=1.8).applied_to(model):
         assert generate(model, strategy, **options) == stock
     assert generate(model, strategy, **options) == plain
+
+
+def test_the_example_in_the_manual(model):
+    names = manual.run(
+        "penalties.md", "generate(", model=model, input_ids=paddle.to_tensor(PROMPTS)
+    )
+    assert names["ids"].shape[0] == len(PROMPTS)
 
 
 def test_a_large_presence_penalty_forbids_repeats(model):

@@ -1,0 +1,74 @@
+"""Every example runs: those in docstrings, in the manual and in examples/."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+
+import numpy as np
+import paddle
+import pytest
+from paddle import nn
+from paddle.distributed.communication.group import Group
+
+import manual
+import paddle_custom_ops as pco
+import reference
+from support import assert_same_bits, tensor
+
+TESTS = "".join(path.read_text() for path in manual.ROOT.glob("tests/*.py"))
+
+
+def test_docstring_examples():
+    results = [
+        doctest.testmod(importlib.import_module(name), extraglobs={"paddle": paddle, "pco": pco})
+        for _, name, _ in pkgutil.walk_packages(pco.__path__, "paddle_custom_ops.")
+        if not name.endswith("._lib")
+    ]
+    assert sum(result.failed for result in results) == 0
+    assert sum(result.attempted for result in results) > 0
+
+
+@pytest.mark.parametrize(
+    "page", [n for n, path in manual.PAGES.items() if ">>>" in path.read_text()]
+)
+def test_doctests(page):
+    text = manual.PAGES[page].read_text().replace("```", "")
+    examples = doctest.DocTestParser().get_doctest(text, {}, page, str(manual.PAGES[page]), 0)
+    assert doctest.DocTestRunner().run(examples).failed == 0
+
+
+def test_some_test_runs_each_other_block():
+    calls = re.findall(r'manual\.run\(\s*"([^"]+)",\s*"([^"]+)"', TESTS)
+    blocks = {block for page in manual.PAGES for block in manual.plain_blocks(page)}
+    assert {manual.find(*call) for call in calls} == blocks
+
+
+def test_some_test_runs_each_example_file():
+    files = {path.name for path in manual.ROOT.glob("examples/*.py")}
+    assert set(re.findall(r'run_path\(.*"examples/(\w+\.py)"', TESTS)) == files
+
+
+def test_a_training_step_reaches_the_gate_through_the_balance():
+    layer = pco.moe.MoELayer(nn.Linear(8, 4), [nn.Linear(8, 8) for _ in range(4)], k=1)
+    x = paddle.randn([5, 8])
+    manual.run("moe-layer.md", "task_loss", layer=layer, x=x, task_loss=lambda y: 0 * y.sum())
+    assert layer.gate.weight.grad.numpy().any()
+
+
+def test_making_a_layer_on_a_rank(monkeypatch):
+    """As the first of two ranks. test_routing_layer_parallel.py has real ones."""
+    monkeypatch.setattr(paddle.distributed, "init_parallel_env", lambda: Group(0, 1, [0, 1]))
+    names = {"Expert": lambda: nn.Linear(8, 8), "n_expert": 6, "gate": nn.Linear(8, 6)}
+    layer = manual.run("moe-layer.md", "init_parallel_env", paddle=paddle, pco=pco, **names)[
+        "layer"
+    ]
+    assert [expert.weight.no_sync for expert in layer.experts] == [True] * 3
+
+
+def test_storing_a_quantized_tensor(rng, tmp_path):
+    x = rng.standard_normal((3, 5), np.float32)
+    names = {"q": pco.quantize(tensor(x)), "path": str(tmp_path / "q.pdparams")}
+    q = manual.run("quantization.md", "paddle.save", paddle=paddle, pco=pco, **names)["q"]
+    assert q is not names["q"]
+    assert_same_bits(pco.dequantize(q), reference.quantize(x, "fp8_e4m3", 128)[2])
