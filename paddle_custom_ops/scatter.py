@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from paddle import Tensor
 
-from . import _checks, _dtypes, _inplace, _native
+from . import _checks, _dtypes, _inplace, _ops, _tracing
 
 
 def _check(op: str, x: Tensor, mask: Tensor, value: Tensor, validate: bool) -> bool:
     dtype = _checks.tensor(op, "x", x, _dtypes.ANY)
     _checks.tensor(op, "mask", mask, _dtypes.BOOL)
-    _checks.same_dtype(op, "value", value, "x", dtype)
+    value_dtype = _checks.tensor(op, "value", value, _dtypes.ANY)
+    if value_dtype != dtype:
+        raise TypeError(f"{op}: value must be {dtype} like x, but is {value_dtype}")
     return _checks.flag(op, "validate", validate)
 
 
-@_native.traced_whole
+@_tracing.traced_whole
 def masked_scatter(x: Tensor, mask: Tensor, value: Tensor, *, validate: bool = True) -> Tensor:
     """Replace the elements of `x` that `mask` selects with successive elements of `value`.
 
@@ -38,10 +40,10 @@ def masked_scatter(x: Tensor, mask: Tensor, value: Tensor, *, validate: bool = T
         [[1, 2], [0, 0], [3, 4]]
     """
     validate = _check("masked_scatter", x, mask, value, validate)
-    return _native.call("pco_masked_scatter", x, value, mask, validate)[0]
+    return _ops.call("pco_masked_scatter", x, value, mask, validate)[0]
 
 
-@_native.traced_whole
+@_tracing.traced_whole
 def masked_scatter_(x: Tensor, mask: Tensor, value: Tensor, *, validate: bool = True) -> Tensor:
     """The in-place form of `masked_scatter`, which returns `x`.
 
@@ -56,4 +58,4 @@ def masked_scatter_(x: Tensor, mask: Tensor, value: Tensor, *, validate: bool = 
     """
     op = "masked_scatter_"
     validate = _check(op, x, mask, value, validate)
-    return _inplace.update(op, "pco_masked_scatter", x, value, mask, validate)
+    return _inplace.update(op, "pco_masked_scatter", x, (value, mask, validate))

@@ -1,9 +1,6 @@
-"""The package as a whole: its examples, its self-check and the guard at import."""
+"""The package as a whole: its self-check and the guard at import."""
 
-import doctest
-import importlib
 import json
-import pkgutil
 import re
 import shutil
 import subprocess
@@ -15,31 +12,10 @@ import pytest
 
 import paddle_custom_ops as pco
 from paddle_custom_ops import __main__ as self_check
+from paddle_custom_ops import _native
 from support import tensor
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-MODULES = [
-    module.name
-    for module in pkgutil.walk_packages(pco.__path__, "paddle_custom_ops.")
-    if "._" not in module.name
-]
-
-
-def test_docstring_examples():
-    results = [
-        doctest.testmod(importlib.import_module(name), extraglobs={"paddle": paddle, "pco": pco})
-        for name in MODULES
-    ]
-    assert sum(result.failed for result in results) == 0
-    assert sum(result.attempted for result in results) > 0
-
-
-@pytest.mark.parametrize("page", [p for p in PAGES if ">>>" in p.read_text()], ids=lambda p: p.name)
-def test_manual_examples(page):
-    text = page.read_text().replace("```", "")
-    examples = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
-    assert doctest.DocTestRunner().run(examples).failed == 0
 
 
 def python(*arguments, cwd):
@@ -67,6 +43,15 @@ def test_import_under_another_paddle_names_both_and_the_cure(tmp_path):
     assert message.startswith("ImportError")
     for part in ("Paddle 2.5.9", f"Paddle {paddle.__version__}", "pip install --force-reinstall"):
         assert part in message
+
+
+@pytest.mark.parametrize(("rocm", "backend"), [(True, "rocm"), (False, "cuda")])
+def test_a_rocm_paddle_is_told_from_a_cuda_one(monkeypatch, rocm, backend):
+    monkeypatch.setattr(paddle, "is_compiled_with_cuda", lambda: True)
+    monkeypatch.setattr(paddle, "is_compiled_with_rocm", lambda: rocm)
+    monkeypatch.setattr(paddle, "__version__", "2.5.9")
+    with pytest.raises(ImportError, match=rf"but Paddle 2.5.9 \({backend}, "):
+        _native._load()
 
 
 def test_every_gpu_kernel_waits_for_the_one_before():

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
-import numbers
 from collections.abc import Iterable
 from fractions import Fraction
 from typing import Any
@@ -14,12 +12,12 @@ import paddle
 from paddle import Tensor, nn
 from paddle.distributed.communication.group import Group
 
-from .. import _checks, _dtypes, _native
+from .. import _checks, _dtypes, _modes, _tracing
 from ..capacity import limit_by_capacity, prune_gate_by_capacity
 from . import parallel
 from .indices import assign_pos
 from .movement import _combine, _dispatch, combine, dispatch
-from .routing import _route, assign
+from .routing import MOST_CHOICES, MOST_GATE_EXPERTS, SCORES, _route, assign
 
 _OP = "MoELayer"
 _MOST_TOKENS = 2**31
@@ -63,19 +61,20 @@ class MoELayer(nn.Layer):
     ) -> None:
         super().__init__()
         self.gate = _check_layer("gate", gate)
-        self.experts = _check_experts(experts)
         self._group = _check_group(group)
-        self._n_expert = len(self.experts) * (self._group.nranks if self._group else 1)
-        self._k = _checks.integer(_OP, "k", k, 1, min(self._n_expert, 32))
+        n_rank = self._group.nranks if self._group else 1
+        self.experts = _check_experts(experts, MOST_GATE_EXPERTS // n_rank)
+        self._n_expert = len(self.experts) * n_rank
+        self._k = _checks.integer(_OP, "k", k, 1, min(self._n_expert, MOST_CHOICES))
         self._share = _check_share(capacity_factor, self._k, self._n_expert)
-        _checks.one_of(_OP, "score", score, ("softmax", "sigmoid"))
+        _checks.one_of(_OP, "score", score, SCORES)
         self._score = score
         self._normalize = _checks.flag(_OP, "normalize", normalize)
         if self._group:
             for parameter in self.experts.parameters():
                 parameter.no_sync = True  # Or DataParallel overwrites it with the first rank's.
 
-    @_native.traced_forward
+    @_tracing.traced_forward
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         tokens = _as_rows(x)
         logits = self.gate(tokens)
@@ -100,12 +99,12 @@ class MoELayer(nn.Layer):
             outputs.append(expert(batches[i]))
         return _combine(_join(outputs, batches), weights, rows, sources)
 
-    @_native.traced_inside
+    @_tracing.traced_inside
     def _run_on_ranks(
         self, tokens: Tensor, choices: Tensor, weights: Tensor, load: Tensor, group: Group
     ) -> tuple[Tensor, Tensor]:
         """Returns this rank's output, and the load from all ranks."""
-        if not _native.in_dynamic_mode():
+        if not _modes.in_dynamic_mode():
             raise ValueError(f"{_OP}: a layer with a group runs only in dygraph")
         n_rank, n_local = group.nranks, len(self.experts)
         granted = parallel.gather(load, group)
@@ -129,14 +128,18 @@ class MoELayer(nn.Layer):
 
 def _check_layer(name: str, layer: nn.Layer) -> nn.Layer:
     if not isinstance(layer, nn.Layer):
-        raise TypeError(f"{_OP}: {name} must be a Layer, but is {type(layer).__name__}")
+        raise _checks.wrong_type(_OP, name, "a Layer", layer)
     return layer
 
 
-def _check_experts(experts: Iterable[nn.Layer]) -> nn.LayerList:
+def _check_experts(experts: Iterable[nn.Layer], most: int) -> nn.LayerList:
     if not isinstance(experts, Iterable):
-        raise TypeError(f"{_OP}: experts must be a list of Layers, but is {type(experts).__name__}")
-    layers = [_check_layer(f"experts[{i}]", expert) for i, expert in enumerate(experts)]
+        raise _checks.wrong_type(_OP, "experts", "a list of Layers", experts)
+    layers = []
+    for i, expert in enumerate(experts):
+        if i == most:
+            raise ValueError(f"{_OP}: experts must have at most {most} Layers, but has more")
+        layers.append(_check_layer(f"experts[{i}]", expert))
     if not layers:
         raise ValueError(f"{_OP}: experts must have at least one Layer, but is empty")
     return nn.LayerList(layers)
@@ -146,7 +149,7 @@ def _check_group(group: Group | None) -> Group | None:
     if group is None:
         return None
     if not isinstance(group, Group):
-        raise TypeError(f"{_OP}: group must be a process group, but is {type(group).__name__}")
+        raise _checks.wrong_type(_OP, "group", "a process group", group)
     if group.rank < 0:
         raise ValueError(f"{_OP}: group must include this rank, but has only {group.ranks}")
     return group if group.nranks > 1 else None
@@ -159,11 +162,7 @@ def _check_share(factor: float | None, k: int, n_expert: int) -> tuple[int, int,
     """
     if factor is None:
         return None
-    if not isinstance(factor, numbers.Real) or isinstance(factor, bool):
-        raise TypeError(f"{_OP}: capacity_factor must be a number, but is {type(factor).__name__}")
-    if not 0 < float(factor) < math.inf:
-        raise ValueError(f"{_OP}: capacity_factor must be positive and finite, but is {factor}")
-    share = min(Fraction(str(factor)) * k / n_expert, Fraction(1))
+    share = min(_checks.factor(_OP, "capacity_factor", factor) * k / n_expert, Fraction(1))
     # No m / n lies between the two, so they round up alike unless n * near is whole.
     near = share.limit_denominator(_MOST_TOKENS)
     return near.numerator, near.denominator - (near >= share), near.denominator
@@ -171,7 +170,7 @@ def _check_share(factor: float | None, k: int, n_expert: int) -> tuple[int, int,
 
 def _is_empty(x: Tensor) -> bool:
     """Few of Paddle's kernels take an empty tensor, so a blank token with no choices stands in."""
-    return _native.in_dynamic_mode() and 0 in x.shape
+    return _modes.in_dynamic_mode() and 0 in x.shape
 
 
 class _Blank(paddle.autograd.PyLayer):
@@ -187,7 +186,7 @@ class _Blank(paddle.autograd.PyLayer):
         return paddle.zeros(*context.like)
 
 
-@_native.traced_whole
+@_tracing.traced_whole
 def _as_rows(x: Tensor) -> Tensor:
     _checks.tensor(_OP, "x", x, _dtypes.FLOAT)
     if len(x.shape) == 0 or x.shape[-1] < 1:
@@ -197,7 +196,7 @@ def _as_rows(x: Tensor) -> Tensor:
     return _Blank.apply(x, [1, x.shape[-1]]) if _is_empty(x) else x.reshape([-1, x.shape[-1]])
 
 
-@_native.traced_whole
+@_tracing.traced_whole
 def _shaped_like(x: Tensor, y: Tensor) -> Tensor:
     if _is_empty(x):
         return _Blank.apply(y, [*x.shape[:-1], y.shape[1]])
@@ -205,7 +204,7 @@ def _shaped_like(x: Tensor, y: Tensor) -> Tensor:
     return y.reshape([*leading, y.shape[1]])
 
 
-@_native.traced_whole
+@_tracing.traced_whole
 def _choose(
     x: Tensor, logits: Tensor, n_expert: int, k: int, score: str, normalize: bool
 ) -> list[Tensor]:
@@ -221,14 +220,14 @@ def _choose(
     return [choices, weights, load]
 
 
-@_native.traced_whole
+@_tracing.traced_whole
 def _capacity(load: Tensor, k: int, share: tuple[int, int, int]) -> Tensor:
     # As tensors, because Paddle passes a Python int through a float.
     k, a, b, c = (paddle.assign(np.full(load.shape, n, np.int64)) for n in (k, *share))
     return (load.sum() // k * a + b) // c
 
 
-@_native.traced_whole
+@_tracing.traced_whole
 def _sort_by_expert(
     tokens: Tensor, choices: Tensor, weights: Tensor, n_expert: int
 ) -> list[Tensor]:
@@ -244,21 +243,19 @@ def _sort_by_expert(
     rows = routing.rows + shifts.reshape([-1, choices.shape[1]]) * (choices >= 0).astype("int64")
     spare = paddle.full([n_expert], -1, "int64")
     sources = assign_pos(paddle.concat([choices.flatten(), spare]), sizes.cumsum())[: sizes.sum()]
-    sections = sizes.tolist() if _native.in_dynamic_mode() else sizes.split(n_expert)
+    sections = sizes.tolist() if _modes.in_dynamic_mode() else sizes.split(n_expert)
     batches = _dispatch(tokens, rows, sources).split(sections)
-    if not _native.in_dynamic_mode():
+    if not _modes.in_dynamic_mode():
         batches = [batch.reshape([-1, tokens.shape[1]]) for batch in batches]
     return [rows, sources, *batches]
 
 
-@_native.traced_whole
+@_tracing.traced_whole
 def _join(outputs: list[Tensor], batches: list[Tensor]) -> Tensor:
     for i, (output, batch) in enumerate(zip(outputs, batches)):
         _checks.tensor(_OP, f"the output of experts[{i}]", output, _dtypes.FLOAT)
         expected = [batch.shape[0], *outputs[0].shape[-1:]]
-        if len(output.shape) != 2 or any(
-            a != b and min(a, b) >= 0 for a, b in zip(output.shape, expected)
-        ):
+        if len(output.shape) != 2 or not _checks.may_equal(output.shape, expected):
             raise ValueError(
                 f"{_OP}: experts[{i}] must return [rows, width], here {expected}, "
                 f"but returns {list(output.shape)}"
@@ -266,10 +263,10 @@ def _join(outputs: list[Tensor], batches: list[Tensor]) -> Tensor:
     return paddle.concat(outputs)
 
 
-@_native.traced_whole
+@_tracing.traced_whole
 def _balance_loss(x: Tensor, logits: Tensor, load: Tensor, k: int, score: str) -> Tensor:
     """The part of `n_expert * sum(share of choices * mean probability)` due to these tokens."""
-    dtype = "float64" if _dtypes.FLOAT[logits.dtype] == "float64" else "float32"
+    dtype = "float64" if _dtypes.name_of(logits.dtype) == "float64" else "float32"
     legacy = isinstance(logits, paddle.static.Variable)  # Such a program refuses auto_cast.
     with contextlib.nullcontext() if legacy else paddle.amp.auto_cast(enable=False):
         logits, load = logits.astype(dtype), load.astype(dtype)

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from typing import Any
 
 from paddle import Tensor
 
-from .. import _checks, _dtypes, _native
+from .. import _checks, _dtypes, _ops, _tracing
 from .tensor import FORMATS, LAYOUTS, QuantizedTensor, dtype_name
 
 # Tells apart the calls that draw afresh, which a static program would otherwise merge.
 _call_numbers = itertools.count()
 
 
-@_native.traced_inside
+@_tracing.traced_inside
 def quantize(
     x: Tensor,
     format: str = "fp8_e4m3",
@@ -63,7 +64,7 @@ def quantize(
     )
 
 
-@_native.traced_whole
+@_tracing.traced_whole
 def _quantize(
     x: Tensor,
     format: str,
@@ -91,19 +92,17 @@ def _quantize(
         rounding, number = "fresh", next(_call_numbers)
     else:
         rounding, number = "seeded", seed - (seed >> 63 << 64)  # The same bits, as an int64.
-    codes, scales = _native.call(
-        "pco_quantize", x, format, size, layout, rounding, number, validate
-    )
+    codes, scales = _ops.call("pco_quantize", x, format, size, layout, rounding, number, validate)
     scales.stop_gradient = True
     return [codes, scales]
 
 
 def _check_quantized(op: str, q: QuantizedTensor) -> None:
     if not isinstance(q, QuantizedTensor):
-        raise TypeError(f"{op}: q must be a QuantizedTensor, but is {type(q).__name__}")
+        raise _checks.wrong_type(op, "q", "a QuantizedTensor", q)
 
 
-@_native.traced_inside
+@_tracing.traced_inside
 def dequantize(q: QuantizedTensor, dtype: Any = None) -> Tensor:
     """Each code times its group's scale, in float32, and then rounded to `dtype`.
 
@@ -120,7 +119,7 @@ def dequantize(q: QuantizedTensor, dtype: Any = None) -> Tensor:
     )
 
 
-@_native.traced_inside
+@_tracing.traced_inside
 def selective_dequantize(
     q: QuantizedTensor, indexes: Tensor, dtype: Any = None, *, validate: bool = True
 ) -> Tensor:
@@ -146,7 +145,21 @@ def selective_dequantize(
     )
 
 
-@_native.traced_whole
+def _attributes(
+    op: str, format: str, group_size: int, layout: str, *shape: int
+) -> tuple[str, str, int, str]:
+    """How a tensor is stored, as the ops take it."""
+    _checks.one_of(op, "q.format", format, FORMATS)
+    _checks.one_of(op, "q.layout", layout, LAYOUTS)
+    # The TypeError for a size that SOT has left open makes it fix that size and try again.
+    sizes = " ".join(str(_checks.integer(op, "q.shape", size, -1)) for size in shape)
+    return sizes, format, _checks.integer(op, "q.group_size", group_size, 1), layout
+
+
+_remembered_attributes = functools.lru_cache(maxsize=1024, typed=True)(_attributes)
+
+
+@_tracing.traced_whole
 def _decode(
     op: str,
     codes: Tensor,
@@ -162,25 +175,26 @@ def _decode(
     _checks.tensor(op, "q.codes", codes, _dtypes.UINT8)
     if scales is not None:
         _checks.tensor(op, "q.scales", scales, _dtypes.FLOAT32)
-    _checks.one_of(op, "q.format", format, FORMATS)
-    _checks.one_of(op, "q.layout", layout, LAYOUTS)
-    # The TypeError for a size that SOT has left open makes it fix that size and try again.
-    sizes = [_checks.integer(op, "q.shape", size, -1) for size in shape]
-    group_size = _checks.integer(op, "q.group_size", group_size, 1)
-    storage = " ".join(map(str, sizes)), format, group_size, layout, dtype_name(op, "dtype", dtype)
+    if not isinstance(shape, (list, tuple)):
+        raise _checks.wrong_type(op, "q.shape", "a list", shape)
+    try:
+        stored = _remembered_attributes(op, format, group_size, layout, *shape)
+    except TypeError:  # Perhaps only the cache's, which does not name what it cannot hash.
+        stored = _attributes(op, format, group_size, layout, *shape)
+    dtype = dtype_name(op, "dtype", dtype)
     if op == "dequantize":
-        (out,) = _native.call("pco_dequantize", codes, scales, *storage)
+        (out,) = _ops.call("pco_dequantize", codes, scales, *stored, dtype)
     else:
         _checks.tensor(op, "indexes", indexes, _dtypes.INDEX)
         validate = _checks.flag(op, "validate", validate)
-        (out,) = _native.call(
-            "pco_selective_dequantize", codes, scales, indexes, *storage, validate
+        (out,) = _ops.call(
+            "pco_selective_dequantize", codes, scales, indexes, *stored, dtype, validate
         )
     out.stop_gradient = True
     return out
 
 
-@_native.traced_inside
+@_tracing.traced_inside
 def get_scales(q: QuantizedTensor) -> Tensor:
     """The groups' scales, in either layout, as float32 of shape `[n_group, 1]`.
 
@@ -190,10 +204,13 @@ def get_scales(q: QuantizedTensor) -> Tensor:
         [[0.5], [2.0]]
     """
     _check_quantized("get_scales", q)
-    return _extract_scales(q.codes) if q.scales is None else q.scales
+    return _scales(q.codes, q.scales)
 
 
-@_native.traced_whole
-def _extract_scales(codes: Tensor) -> Tensor:
+@_tracing.traced_whole
+def _scales(codes: Tensor, scales: Tensor | None) -> Tensor:
+    if scales is not None:
+        _checks.tensor("get_scales", "q.scales", scales, _dtypes.FLOAT32)
+        return scales
     _checks.tensor("get_scales", "q.codes", codes, _dtypes.UINT8)
-    return _native.call("pco_get_scales", codes)[0]
+    return _ops.call("pco_get_scales", codes)[0]

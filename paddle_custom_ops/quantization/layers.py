@@ -8,7 +8,7 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
-from .. import _checks, _dtypes, _native
+from .. import _checks, _dtypes, _modes, _tracing
 from .functions import dequantize, quantize
 from .tensor import FORMATS, QuantizedTensor
 
@@ -42,8 +42,8 @@ class QuantizedLinear(nn.Layer):
         op = "QuantizedLinear"
         check_options(op, format, group_size)
         if not isinstance(linear, nn.Linear):
-            raise TypeError(f"{op}: linear must be an nn.Linear, but is {type(linear).__name__}")
-        if not _native.in_dynamic_mode():
+            raise _checks.wrong_type(op, "linear", "an nn.Linear", linear)
+        if not _modes.in_dynamic_mode():
             raise ValueError(f"{op}: linear has values only in dygraph, so make the layer there")
         _checks.tensor(op, "linear.weight", linear.weight, _dtypes.UP_TO_FLOAT32)
         self.in_features, self.out_features = linear.weight.shape
@@ -71,7 +71,7 @@ class QuantizedLinear(nn.Layer):
             codes, scales, shape, self._weight_dtype, self.format, self.group_size, "planar"
         )
 
-    @_native.traced_forward
+    @_tracing.traced_forward
     def forward(self, x: Tensor) -> Tensor:
         """From `[..., in_features]` to `[..., out_features]`."""
         codes, scales = getattr(self, self._codes_name), getattr(self, self._scales_name)
@@ -98,7 +98,7 @@ def check_options(op: str, format: str, group_size: int | None) -> None:
         _checks.integer(op, "group_size", group_size, 1)
 
 
-@_native.traced_whole
+@_tracing.traced_whole
 def _linear(
     x: Tensor,
     codes: Tensor,
@@ -112,21 +112,14 @@ def _linear(
     _checks.tensor(op, "x", x, _dtypes.UP_TO_FLOAT32)
     if not x.shape or x.shape[-1] not in (shape[1], -1):
         raise ValueError(f"{op}: x must have shape [..., {shape[1]}], but has {list(x.shape)}")
-    weight = _planar(codes, scales, shape, x.dtype, format, group_size)
-    if _native.in_dynamic_mode() and _native.is_grad_enabled() and not x.stop_gradient:
-        y = _Product.apply(x, weight, True)
+    weight = QuantizedTensor(codes, scales, shape, x.dtype, format, group_size, "planar")
+    if _modes.in_dynamic_mode() and _modes.is_grad_enabled() and not x.stop_gradient:
+        y = _Product.apply(x, weight)
     else:
-        y = _product(x, weight, True)
+        y = _product(x, weight, transpose=True)
     if bias is None:
         return y
     return y + (bias if bias.dtype == y.dtype else bias.astype(y.dtype))
-
-
-@_native.traced_inside
-def _planar(
-    codes: Tensor, scales: Tensor, shape: list[int], dtype: Any, format: str, group_size: int
-) -> QuantizedTensor:
-    return QuantizedTensor(codes, scales, shape, dtype, format, group_size, "planar")
 
 
 def _product(x: Tensor, weight: QuantizedTensor, transpose: bool) -> Tensor:
@@ -137,12 +130,12 @@ class _Product(paddle.autograd.PyLayer):
     """Keeps the codes for backward, where `matmul` would keep the dequantized weight."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: QuantizedTensor, transpose: bool) -> Tensor:
-        ctx.weight, ctx.transpose, ctx.x_dtype = weight, transpose, x.dtype
-        return _product(x, weight, transpose)
+    def forward(ctx: Any, x: Tensor, weight: QuantizedTensor) -> Tensor:
+        ctx.weight, ctx.x_dtype = weight, x.dtype
+        return _product(x, weight, transpose=True)
 
     @staticmethod
     def backward(ctx: Any, y_grad: Tensor) -> Tensor:
-        x_grad = _product(y_grad, ctx.weight, not ctx.transpose)
+        x_grad = _product(y_grad, ctx.weight, transpose=False)
         # Under AMP, the product has another dtype than x.
         return x_grad if x_grad.dtype == ctx.x_dtype else x_grad.astype(ctx.x_dtype)
