@@ -9,7 +9,7 @@ else
 endif
 CSRC := $(wildcard csrc/*/*)
 
-.PHONY: install run test test-install check-rocm bench lint format
+.PHONY: install run test test-install check-rocm check-sanitizers bench lint format
 
 install: $(ENVIRONMENT)
 	$(PY) -m pip install -q -e ".[test]"
@@ -25,6 +25,9 @@ test-install: install
 
 check-rocm: install
 	bash .ci/rocm $(PY) -m pytest -m rocm
+
+check-sanitizers: install
+	$(PY) -m pytest -m sanitizers
 
 bench: install
 	$(PY) benchmarks/run.py

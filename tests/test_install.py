@@ -1,25 +1,14 @@
 """Real installs into new environments. `make test` covers the editable one."""
 
-import shutil
-import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
 import pytest
 
+from checkout import copy_into, run
+
 pytestmark = pytest.mark.install
-
-ROOT = Path(__file__).parents[1]
-LEFT_OUT = shutil.ignore_patterns(".*", "build", "*.so", "_build.json", "*.egg-info", "__pycache__")
-
-
-def run(*command, cwd, succeeds=True):
-    result = subprocess.run(
-        command, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
-    assert (result.returncode == 0) == succeeds, result.stdout
-    return result.stdout
 
 
 class Environment:
@@ -55,7 +44,7 @@ def _unoptimized(monkeypatch):
 
 @pytest.fixture
 def source(tmp_path):
-    return shutil.copytree(ROOT, tmp_path / "source", ignore=LEFT_OUT)
+    return copy_into(tmp_path)
 
 
 def test_from_a_folder(environment, source):

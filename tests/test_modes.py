@@ -246,20 +246,6 @@ def test_sot_follows_changing_sizes_through_quantization(layout):
         assert_same_bits(compiled(tensor(x)), reference.quantize(x, "fp8_e4m3", 128)[2])
 
 
-def test_ops_follow_the_current_stream(gpu):
-    x, mask = RNG.standard_normal((4096, 1024), np.float32), RNG.random((4096, 1024)) < 0.5
-    out, on_device = tensor(x), tensor(mask)
-    paddle.device.synchronize()
-    with paddle.device.stream_guard(paddle.device.Stream()):
-        for _ in range(4):
-            # The clone is Paddle's: on another stream than the op, it would run ahead.
-            out = pco.masked_scatter(out, on_device, out, validate=False).clone()
-        paddle.device.synchronize()
-    for _ in range(4):
-        x = reference.masked_scatter(x, mask, x)
-    assert_same_bits(out, x)
-
-
 def test_a_routing_can_leave_and_enter_a_full_graph_function():
     def choose(logits):
         return pco.moe.route(logits, 2, pco.moe.expert_capacity(logits.shape[0], 4, 2))

@@ -1,18 +1,15 @@
 """Builds for ROCm with a real toolchain and loads the result. Nothing runs on an AMD GPU."""
 
 import collections
-import os
 import re
-import shutil
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
+from checkout import ROOT, copy_into, planted, run
+
 pytestmark = pytest.mark.rocm
 
-ROOT = Path(__file__).parents[1]
 ARCHS = ["gfx906", "gfx90a", "gfx1030"]
 LIST_OPS = """
 import paddle, paddle_custom_ops as pco
@@ -20,37 +17,26 @@ print(pco._native.BUILD["backend"], *(p.type for p in paddle.base.framework.get_
 """
 
 
-def python(source, *arguments, **variables):
+def python(source, *arguments, **options):
     # The host's code is tested elsewhere, so it need not be optimized here.
-    settings = {"PADDLE_ROCM_ARCH_LIST": ";".join(ARCHS), "PCO_EXTRA_FLAGS": "-O0", **variables}
-    return subprocess.run(
-        [sys.executable, ROOT / "tests/as_rocm_paddle.py", *arguments],
-        cwd=source,
-        env=os.environ | settings,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
+    options |= {"PADDLE_ROCM_ARCH_LIST": ";".join(ARCHS), "PCO_EXTRA_FLAGS": "-O0"}
+    return run(sys.executable, ROOT / "tests/as_rocm_paddle.py", *arguments, cwd=source, **options)
 
 
-def build(source, **variables):
-    return python(source, "setup.py", "build_ext", "--inplace", **variables)
+def build(source, **options):
+    return python(source, "setup.py", "build_ext", "--inplace", **options)
 
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    left_out = shutil.ignore_patterns(".*", "build", "*.so", "_build.json")
-    copy = shutil.copytree(ROOT, tmp_path_factory.mktemp("rocm") / "source", ignore=left_out)
-    result = build(copy)
-    assert result.returncode == 0, result.stdout
+    copy = copy_into(tmp_path_factory.mktemp("rocm"))
+    build(copy)
     return copy
 
 
 def test_the_library_loads_and_registers_every_op(source):
     (source / "list_ops.py").write_text(LIST_OPS)
-    result = python(source, "list_ops.py")
-    assert result.returncode == 0, result.stdout
-    backend, *registered = result.stdout.splitlines()[-1].split()
+    backend, *registered = python(source, "list_ops.py").splitlines()[-1].split()
     bindings = "".join(path.read_text() for path in ROOT.glob("csrc/*/*.cc"))
     declared = set(re.findall(r"PD_BUILD_OP\((\w+)\)", bindings))
     assert backend == "rocm"
@@ -60,7 +46,7 @@ def test_the_library_loads_and_registers_every_op(source):
 
 def test_each_architecture_has_every_kernel(source):
     library = source / "paddle_custom_ops/_lib.so"
-    listing = subprocess.check_output(["roc-obj-ls", library], text=True)
+    listing = run("roc-obj-ls", library, cwd=source)
     contents, code = library.read_bytes(), collections.defaultdict(bytes)
     for arch, offset, size in re.findall(r"--(gfx\w+)\s.*offset=(\d+)&size=(\d+)", listing):
         code[arch] += contents[int(offset) :][: int(size)]
@@ -72,9 +58,6 @@ def test_each_architecture_has_every_kernel(source):
 
 
 def test_a_cuda_only_call_fails_the_build(source):
-    path = source / "csrc/scatter/gpu_select.cu"
-    planted = "gpu::begin_kernel(); __match_any_sync(~0u, 0);"
-    path.write_text(path.read_text().replace("gpu::begin_kernel();", planted, 1))
-    result = build(source)
-    assert result.returncode != 0
-    assert "undeclared identifier '__match_any_sync'" in result.stdout
+    path, start = source / "csrc/scatter/gpu_select.cu", "gpu::begin_kernel();"
+    with planted(path, start, start + "__match_any_sync(~0u, 0);"):
+        assert "undeclared identifier '__match_any_sync'" in build(source, succeeds=False)

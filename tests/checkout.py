@@ -1,0 +1,40 @@
+"""For tests that build the package themselves."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def copy_into(folder):
+    """The sources, without anything that was built from them."""
+    built = [".*", "build", "*.so", "_build.json", "*.egg-info", "__pycache__"]
+    return shutil.copytree(ROOT, folder / "source", ignore=shutil.ignore_patterns(*built))
+
+
+def run(*command, cwd, succeeds=True, **variables):
+    """What the command prints, with these environment variables added."""
+    result = subprocess.run(
+        command,
+        cwd=cwd,
+        env=os.environ | variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    assert (result.returncode == 0) == succeeds, result.stdout
+    return result.stdout
+
+
+@contextlib.contextmanager
+def planted(path, sound, faulty):
+    original = path.read_text()
+    assert sound in original
+    path.write_text(original.replace(sound, faulty, 1))
+    try:
+        yield
+    finally:
+        path.write_text(original)
