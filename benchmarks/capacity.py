@@ -9,10 +9,10 @@ import numpy as np
 
 import paddle_custom_ops as pco
 from harness import HAS_TORCH, Array, Work, check, to_paddle, to_torch
-from timer import Call
+from timer import Call, on_gpu
 
-# Eight sets of a million int64 ids and results are more than the caches hold.
-_INPUT_SETS = 8
+# So many int64 ids and their results are more than the caches hold.
+_UNCACHED_TOKENS = 2**23
 
 
 def _torch_prune(ids: Array, budgets: Array) -> Call:
@@ -31,7 +31,8 @@ def _torch_prune(ids: Array, budgets: Array) -> Call:
 
 
 def _prune(n_token: int, n_expert: int, crowded: bool = False) -> Iterator[Work]:
-    sets = np.random.default_rng(0).integers(0, 1 if crowded else n_expert, (_INPUT_SETS, n_token))
+    n_set = np.clip(_UNCACHED_TOKENS // n_token, 1, 8)
+    sets = np.random.default_rng(0).integers(0, 1 if crowded else n_expert, (n_set, n_token))
     budgets = np.full(n_expert, max(n_token // n_expert * 3 // 4, 1))
     calls = [
         partial(
@@ -75,5 +76,8 @@ def works() -> Iterator[Work]:
     for n_token, n_expert in [(2**20, 64), (2**20, 2), (2**20, 1024), (2**20, 65536), (256, 64)]:
         yield from _prune(n_token, n_expert)
     yield from _prune(2**20, 64, crowded=True)
+    if on_gpu():
+        yield from _prune(2**24, 64)
+        yield from _prune(2**24, 64, crowded=True)
     for n_worker, n_expert in [(1, 64), (1, 65536), (8192, 64), (8192, 1024)]:
         yield _limit(n_worker, n_expert)
