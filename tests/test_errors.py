@@ -13,7 +13,7 @@ import paddle_custom_ops as pco
 import programs
 from arguments import ENTRIES, NINE_AXES, ones
 from paddle_custom_ops.integrations import incubate, paddlenlp
-from support import tensor
+from support import builtins_work, tensor
 
 pytestmark = pytest.mark.filterwarnings("ignore:accelerate")
 
@@ -111,6 +111,8 @@ def test_every_argument_of_every_public_function_has_wrong_values():
 
 @pytest.mark.parametrize(("name", "mode"), CALLS)
 def test_wrong_arguments(device, name, mode):
+    if name in ("QuantizedLinear", "quantize_model") and not builtins_work(device):
+        pytest.skip("they transpose the weight, and this Paddle has no such kernel for this GPU")
     faults = {}
     with in_mode(mode):
         for key, argument in ENTRIES[name].arguments.items():
