@@ -82,11 +82,15 @@ def check(actual: Tensor, expected: Array) -> None:
         raise SystemExit("a result is wrong, so its time would mean nothing")
 
 
+def _on_cpu() -> Tensor:
+    return paddle.to_tensor(np.zeros(1, np.float32), place="cpu")
+
+
 class _Inject(paddle.autograd.PyLayer):
     @staticmethod
     def forward(context: Any, out: Tensor, grad: Tensor) -> Tensor:
         context.grad = grad
-        return paddle.to_tensor(np.zeros(1, np.float32))
+        return _on_cpu()
 
     @staticmethod
     def backward(context: Any, _: Tensor) -> tuple[Tensor, None]:
@@ -95,5 +99,5 @@ class _Inject(paddle.autograd.PyLayer):
 
 def backward_of(out: Tensor, inputs: list[Tensor], grad: Tensor) -> Call:
     """A call of the backward pass alone. Given `grad` directly, Paddle would first copy it."""
-    loss, seed = _Inject.apply(out, grad), paddle.to_tensor(np.zeros(1, np.float32))
+    loss, seed = _Inject.apply(out, grad), _on_cpu()
     return lambda: paddle.grad(loss, inputs, seed, retain_graph=True)
