@@ -20,11 +20,29 @@ int64_t slice_count(const Reduction& axes) {
   return ceil_div(axes.summed.count(), slice_length(axes));
 }
 
+// Bit i says whether element `begin + i` comes from `value`, for i below n, which is at most 32.
+PCO_HOST_DEVICE uint32_t taken_bits(const Selection& selection, uint64_t begin, int n,
+                                    int64_t cutoff) {
+  uint64_t bits = 0;
+  if (selection.by_rows()) {
+    int64_t row = selection.cell_size.divide(begin);
+    for (int64_t i = 0; i < n; i = ++row * selection.cell_size.value() - begin) {
+      const uint64_t from_here = ~uint64_t{0} << i;
+      bits = selection.is_set(row) ? bits | from_here : bits & ~from_here;
+    }
+  } else {
+    const int shift = begin % kWord;
+    const uint32_t* word = selection.words + begin / kWord;
+    bits = (word[0] | (shift + n > kWord ? uint64_t{word[1]} << kWord : 0)) >> shift;
+  }
+  return bits & ((uint64_t{1} << clamp<int64_t>(cutoff - begin, 0, n)) - 1);
+}
+
 // Adds to `sums[0..n)` the gradient at `begin` and after, where x was taken. `n` is at most 32.
 template <typename T>
 PCO_HOST_DEVICE void add_kept(const Selection& selection, int64_t cutoff, const T* grad,
                               int64_t begin, int n, Accumulator<T>* sums) {
-  const uint32_t taken = selection.taken_bits(begin, n, cutoff);
+  const uint32_t taken = taken_bits(selection, begin, n, cutoff);
   using Bits = Unsigned<sizeof(Accumulator<T>)>;
   for (int i = 0; i < n; ++i) {
     const Bits term = bit_cast<Bits>(static_cast<Accumulator<T>>(grad[begin + i]));
@@ -107,8 +125,9 @@ int64_t scratch_bytes(Cpu, const KeptSum& sum) {
   return n_slice == 1 ? 0 : n_slice * sum.axes.kept.count() * sizeof(double);
 }
 
-void sum_kept(Cpu, const Problem& problem, const Selection& selection, const KeptSum& sum,
-              void* scratch) {
+void gather_and_sum(Cpu device, const Problem& problem, const Selection& selection,
+                    const KeptSum& sum, void* scratch) {
+  gather(device, problem, selection, sum.grad, nullptr, sum.value_grad);
   visit_float(sum.type, [&](auto element) {
     using T = decltype(element);
     sum_typed(selection, selection.cutoff(problem.n_value), sum.axes,

@@ -17,6 +17,11 @@ bool are_whole(const Broadcast& x, const T* out, int64_t size) {
   return gpu::is_whole<T>(x) && gpu::is_whole(out, size);
 }
 
+template <typename T>
+bool are_whole_rows(const Selection& selection, const T* value, int64_t n_value) {
+  return selection.cell_size.value() % gpu::Vector<T>::kSize == 0 && gpu::is_whole(value, n_value);
+}
+
 // Zeroes the gradient of the values that nothing took. The whole grid shares the work.
 template <typename T>
 __device__ inline void zero_surplus(int64_t used, T* value_grad, int64_t n_value) {
@@ -25,8 +30,8 @@ __device__ inline void zero_surplus(int64_t used, T* value_grad, int64_t n_value
   const int64_t begin = lesser(ceil_div(used, kWidth) * kWidth, n_value);
   const int64_t end = greater(n_value / kWidth * kWidth, begin);
   const int64_t thread = gpu::thread_in_grid();
-  if (used + thread < begin) value_grad[used + thread] = 0;
-  if (end + thread < n_value) value_grad[end + thread] = 0;
+  if (used + thread < begin) value_grad[used + thread] = T{};
+  if (end + thread < n_value) value_grad[end + thread] = T{};
   const int64_t stride = int64_t{gridDim.x} * blockDim.x * kWidth;
   for (int64_t i = begin + thread * kWidth; i < end; i += stride) {
     gpu::store_aligned(value_grad + i, gpu::Vector<T>{});

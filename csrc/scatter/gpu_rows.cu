@@ -173,11 +173,6 @@ gpu::Grid grid_for(int64_t size) {
   return {ceil_div(size, kThreads * kVectors * Vector<T>::kSize), kThreads};
 }
 
-template <typename T>
-bool are_whole_rows(const Selection& selection, const T* value, int64_t n_value) {
-  return selection.cell_size.value() % Vector<T>::kSize == 0 && gpu::is_whole(value, n_value);
-}
-
 }  // namespace
 
 void scatter_rows(Gpu device, const Problem& problem, const Selection& selection,

@@ -1,10 +1,13 @@
-// The gradient of a broadcast x. Each sum is cut into slices, as many as the shapes alone say. A
-// team adds up a slice: one thread for a vector of neighbouring sums, or a warp for a long sum
+// The gradient of a broadcast x. Each sum is dealt out to slices, as many as the shapes alone say.
+// A team adds up a slice: one thread for a vector of neighbouring sums, or a warp for a long sum
 // along the innermost axis. A second launch adds the slices in a fixed order. Scratch: one
 // accumulator a slice, at most one for 32 elements.
-#include "common/vector_access.cuh"
+//
+// Selected rows of whole vectors go to the gradient of `value` in the same pass. Anything else
+// takes a second one, which finds the start of the array in the cache, since this one goes
+// backwards.
 #include "common/warp.cuh"
-#include "scatter/kernels.h"
+#include "scatter/gpu.cuh"
 
 namespace pco::scatter {
 namespace {
@@ -26,7 +29,7 @@ struct Slicing {
   int64_t n_sum;          // Elements of x.
   int64_t n_step;         // Loads for a sum.
   Divisor groups;         // Teams for a slice of every sum.
-  int64_t slice_steps, n_slice;
+  int64_t n_slice;
 
   Slicing(const Reduction& axes, int vector_size)
       : sums_inner_axis(axes.sums_inner_axis),
@@ -39,8 +42,7 @@ struct Slicing {
         groups(kept.count() * (sums_inner_axis ? 1 : inner_vectors.value())) {
     team = sums_inner_axis && n_step >= kWarp ? kWarp : 1;
     const int64_t wanted = ceil_div(kThreadsToFillGpu, groups.value() * team);
-    slice_steps = greater(ceil_div(n_step, wanted), kShortestSlice * team);
-    n_slice = ceil_div(n_step, slice_steps);
+    n_slice = lesser(wanted, ceil_div(n_step, kShortestSlice * team));
   }
 
   struct Part {
@@ -69,55 +71,91 @@ __device__ inline uint32_t selected_bits(const Selection& selection, uint64_t in
   return (bits & 1 ? in_row : 0) | (bits & 2 ? ~in_row : 0);
 }
 
-template <typename T, bool kWhole>
+// Vectors of the output's gradient, each with a bit for every element that belongs to the sums.
+template <typename T, int kCount>
+struct Terms {
+  static constexpr int kWidth = gpu::Vector<T>::kSize;
+  int64_t indices[kCount];
+  uint32_t bits[kCount];
+  gpu::Vector<T> vectors[kCount];
+
+  template <bool kWhole>
+  __device__ void load(const T* grad, int64_t size) {
+    gpu::load<kWhole>(vectors, grad, size, [&](int j) { return indices[j]; });
+  }
+
+  template <bool kByRows>
+  __device__ void drop_selected(const Selection& selection, int64_t size, int64_t cutoff) {
+#pragma unroll
+    for (int j = 0; j < kCount; ++j) {
+      const int reach = cutoff < size ? clamp<int64_t>(cutoff - indices[j], 0, kWidth) : kWidth;
+      bits[j] &= ~(selected_bits<kByRows>(selection, indices[j]) & low_bits(reach));
+    }
+  }
+
+  __device__ void move_selected_rows(const Selection& selection, T* value_grad, int64_t n_value) {
+    int64_t sources[kCount];
+#pragma unroll
+    for (int j = 0; j < kCount; ++j) {
+      const int64_t row = selection.cell_size.divide(indices[j]), start = selection.row_source(row);
+      sources[j] = start < 0 ? n_value : start + indices[j] - row * selection.cell_size.value();
+    }
+#pragma unroll
+    for (int j = 0; j < kCount; ++j) {
+      if (bits[j] == 0 || sources[j] >= n_value) continue;
+      gpu::store_aligned(value_grad + sources[j], vectors[j]);
+      bits[j] = 0;
+    }
+  }
+};
+
+template <typename T, bool kWhole, bool kMovesRows>
 __global__ void __launch_bounds__(kThreads, 8)
     sum_slices_kernel(Selection selection, int64_t size, int64_t n_value, Slicing slicing,
-                      const T* grad, T* x_grad, Accumulator<T>* partials) {
+                      const T* grad, T* x_grad, T* value_grad, Accumulator<T>* partials) {
   gpu::begin_kernel();
   using Sum = Accumulator<T>;
   constexpr int kWidth = gpu::Vector<T>::kSize;
   constexpr int kLoadsInFlight = kWhole ? 4 : 2;  // As many as leave room for a full grid.
+  if (kMovesRows) zero_surplus(selection.total(), value_grad, n_value);
   const int64_t team = slicing.team == 1 ? gpu::thread_in_grid() : gpu::warp_in_grid();
-  const int64_t slice = slicing.groups.divide(team), group = team - slice * slicing.groups.value();
+  const int64_t slice = slicing.groups.divide(team);
   if (slice >= slicing.n_slice) return;
+  const int64_t group = (slice + 1) * slicing.groups.value() - 1 - team;
   const bool inner = slicing.sums_inner_axis;
   const Slicing::Part own = inner ? Slicing::Part{group, 0} : slicing.split(group, kWidth);
-  const int64_t base = slicing.kept(own.outer), cutoff = selection.cutoff(n_value);
-  const int64_t past = lesser((slice + 1) * slicing.slice_steps, slicing.n_step);
+  const int64_t base = slicing.kept(own.outer), cutoff = kMovesRows ? 0 : selection.cutoff(n_value);
+  const int64_t stride = slicing.n_slice * slicing.team;
 
   Sum sums[kWidth] = {};
-  for (int64_t first = slice * slicing.slice_steps + (slicing.team == 1 ? 0 : gpu::lane());
-       first < past; first += kLoadsInFlight * slicing.team) {
-    int64_t indices[kLoadsInFlight];
-    uint32_t kept[kLoadsInFlight], selected[kLoadsInFlight];
+  const int member = slicing.team == 1 ? 0 : gpu::lane();
+  for (int64_t last = slicing.n_step - 1 - slice * slicing.team - member; last >= 0;
+       last -= kLoadsInFlight * stride) {
+    Terms<T, kLoadsInFlight> terms;
 #pragma unroll
     for (int j = 0; j < kLoadsInFlight; ++j) {
-      const int64_t step = lesser(first + j * slicing.team, past - 1);
+      const bool exists = last >= j * stride;
+      const int64_t step = exists ? last - j * stride : last;
       const auto [outer, column] =
           inner ? slicing.split(step, kWidth) : Slicing::Part{step, own.column};
-      indices[j] = base + slicing.summed(outer) + column;
-      kept[j] = low_bits(kWhole ? kWidth : lesser<int64_t>(slicing.inner_size - column, kWidth));
-      if (first + j * slicing.team >= past) kept[j] = 0;
+      const int length = kWhole ? kWidth : lesser<int64_t>(slicing.inner_size - column, kWidth);
+      terms.indices[j] = base + slicing.summed(outer) + column;
+      terms.bits[j] = exists ? low_bits(length) : 0;
     }
-    if (selection.by_rows()) {
-#pragma unroll
-      for (int j = 0; j < kLoadsInFlight; ++j)
-        selected[j] = selected_bits<true>(selection, indices[j]);
+    if constexpr (kMovesRows) {
+      terms.template load<true>(grad, size);
+      terms.move_selected_rows(selection, value_grad, n_value);
+    } else if (selection.by_rows()) {
+      terms.template drop_selected<true>(selection, size, cutoff);
     } else {
-#pragma unroll
-      for (int j = 0; j < kLoadsInFlight; ++j)
-        selected[j] = selected_bits<false>(selection, indices[j]);
+      terms.template drop_selected<false>(selection, size, cutoff);
     }
-    gpu::Vector<T> terms[kLoadsInFlight];
-    gpu::load<kWhole>(terms, grad, size, [&](int j) { return indices[j]; });
+    if (!kMovesRows) terms.template load<kWhole>(grad, size);
 #pragma unroll
-    for (int j = 0; j < kLoadsInFlight; ++j) {
-      if (cutoff < size) selected[j] &= low_bits(clamp<int64_t>(cutoff - indices[j], 0, kWidth));
-      const uint32_t added = kept[j] & ~selected[j];
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) {
-        if (added >> i & 1) sums[i] += static_cast<Sum>(terms[j].get(i));
-      }
+    for (int i = 0; i < kLoadsInFlight * kWidth; ++i) {
+      const int j = i / kWidth, element = i % kWidth;
+      if (terms.bits[j] >> element & 1)
+        sums[element] += static_cast<Sum>(terms.vectors[j].get(element));
     }
   }
 
@@ -176,20 +214,27 @@ int64_t scratch_bytes(Gpu, const KeptSum& sum) {
   return bytes;
 }
 
-void sum_kept(Gpu device, const Problem& problem, const Selection& selection, const KeptSum& sum,
-              void* scratch) {
+void gather_and_sum(Gpu device, const Problem& problem, const Selection& selection,
+                    const KeptSum& sum, void* scratch) {
   visit_float(sum.type, [&](auto element) {
     using T = decltype(element);
     const Slicing slicing(sum.axes, gpu::Vector<T>::kSize);
     const bool whole = gpu::is_whole(static_cast<const T*>(sum.grad), slicing.inner_size);
-    const int64_t threads = slicing.n_slice * slicing.groups.value() * slicing.team;
-    gpu::launch(device, {ceil_div(threads, kThreads), kThreads},
-                whole ? sum_slices_kernel<T, true> : sum_slices_kernel<T, false>, selection,
-                problem.size, problem.n_value, slicing, sum.grad, sum.x_grad, scratch);
-    if (slicing.n_slice == 1) return;
-    const int width = 1 << bit_width(lesser<int64_t>(slicing.n_sum, kWarp) - 1);
-    gpu::launch(device, {ceil_div(slicing.n_sum, width), kAddingThreads}, add_slices_kernel<T>,
-                slicing.n_sum, slicing.n_slice, width, scratch, sum.x_grad);
+    const bool moves_rows =
+        whole && are_whole_rows(selection, static_cast<T*>(sum.value_grad), problem.n_value);
+    const int64_t threads = greater(slicing.n_slice * slicing.groups.value() * slicing.team,
+                                    moves_rows ? lesser(problem.n_value, kThreadsToFillGpu) : 0);
+    const auto kernel = moves_rows ? sum_slices_kernel<T, true, true>
+                        : whole    ? sum_slices_kernel<T, true, false>
+                                   : sum_slices_kernel<T, false, false>;
+    gpu::launch(device, {ceil_div(threads, kThreads), kThreads}, kernel, selection, problem.size,
+                problem.n_value, slicing, sum.grad, sum.x_grad, sum.value_grad, scratch);
+    if (slicing.n_slice > 1) {
+      const int width = 1 << bit_width(lesser<int64_t>(slicing.n_sum, kWarp) - 1);
+      gpu::launch(device, {ceil_div(slicing.n_sum, width), kAddingThreads}, add_slices_kernel<T>,
+                  slicing.n_sum, slicing.n_slice, width, scratch, sum.x_grad);
+    }
+    if (!moves_rows) gather(device, problem, selection, sum.grad, nullptr, sum.value_grad);
   });
 }
 

@@ -35,18 +35,20 @@ void gather(Cpu, const Problem&, const Selection&, const void* grad, void* x_gra
 void gather(Gpu, const Problem&, const Selection&, const void* grad, void* x_grad,
             void* value_grad);
 
-// The gradient of a broadcast x: `grad` where x was taken, summed in an order fixed by the shapes.
+// The gradients for a broadcast x. Its own is `grad` where it was kept, summed in an order that the
+// shapes fix.
 struct KeptSum {
   Reduction axes;
   FloatType type;
   const void* grad;
   void* x_grad;
+  void* value_grad;
 };
 
 int64_t scratch_bytes(Cpu, const KeptSum&);
 int64_t scratch_bytes(Gpu, const KeptSum&);
 
-void sum_kept(Cpu, const Problem&, const Selection&, const KeptSum&, void* scratch);
-void sum_kept(Gpu, const Problem&, const Selection&, const KeptSum&, void* scratch);
+void gather_and_sum(Cpu, const Problem&, const Selection&, const KeptSum&, void* scratch);
+void gather_and_sum(Gpu, const Problem&, const Selection&, const KeptSum&, void* scratch);
 
 }  // namespace pco::scatter

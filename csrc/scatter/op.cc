@@ -102,18 +102,16 @@ Tensors backward(const Tensor& grad, const Tensor& mask, const Tensor& x_token,
       return;
     }
     const Problem problem = describe(kScatter, grad, mask, value_grad.numel());
-    const bool x_was_broadcast = x_grad.numel() != grad.numel();
     Scratch scratch(grad.place());
     const Selection selection = scratch.lay_out([&](Arena& a) { return plan(device, problem, a); });
     select(device, selection);
-    gather(device, problem, selection, grad.data(), x_was_broadcast ? nullptr : x_grad.data(),
-           data_of(value_grad));
-    if (x_was_broadcast) {
-      const KeptSum sum{Reduction(broadcast_map(x_shape, shape)),
-                        kScatter.float_type({"a broadcast x with a gradient", grad}), grad.data(),
-                        x_grad.data()};
-      sum_kept(device, problem, selection, sum, scratch.take(scratch_bytes(device, sum)));
+    if (x_grad.numel() == grad.numel()) {
+      return gather(device, problem, selection, grad.data(), x_grad.data(), data_of(value_grad));
     }
+    const KeptSum sum{Reduction(broadcast_map(x_shape, shape)),
+                      kScatter.float_type({"a broadcast x with a gradient", grad}), grad.data(),
+                      x_grad.data(), data_of(value_grad)};
+    gather_and_sum(device, problem, selection, sum, scratch.take(scratch_bytes(device, sum)));
   });
   return {x_grad, value_grad};
 }

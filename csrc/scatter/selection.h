@@ -64,23 +64,6 @@ struct Selection {
     for (int64_t seen = offsets[tile]; (seen += is_set(cell)) <= rank;) ++cell;
     return (cell - rank) * cell_size.value() + n_value;
   }
-
-  // Bit i says whether element `begin + i` comes from `value`, for i below n, which is at most 32.
-  PCO_HOST_DEVICE uint32_t taken_bits(uint64_t begin, int n, int64_t cutoff) const {
-    uint64_t bits = 0;
-    if (by_rows()) {
-      int64_t row = cell_size.divide(begin);
-      for (int64_t i = 0; i < n; i = ++row * cell_size.value() - begin) {
-        const uint64_t from_here = ~uint64_t{0} << i;
-        bits = is_set(row) ? bits | from_here : bits & ~from_here;
-      }
-    } else {
-      const int shift = begin % kWordCells;
-      const uint32_t* word = words + begin / kWordCells;
-      bits = (word[0] | (shift + n > kWordCells ? uint64_t{word[1]} << kWordCells : 0)) >> shift;
-    }
-    return bits & ((uint64_t{1} << clamp<int64_t>(cutoff - begin, 0, n)) - 1);
-  }
 };
 
 // The length of the rows along which `mask` is constant, which is 1 if there are none.
