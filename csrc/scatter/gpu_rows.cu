@@ -118,15 +118,15 @@ __global__ void __launch_bounds__(kThreads)
        first += warps.value() * kRound) {
     int ranks[kUpdatedVectors];
     int64_t columns[kUpdatedVectors];
-    const auto source = [&](int v) {
-      return ranks[v] < popcount(word) ? tile_source + ranks[v] * width + columns[v] : n_value;
-    };
 #pragma unroll
     for (int v = 0; v < kUpdatedVectors; ++v) {
       const int64_t own = first + v * kWarp + gpu::lane();
       ranks[v] = row_vectors.divide(own);
       columns[v] = (own - ranks[v] * row_vectors.value()) * Vector<T>::kSize;
     }
+    const auto source = [&](int v) {
+      return ranks[v] < popcount(word) ? tile_source + ranks[v] * width + columns[v] : n_value;
+    };
     Vector<T> vectors[kUpdatedVectors];
     gpu::load<kWhole>(vectors, value, n_value, source);
 #pragma unroll
