@@ -70,9 +70,14 @@ def test_nan_in_an_unused_slot_reaches_no_token(device, rng):
 
 def test_rows_that_do_not_exist_count_as_dropped(device):
     routing = moe.route(tensor([[1.0, 0.0]] * 3), 1)._replace(rows=tensor([[3], [-(2**62)], [2]]))
-    x = tensor([[1.0], [2.0], [3.0]])
-    assert moe.dispatch(x, routing).tolist()[2] == [3]
-    assert moe.combine(x, routing).tolist() == [[0], [0], [3]]
+    x = tensor([[1.0], [2.0], [3.0]], grad=True)
+    for _ in range(3):  # Later results lie where these sevens did.
+        sevens = [tensor([[7.0]] * 3) for _ in range(20)]
+        del sevens
+        assert moe.dispatch(x, routing).tolist() == [[0], [0], [3]]
+        out = moe.combine(x, routing)
+        assert out.tolist() == [[0], [0], [3]]
+        assert paddle.grad(out, x, tensor([[5.0]] * 3))[0].tolist() == [[0], [0], [5]]
 
 
 def test_same_bits_for_every_run_and_thread_count(device, rng):

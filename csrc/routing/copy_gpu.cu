@@ -22,19 +22,27 @@ __global__ void __launch_bounds__(kThreads)
     numbers[v] = row_vectors.divide(own);
     columns[v] = (own - numbers[v] * row_vectors.value()) * gpu::Vector<T>::kSize;
     rows[v] = numbers[v] < n_choice ? work.rows[numbers[v]] : -1;
-    sources[v] = numbers[v] < work.n_row ? work.sources[numbers[v]] : 0;
+    sources[v] = numbers[v] < work.n_row ? work.sources[numbers[v]] : -1;
   }
   gpu::Vector<T> vectors[kVectors];
   gpu::load<kWhole>(vectors, static_cast<const T*>(work.tokens), size, [&](int v) {
     return numbers[v] < n_choice ? k.divide(numbers[v]) * work.hidden + columns[v] : size;
   });
+  int64_t named[kVectors];
+#pragma unroll
+  for (int v = 0; v < kVectors; ++v) named[v] = work.named_by(sources[v]);
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
     T* to = static_cast<T*>(work.by_row) + columns[v];
     const int64_t left = work.hidden - columns[v];
     const bool has_row = work.is_row(rows[v]);
     gpu::store<kWhole>(to + (has_row ? rows[v] : 0) * work.hidden, vectors[v], has_row ? left : 0);
-    gpu::store<kWhole>(to + numbers[v] * work.hidden, {}, sources[v] < 0 ? left : 0);
+  }
+#pragma unroll
+  for (int v = 0; v < kVectors; ++v) {
+    const bool is_unused = numbers[v] < work.n_row && named[v] != numbers[v];
+    gpu::store<kWhole>(static_cast<T*>(work.by_row) + numbers[v] * work.hidden + columns[v], {},
+                       is_unused ? work.hidden - columns[v] : 0);
   }
 }
 

@@ -37,7 +37,7 @@ struct Collect : Movement {
 void collect(Cpu, const Collect&);
 void collect(Gpu, const Collect&);
 
-// by_row[rows[t, j]] is tokens[t], and a row whose source is negative is zero. With weights, it is
+// by_row[rows[t, j]] is tokens[t], and a row that no choice names is zero. With weights, it is
 // scaled by weights[t, j], and dots[t, j] is the dot product of tokens[t] and partners[rows[t, j]].
 struct Spread : Movement {
   const int64_t* sources;  // [n_row]
@@ -45,6 +45,12 @@ struct Spread : Movement {
   void* by_row;
   const void* partners;
   Floats dots;
+
+  // The row that a row's source names. If that is another, the row is unused: so a choice that a
+  // caller dropped from `rows` alone leaves no row unwritten.
+  PCO_HOST_DEVICE int64_t named_by(uint64_t source) const {
+    return source < static_cast<uint64_t>(n_token * k) ? rows[source] : -1;
+  }
 };
 
 void spread(Cpu, const Spread&);

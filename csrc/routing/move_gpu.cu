@@ -60,7 +60,7 @@ template <typename Sum>
 class Choices {
  public:
   __device__ Choices(const Movement& work, int64_t token) {
-    if (gpu::lane() >= work.k) return;
+    if (gpu::lane() >= work.k || token >= work.n_token) return;
     row_ = work.row(token * work.k + gpu::lane());
     weight_ = work.weight<Sum>(token * work.k + gpu::lane());
   }
@@ -106,11 +106,10 @@ __global__ void __launch_bounds__(kMostThreads) collect_kernel(Collect work) {
 }
 
 template <typename T, bool kWhole>
-__device__ inline void scale_token(const Spread& work, int64_t token) {
+__device__ inline void scale_token(const Spread& work, int64_t token, const Choices<Accumulator<T>>& choices) {
   using Sum = Accumulator<T>;
   constexpr int kWidth = Vector<T>::kSize;
   __shared__ Sum warp_dots[kMostThreads / kWarp][kMostChoices];
-  const Choices<Sum> choices(work, token);
   Sum own_dot = 0;  // This warp's part of the dot product of choice `lane`.
   for (Stretch<T, kWhole> stretch{0, work.hidden}; stretch.is_left(); stretch.advance()) {
     Vector<T> own[kVectors];
@@ -155,10 +154,13 @@ __global__ void __launch_bounds__(kMostThreads) spread_kernel(Spread work) {
   // Lane i asks early about this block's i-th row, and the answer is needed last.
   const auto checked_row = [](int i) { return blockIdx.x + int64_t{gridDim.x} * i; };
   const bool asks = gpu::lane() < kMostRowsChecked && checked_row(gpu::lane()) < work.n_row;
-  const int64_t source = asks ? work.sources[checked_row(gpu::lane())] : 0;
-  if (blockIdx.x < work.n_token) scale_token<T, kWhole>(work, blockIdx.x);
+  const int64_t source = asks ? work.sources[checked_row(gpu::lane())] : -1;
+  const Choices<Accumulator<T>> choices(work, blockIdx.x);
+  const int64_t named = work.named_by(source);
+  if (blockIdx.x < work.n_token) scale_token<T, kWhole>(work, blockIdx.x, choices);
   const Vector<T> zeros[kVectors] = {};
-  for (uint32_t unused = gpu::ballot(source < 0); unused != 0; unused &= unused - 1) {
+  uint32_t unused = gpu::ballot(asks && named != checked_row(gpu::lane()));
+  for (; unused != 0; unused &= unused - 1) {
     for (Stretch<T, kWhole> stretch{0, work.hidden}; stretch.is_left(); stretch.advance()) {
       stretch.store(work.by_row, checked_row(__ffs(unused) - 1), zeros);
     }
