@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -57,11 +58,13 @@ def _quantization(n: int) -> Iterator[tuple[str, Call]]:
 
 def _penalties(n: int) -> Iterator[tuple[str, Call]]:
     n_row = max(n // 64, min(n, 32))
-    logits = to_paddle(noise((n_row, VOCABULARY), _dtype()))
+    array = noise((n_row, VOCABULARY), _dtype())
     history = to_paddle(np.random.default_rng(0).integers(0, VOCABULARY, (n_row, HISTORY)))
-    yield "sampling_scaling_penalties", partial(pco.sampling_scaling_penalties, logits, 1.5)
-    sparse = partial(pco.apply_token_penalties_, logits, history, presence=0.01, validate=False)
-    yield "apply_token_penalties_", sparse
+    # In turn, since the few logits that the sparse op touches would stay in the cache.
+    logits = itertools.cycle([to_paddle(array) for _ in range(10)])
+    yield "sampling_scaling_penalties", partial(pco.sampling_scaling_penalties, next(logits), 1.5)
+    sparse = partial(pco.apply_token_penalties_, presence=0.01, validate=False)
+    yield "apply_token_penalties_", lambda: sparse(next(logits), history)
 
 
 FAMILIES: list[Callable[[int], Iterator[tuple[str, Call]]]] = [

@@ -25,6 +25,8 @@ def _bytes_taken(call: timer.Call) -> int:
     call()
     taken = _allocated("peak") - before
     del ballast
+    if timer.on_gpu():
+        paddle.device.cuda.empty_cache()  # The pool would keep every ballast.
     return taken
 
 

@@ -46,10 +46,10 @@ struct Spread : Movement {
   const void* partners;
   Floats dots;
 
-  // The row that a row's source names. If that is another, the row is unused: so a choice that a
-  // caller dropped from `rows` alone leaves no row unwritten.
-  PCO_HOST_DEVICE int64_t named_by(uint64_t source) const {
-    return source < static_cast<uint64_t>(n_token * k) ? rows[source] : -1;
+  // It asks `rows` too, so that a choice that a caller dropped there leaves no row unwritten.
+  PCO_HOST_DEVICE bool is_used(int64_t row) const {
+    const uint64_t source = sources[row];
+    return source < static_cast<uint64_t>(n_token * k) && rows[source] == row;
   }
 };
 

@@ -88,7 +88,7 @@ void spread(Cpu, const Spread& work) {
                       [&](int64_t first, int64_t past) { spread_tokens<T>(work, first, past); });
     cpu::parallel_for(work.n_row, row_bytes, [&](int64_t first, int64_t past) {
       for (int64_t row = first; row < past; ++row) {
-        if (work.named_by(work.sources[row]) == row) continue;
+        if (work.is_used(row)) continue;
         std::fill_n(static_cast<T*>(work.by_row) + row * work.hidden, work.hidden, T{});
       }
     });

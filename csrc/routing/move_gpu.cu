@@ -6,6 +6,7 @@
 #include "common/warp.cuh"
 #include "routing/move.h"
 #include "routing/top_k.h"
+#include "routing/unused_rows.cuh"
 
 namespace pco::routing {
 namespace {
@@ -16,9 +17,6 @@ using gpu::Vector;
 // The fastest on an H100.
 constexpr int kMostThreads = 128;
 constexpr int kVectors = 2;
-// Unused rows are zeroed by the same blocks. Where rows far outnumber tokens, more blocks share
-// them.
-constexpr int kMostRowsChecked = 4;
 
 // This thread's vectors in one stretch of any row.
 template <typename T, bool kWhole>
@@ -60,7 +58,7 @@ template <typename Sum>
 class Choices {
  public:
   __device__ Choices(const Movement& work, int64_t token) {
-    if (gpu::lane() >= work.k || token >= work.n_token) return;
+    if (gpu::lane() >= work.k) return;
     row_ = work.row(token * work.k + gpu::lane());
     weight_ = work.weight<Sum>(token * work.k + gpu::lane());
   }
@@ -106,10 +104,11 @@ __global__ void __launch_bounds__(kMostThreads) collect_kernel(Collect work) {
 }
 
 template <typename T, bool kWhole>
-__device__ inline void scale_token(const Spread& work, int64_t token, const Choices<Accumulator<T>>& choices) {
+__device__ inline void scale_token(const Spread& work, int64_t token) {
   using Sum = Accumulator<T>;
   constexpr int kWidth = Vector<T>::kSize;
   __shared__ Sum warp_dots[kMostThreads / kWarp][kMostChoices];
+  const Choices<Sum> choices(work, token);
   Sum own_dot = 0;  // This warp's part of the dot product of choice `lane`.
   for (Stretch<T, kWhole> stretch{0, work.hidden}; stretch.is_left(); stretch.advance()) {
     Vector<T> own[kVectors];
@@ -149,22 +148,10 @@ __device__ inline void scale_token(const Spread& work, int64_t token, const Choi
 }
 
 template <typename T, bool kWhole>
-__global__ void __launch_bounds__(kMostThreads) spread_kernel(Spread work) {
+__global__ void __launch_bounds__(kMostThreads) spread_kernel(Spread work, int64_t n_zeroing) {
   gpu::begin_kernel();
-  // Lane i asks early about this block's i-th row, and the answer is needed last.
-  const auto checked_row = [](int i) { return blockIdx.x + int64_t{gridDim.x} * i; };
-  const bool asks = gpu::lane() < kMostRowsChecked && checked_row(gpu::lane()) < work.n_row;
-  const int64_t source = asks ? work.sources[checked_row(gpu::lane())] : -1;
-  const Choices<Accumulator<T>> choices(work, blockIdx.x);
-  const int64_t named = work.named_by(source);
-  if (blockIdx.x < work.n_token) scale_token<T, kWhole>(work, blockIdx.x, choices);
-  const Vector<T> zeros[kVectors] = {};
-  uint32_t unused = gpu::ballot(asks && named != checked_row(gpu::lane()));
-  for (; unused != 0; unused &= unused - 1) {
-    for (Stretch<T, kWhole> stretch{0, work.hidden}; stretch.is_left(); stretch.advance()) {
-      stretch.store(work.by_row, checked_row(__ffs(unused) - 1), zeros);
-    }
-  }
+  if (blockIdx.x < n_zeroing) return zero_unused_rows<T, kWhole>(work, n_zeroing);
+  scale_token<T, kWhole>(work, blockIdx.x - n_zeroing);
 }
 
 // Calls `function(element, whole, threads)` for a row's type, alignment and length.
@@ -194,10 +181,11 @@ void collect(Gpu device, const Collect& work) {
 
 void spread(Gpu device, const Spread& work) {
   if (!work.weights.data) return copy_to_rows(device, work);
-  const int64_t blocks = greater(work.n_token, ceil_div(work.n_row, kMostRowsChecked));
+  if (work.n_token == 0 && work.n_row == 0) return;
   visit_rows(work, work.tokens, work.partners, [&](auto element, auto whole, int threads) {
-    gpu::launch(device, {blocks, threads}, spread_kernel<decltype(element), decltype(whole)::value>,
-                work);
+    const int64_t n_zeroing = zeroing_blocks(work, threads);
+    gpu::launch(device, {n_zeroing + work.n_token, threads},
+                spread_kernel<decltype(element), decltype(whole)::value>, work, n_zeroing);
   });
 }
 

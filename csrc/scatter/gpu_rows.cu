@@ -11,7 +11,6 @@ using gpu::Vector;
 // The fastest on an H200.
 constexpr int kThreads = 128;
 constexpr int kVectors = 2;
-constexpr int kUpdatedVectors = 4;
 
 // A vector of the output. Its elements from `first` to before `past` come from `value`.
 template <typename T, bool kWhole>
@@ -113,6 +112,7 @@ __global__ void __launch_bounds__(kThreads)
   const uint32_t word = selection.words[tile];
   const int64_t tile_source = selection.offsets[tile] * width;
   const int64_t n_vector = popcount(word) * row_vectors.value();
+  constexpr int kUpdatedVectors = kWhole ? 4 : 2;
   constexpr int kRound = kUpdatedVectors * kWarp;
   for (int64_t first = (gpu::warp_in_grid() - tile * warps.value()) * kRound; first < n_vector;
        first += warps.value() * kRound) {

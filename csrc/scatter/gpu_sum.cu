@@ -3,11 +3,10 @@
 // along the innermost axis. A second launch adds the slices in a fixed order. Scratch: one
 // accumulator a slice, at most one for 32 elements.
 //
-// Selected rows of whole vectors go to the gradient of `value` in the same pass. Anything else
-// takes a second one, which finds the start of the array in the cache, since this one goes
-// backwards.
-#include "common/warp.cuh"
+// The same pass writes the gradient of `value`, if the mask selects rows of whole vectors or if
+// each warp reads contiguous spans. Then its limit is instructions. Otherwise a second pass does.
 #include "scatter/gpu.cuh"
+#include "scatter/gpu_terms.cuh"
 
 namespace pco::scatter {
 namespace {
@@ -23,7 +22,8 @@ constexpr int64_t kShortestSlice = 32;
 struct Slicing {
   bool sums_inner_axis;
   int64_t inner_size;
-  Divisor inner_vectors;
+  bool in_spans;          // Whether that axis is long enough to give each warp a contiguous span.
+  Divisor inner_vectors;  // In spans, padded to whole warps.
   IndexMap kept, summed;  // Without the innermost axis.
   int team;               // Threads for a slice: 1 or a warp.
   int64_t n_sum;          // Elements of x.
@@ -34,7 +34,9 @@ struct Slicing {
   Slicing(const Reduction& axes, int vector_size)
       : sums_inner_axis(axes.sums_inner_axis),
         inner_size((sums_inner_axis ? axes.summed : axes.kept).sizes[0].value()),
-        inner_vectors(ceil_div(inner_size, vector_size)),
+        in_spans(inner_size >= kWarp * vector_size),
+        inner_vectors(in_spans ? ceil_div(inner_size, kWarp * vector_size) * kWarp
+                               : ceil_div(inner_size, vector_size)),
         kept(sums_inner_axis ? axes.kept : axes.kept.outer()),
         summed(sums_inner_axis ? axes.summed.outer() : axes.summed),
         n_sum(axes.kept.count()),
@@ -56,107 +58,46 @@ struct Slicing {
   }
 };
 
-// The selection's bits from element `index` on, for as far as a vector goes. On the GPU, that is
-// at most into the next row.
-template <bool kByRows>
-__device__ inline uint32_t selected_bits(const Selection& selection, uint64_t index) {
-  const uint64_t cell = kByRows ? selection.cell_size.divide(index) : index;
-  const uint64_t word = cell / Selection::kWordCells;
-  const uint64_t next = lesser<uint64_t>(word + 1, (selection.n_cell - 1) / Selection::kWordCells);
-  const uint32_t bits = (selection.words[word] | uint64_t{selection.words[next]} << 32) >>
-                        cell % Selection::kWordCells;
-  if (!kByRows) return bits;
-  const uint32_t in_row =
-      low_bits(lesser<int64_t>((cell + 1) * selection.cell_size.value() - index, 31));
-  return (bits & 1 ? in_row : 0) | (bits & 2 ? ~in_row : 0);
-}
-
-// Vectors of the output's gradient, each with a bit for every element that belongs to the sums.
-template <typename T, int kCount>
-struct Terms {
-  static constexpr int kWidth = gpu::Vector<T>::kSize;
-  int64_t indices[kCount];
-  uint32_t bits[kCount];
-  gpu::Vector<T> vectors[kCount];
-
-  template <bool kWhole>
-  __device__ void load(const T* grad, int64_t size) {
-    gpu::load<kWhole>(vectors, grad, size, [&](int j) { return indices[j]; });
-  }
-
-  template <bool kByRows>
-  __device__ void drop_selected(const Selection& selection, int64_t size, int64_t cutoff) {
-#pragma unroll
-    for (int j = 0; j < kCount; ++j) {
-      const int reach = cutoff < size ? clamp<int64_t>(cutoff - indices[j], 0, kWidth) : kWidth;
-      bits[j] &= ~(selected_bits<kByRows>(selection, indices[j]) & low_bits(reach));
-    }
-  }
-
-  __device__ void move_selected_rows(const Selection& selection, T* value_grad, int64_t n_value) {
-    int64_t sources[kCount];
-#pragma unroll
-    for (int j = 0; j < kCount; ++j) {
-      const int64_t row = selection.cell_size.divide(indices[j]), start = selection.row_source(row);
-      sources[j] = start < 0 ? n_value : start + indices[j] - row * selection.cell_size.value();
-    }
-#pragma unroll
-    for (int j = 0; j < kCount; ++j) {
-      if (bits[j] == 0 || sources[j] >= n_value) continue;
-      gpu::store_aligned(value_grad + sources[j], vectors[j]);
-      bits[j] = 0;
-    }
-  }
-};
-
-template <typename T, bool kWhole, bool kMovesRows>
+template <typename T, bool kWhole, bool kWholeRows>
 __global__ void __launch_bounds__(kThreads, 8)
     sum_slices_kernel(Selection selection, int64_t size, int64_t n_value, Slicing slicing,
                       const T* grad, T* x_grad, T* value_grad, Accumulator<T>* partials) {
   gpu::begin_kernel();
   using Sum = Accumulator<T>;
   constexpr int kWidth = gpu::Vector<T>::kSize;
-  constexpr int kLoadsInFlight = kWhole ? 4 : 2;  // As many as leave room for a full grid.
-  if (kMovesRows) zero_surplus(selection.total(), value_grad, n_value);
+  constexpr int kLoadsInFlight = kWholeRows ? 3 : 2;  // As many as leave room for a full grid.
+  __shared__ T stages[kThreads / kWarp][kWarp * kWidth];
+  if (kWholeRows || slicing.in_spans) zero_surplus(selection.total(), value_grad, n_value);
   const int64_t team = slicing.team == 1 ? gpu::thread_in_grid() : gpu::warp_in_grid();
-  const int64_t slice = slicing.groups.divide(team);
+  const int64_t slice = slicing.groups.divide(team), group = team - slice * slicing.groups.value();
   if (slice >= slicing.n_slice) return;
-  const int64_t group = (slice + 1) * slicing.groups.value() - 1 - team;
   const bool inner = slicing.sums_inner_axis;
   const Slicing::Part own = inner ? Slicing::Part{group, 0} : slicing.split(group, kWidth);
-  const int64_t base = slicing.kept(own.outer), cutoff = kMovesRows ? 0 : selection.cutoff(n_value);
+  const int64_t base = slicing.kept(own.outer), cutoff = kWholeRows ? 0 : selection.cutoff(n_value);
   const int64_t stride = slicing.n_slice * slicing.team;
 
   Sum sums[kWidth] = {};
-  const int member = slicing.team == 1 ? 0 : gpu::lane();
-  for (int64_t last = slicing.n_step - 1 - slice * slicing.team - member; last >= 0;
-       last -= kLoadsInFlight * stride) {
-    Terms<T, kLoadsInFlight> terms;
+  for (int64_t first = slice * slicing.team + (slicing.team == 1 ? 0 : gpu::lane());
+       first < slicing.n_step; first += kLoadsInFlight * stride) {
+    Terms<T, kWhole, kLoadsInFlight> terms;
 #pragma unroll
     for (int j = 0; j < kLoadsInFlight; ++j) {
-      const bool exists = last >= j * stride;
-      const int64_t step = exists ? last - j * stride : last;
+      const bool is_step = first + j * stride < slicing.n_step;
+      const int64_t step = is_step ? first + j * stride : first;
       const auto [outer, column] =
           inner ? slicing.split(step, kWidth) : Slicing::Part{step, own.column};
-      const int length = kWhole ? kWidth : lesser<int64_t>(slicing.inner_size - column, kWidth);
-      terms.indices[j] = base + slicing.summed(outer) + column;
-      terms.bits[j] = exists ? low_bits(length) : 0;
+      const bool is_padding = column >= slicing.inner_size;
+      const int length = kWhole ? kWidth : clamp<int64_t>(slicing.inner_size - column, 0, kWidth);
+      terms.indices[j] = base + slicing.summed(outer) + (is_padding ? 0 : column);
+      terms.bits[j] = is_step && !is_padding ? low_bits(length) : 0;
     }
-    if constexpr (kMovesRows) {
-      terms.template load<true>(grad, size);
-      terms.move_selected_rows(selection, value_grad, n_value);
-    } else if (selection.by_rows()) {
-      terms.template drop_selected<true>(selection, size, cutoff);
+    if constexpr (kWholeRows) {
+      terms.split_rows(selection, grad, size, value_grad, n_value);
     } else {
-      terms.template drop_selected<false>(selection, size, cutoff);
+      T* stage = slicing.in_spans ? stages[gpu::warp_in_block()] : nullptr;
+      terms.split(selection, grad, size, cutoff, stage, value_grad);
     }
-    if (!kMovesRows) terms.template load<kWhole>(grad, size);
-#pragma unroll
-    for (int i = 0; i < kLoadsInFlight * kWidth; ++i) {
-      const int j = i / kWidth, element = i % kWidth;
-      if (terms.bits[j] >> element & 1)
-        sums[element] += static_cast<Sum>(terms.vectors[j].get(element));
-    }
+    terms.add_to(sums);
   }
 
   if (inner) {
@@ -220,13 +161,14 @@ void gather_and_sum(Gpu device, const Problem& problem, const Selection& selecti
     using T = decltype(element);
     const Slicing slicing(sum.axes, gpu::Vector<T>::kSize);
     const bool whole = gpu::is_whole(static_cast<const T*>(sum.grad), slicing.inner_size);
-    const bool moves_rows =
+    const bool whole_rows =
         whole && are_whole_rows(selection, static_cast<T*>(sum.value_grad), problem.n_value);
-    const int64_t threads = greater(slicing.n_slice * slicing.groups.value() * slicing.team,
-                                    moves_rows ? lesser(problem.n_value, kThreadsToFillGpu) : 0);
-    const auto kernel = moves_rows ? sum_slices_kernel<T, true, true>
+    const auto kernel = whole_rows ? sum_slices_kernel<T, true, true>
                         : whole    ? sum_slices_kernel<T, true, false>
                                    : sum_slices_kernel<T, false, false>;
+    // Spare threads share the zeroing of a long surplus.
+    const int64_t threads = greater(slicing.n_slice * slicing.groups.value() * slicing.team,
+                                    lesser(problem.n_value, kThreadsToFillGpu));
     gpu::launch(device, {ceil_div(threads, kThreads), kThreads}, kernel, selection, problem.size,
                 problem.n_value, slicing, sum.grad, sum.x_grad, sum.value_grad, scratch);
     if (slicing.n_slice > 1) {
@@ -234,7 +176,8 @@ void gather_and_sum(Gpu device, const Problem& problem, const Selection& selecti
       gpu::launch(device, {ceil_div(slicing.n_sum, width), kAddingThreads}, add_slices_kernel<T>,
                   slicing.n_sum, slicing.n_slice, width, scratch, sum.x_grad);
     }
-    if (!moves_rows) gather(device, problem, selection, sum.grad, nullptr, sum.value_grad);
+    if (whole_rows || slicing.in_spans) return;
+    gather(device, problem, selection, sum.grad, nullptr, sum.value_grad);
   });
 }
 

@@ -42,12 +42,16 @@ struct Selection {
   // The number of selected elements.
   PCO_HOST_DEVICE int64_t total() const { return offsets[n_tile] * cell_size.value(); }
 
-  // For a selection by rows: the index in `value` of a row's first element, or -1.
-  PCO_HOST_DEVICE int64_t row_source(uint64_t row) const {
+  // For a selection by rows: the selected ones before a row,
+  PCO_HOST_DEVICE int64_t rows_before(uint64_t row) const {
     const uint32_t word = words[row / kWordCells];
-    const int bit = row % kWordCells;
-    const int64_t rank = offsets[row / kWordCells] + popcount(word & low_bits(bit));
-    return word >> bit & 1 ? rank * cell_size.value() : -1;
+    return offsets[row / kWordCells] + popcount(word & low_bits(row % kWordCells));
+  }
+
+  // and the index in `value` of a row's first element, or -1.
+  PCO_HOST_DEVICE int64_t row_source(uint64_t row) const {
+    const int64_t source = rows_before(row) * cell_size.value();
+    return is_set(row) ? source : -1;
   }
 
   // The index of the first selected element that `n_value` values do not reach, or the output's
