@@ -17,6 +17,10 @@ using gpu::Vector;
 // The fastest on an H100.
 constexpr int kMostThreads = 128;
 constexpr int kVectors = 2;
+// For a multiprocessor. Left alone, the kernels for any row take so many registers that too few
+// loads are in flight.
+template <bool kWhole>
+constexpr int kLeastBlocks = kWhole ? 8 : 7;
 
 // This thread's vectors in one stretch of any row.
 template <typename T, bool kWhole>
@@ -73,7 +77,7 @@ class Choices {
 
 // Two choices at a time, to have both their rows in flight.
 template <typename T, bool kWhole>
-__global__ void __launch_bounds__(kMostThreads) collect_kernel(Collect work) {
+__global__ void __launch_bounds__(kMostThreads, kLeastBlocks<kWhole>) collect_kernel(Collect work) {
   gpu::begin_kernel();
   using Sum = Accumulator<T>;
   constexpr int kWidth = Vector<T>::kSize;
@@ -148,7 +152,8 @@ __device__ inline void scale_token(const Spread& work, int64_t token) {
 }
 
 template <typename T, bool kWhole>
-__global__ void __launch_bounds__(kMostThreads) spread_kernel(Spread work, int64_t n_zeroing) {
+__global__ void __launch_bounds__(kMostThreads, kLeastBlocks<kWhole>)
+    spread_kernel(Spread work, int64_t n_zeroing) {
   gpu::begin_kernel();
   if (blockIdx.x < n_zeroing) return zero_unused_rows<T, kWhole>(work, n_zeroing);
   scale_token<T, kWhole>(work, blockIdx.x - n_zeroing);
