@@ -21,6 +21,14 @@
 #define PCO_HOST_DEVICE inline __attribute__((always_inline))
 #endif
 
+// A kernel's most threads, and the blocks that its registers must leave room for. HIP would read
+// the second as wavefronts for a SIMD unit, and spill.
+#ifdef __HIPCC__
+#define PCO_LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads)
+#else
+#define PCO_LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads, blocks)
+#endif
+
 #if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)
 #define PCO_DEVICE_PASS
 #endif

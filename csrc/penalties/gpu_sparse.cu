@@ -126,7 +126,7 @@ __device__ inline void note_history(const Sparse& work, const Id* ids, int64_t p
 }
 
 template <typename T, int kCountBits>
-__global__ void __launch_bounds__(kLongThreads, 2)
+__global__ void PCO_LAUNCH_BOUNDS(kLongThreads, 2)
     penalize_long_kernel(Sparse work, int n_slice, int n_place) {
   gpu::begin_kernel();
   constexpr int kWidth = gpu::Vector<T>::kSize;

@@ -1,5 +1,5 @@
 // Moving hidden states between tokens and the experts' rows. Each is the other's gradient. Both
-// work token by token, so that each vector is read from memory once and no sum needs an atomic.
+// go in the tokens' order, so that each vector is read from memory once and no sum needs an atomic.
 #pragma once
 
 #include "common/numbers.h"
@@ -40,7 +40,7 @@ void collect(Gpu, const Collect&);
 // by_row[rows[t, j]] is tokens[t], and a row that no choice names is zero. With weights, it is
 // scaled by weights[t, j], and dots[t, j] is the dot product of tokens[t] and partners[rows[t, j]].
 struct Spread : Movement {
-  const int64_t* sources;  // [n_row]
+  const int64_t* sources;  // [n_row]. Of each row that a choice names, it must be that choice.
   const void* tokens;
   void* by_row;
   const void* partners;

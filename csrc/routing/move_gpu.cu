@@ -77,7 +77,7 @@ class Choices {
 
 // Two choices at a time, to have both their rows in flight.
 template <typename T, bool kWhole>
-__global__ void __launch_bounds__(kMostThreads, kLeastBlocks<kWhole>) collect_kernel(Collect work) {
+__global__ void PCO_LAUNCH_BOUNDS(kMostThreads, kLeastBlocks<kWhole>) collect_kernel(Collect work) {
   gpu::begin_kernel();
   using Sum = Accumulator<T>;
   constexpr int kWidth = Vector<T>::kSize;
@@ -152,7 +152,7 @@ __device__ inline void scale_token(const Spread& work, int64_t token) {
 }
 
 template <typename T, bool kWhole>
-__global__ void __launch_bounds__(kMostThreads, kLeastBlocks<kWhole>)
+__global__ void PCO_LAUNCH_BOUNDS(kMostThreads, kLeastBlocks<kWhole>)
     spread_kernel(Spread work, int64_t n_zeroing) {
   gpu::begin_kernel();
   if (blockIdx.x < n_zeroing) return zero_unused_rows<T, kWhole>(work, n_zeroing);

@@ -1,10 +1,11 @@
 // The gradient of a broadcast x. Each sum is dealt out to slices, as many as the shapes alone say.
 // A team adds up a slice: one thread for a vector of neighbouring sums, or a warp for a long sum
 // along the innermost axis. A second launch adds the slices in a fixed order. Scratch: one
-// accumulator a slice, at most one for 32 elements.
+// accumulator a slice, at most one for 16 elements.
 //
-// The same pass writes the gradient of `value`, if the mask selects rows of whole vectors or if
-// each warp reads contiguous spans. Then its limit is instructions. Otherwise a second pass does.
+// The same pass writes the gradient of `value`, if the mask is by rows and all is in whole vectors,
+// or if each warp reads contiguous spans, where instructions are the limit. Otherwise a second
+// does.
 #include "scatter/gpu.cuh"
 #include "scatter/gpu_terms.cuh"
 
@@ -59,7 +60,7 @@ struct Slicing {
 };
 
 template <typename T, bool kWhole, bool kWholeRows>
-__global__ void __launch_bounds__(kThreads, 8)
+__global__ void PCO_LAUNCH_BOUNDS(kThreads, 8)
     sum_slices_kernel(Selection selection, int64_t size, int64_t n_value, Slicing slicing,
                       const T* grad, T* x_grad, T* value_grad, Accumulator<T>* partials) {
   gpu::begin_kernel();
