@@ -8,6 +8,7 @@ import os
 import ml_dtypes
 import numpy as np
 import paddle
+import pytest
 
 from paddle_custom_ops import _native
 
@@ -65,6 +66,11 @@ def builtins_work(device):
     return np.array_equal((copy + copy).numpy(), 2 * numbers)
 
 
+def require_memory_pool():
+    if os.environ.get("FLAGS_use_system_allocator") == "1":  # As under a sanitizer.
+        pytest.skip("Paddle counts memory and captures graphs only with its pool")
+
+
 @contextlib.contextmanager
 def threads(count):
     if paddle.device.get_device() != "cpu":
@@ -83,6 +89,7 @@ def captured(function):
     """Captures `function` in a CUDA graph. Yields one that replays it and returns its result."""
     from paddle.device.cuda.graphs import CUDAGraph
 
+    require_memory_pool()
     gc.collect()  # Freeing an earlier graph's tensor during a capture aborts the process.
     graph = CUDAGraph()
     graph.capture_begin()

@@ -2,6 +2,7 @@
 
 import sys
 
+import paddle
 import pytest
 
 import checkout
@@ -11,6 +12,10 @@ pytestmark = pytest.mark.sanitizers
 FLAGS = [
     "-O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all",
     "-fno-sanitize=vptr",  # Paddle's any_cast fails that check.
+]
+OPTIONS = [
+    "detect_leaks=0:alloc_dealloc_mismatch=0",  # Python and Paddle do both at exit.
+    "malloc_context_size=0:quarantine_size_mb=32",  # For speed.
 ]
 FAMILIES = ["scatter", "capacity", "routing", "routing_movement", "quantization", "penalties"]
 
@@ -31,7 +36,8 @@ def run_tests(source, names, succeeds=True):
         cwd=source,
         succeeds=succeeds,
         LD_PRELOAD=" ".join(runtimes),
-        ASAN_OPTIONS="detect_leaks=0",  # Python and Paddle leak at exit.
+        LD_LIBRARY_PATH=paddle.sysconfig.get_lib(),  # ASan's dlopen forgets Paddle's own path.
+        ASAN_OPTIONS=":".join(OPTIONS),
         FLAGS_use_system_allocator="1",  # A memory pool would hide overruns.
     )
 

@@ -294,6 +294,7 @@ def test_backward_keeps_neither_x_nor_value(device):
             return paddle.device.cuda.memory_allocated()
         return paddle.base.core.host_memory_stat_current_value("Allocated", 0)
 
+    support.require_memory_pool()
     size = 64 << 20
     seed = tensor([[1.0]], np.float32, grad=True)
     rows = tensor(np.zeros((size // 4096, 1), bool))
@@ -310,6 +311,7 @@ def test_backward_keeps_neither_x_nor_value(device):
 
 @pytest.mark.parametrize("mask_shape", [(2048, 4096), (2048, 1), (4096,)])
 def test_scratch_is_at_most_a_quarter_byte_an_element(gpu, rng, mask_shape):
+    support.require_memory_pool()
     x, mask = tensor(np.ones((2048, 4096), np.float16)), tensor(rng.random(mask_shape) < 0.5)
     value = x.clone()
     # Paddle cannot reset its peak, so first rise to it.
