@@ -67,7 +67,7 @@ def builtins_work(device):
 
 
 def require_memory_pool():
-    if os.environ.get("FLAGS_use_system_allocator") == "1":  # As under a sanitizer.
+    if all(paddle.get_flags("FLAGS_use_system_allocator").values()):  # As under a sanitizer.
         pytest.skip("Paddle counts memory and captures graphs only with its pool")
 
 
