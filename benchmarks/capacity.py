@@ -4,30 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 import paddle_custom_ops as pco
-from harness import HAS_TORCH, Array, Work, check, to_paddle, to_torch
-from timer import Call, on_gpu
+from harness import HAS_TORCH, Work, check, compiled, to_paddle, to_torch
+from timer import on_gpu
 
 # So many int64 ids and their results are more than the caches hold.
 _UNCACHED_TOKENS = 2**23
 
 
-def _torch_prune(ids: Array, budgets: Array) -> Call:
+def _torch_prune(ids: Any, budgets: Any, places: Any) -> Any:
     """torch has no such op. This is the usual deterministic form: rank by a stable sort."""
     import torch
 
-    on_device, allowed = to_torch(ids), to_torch(budgets)
-    places = to_torch(np.arange(ids.size))
+    experts, order = ids.sort(stable=True)
+    stays = places - torch.searchsorted(experts, experts) < budgets[experts]
+    return torch.empty_like(order).scatter_(0, order, torch.where(stays, experts, -1))
 
-    def prune() -> torch.Tensor:
-        experts, order = on_device.sort(stable=True)
-        stays = places - torch.searchsorted(experts, experts) < allowed[experts]
-        return torch.empty_like(order).scatter_(0, order, torch.where(stays, experts, -1))
 
-    return prune
+def _torch_limit(asked: Any, capacity: Any) -> Any:
+    return (capacity - asked.cumsum(0) + asked).clamp(min=0).minimum(asked)
 
 
 def _prune(n_token: int, n_expert: int, crowded: bool = False) -> Iterator[Work]:
@@ -54,7 +53,10 @@ def _prune(n_token: int, n_expert: int, crowded: bool = False) -> Iterator[Work]
         f"prune {n_token} tokens, {n_expert} experts" + ", one expert" * crowded,
         2 * expected.nbytes + budgets.nbytes,
     )
-    yield Work(name, moved, calls, {"torch": _torch_prune(sets[0], budgets)} if HAS_TORCH else {})
+    theirs = (sets[0], budgets, np.arange(n_token))
+    yield Work(
+        name, moved, calls, compiled(_torch_prune, *map(to_torch, theirs)) if HAS_TORCH else {}
+    )
     if (n_token, n_expert, crowded) == (2**20, 64, False):
         yield Work(f"{name}, validate", moved, [partial(calls[0], validate=True)], waits=True)
 
@@ -64,10 +66,7 @@ def _limit(n_worker: int, n_expert: int) -> Work:
     capacity = np.full(n_expert, 40 * n_worker)
     call = partial(pco.limit_by_capacity, to_paddle(asked), to_paddle(capacity), n_worker)
     check(call(), np.diff(np.minimum(asked.cumsum(0), capacity), axis=0, prepend=0))
-    peers: dict[str, Call] = {}
-    if HAS_TORCH:
-        theirs, room = to_torch(asked), to_torch(capacity)
-        peers["torch"] = lambda: (room - theirs.cumsum(0) + theirs).clamp(min=0).minimum(theirs)
+    peers = compiled(_torch_limit, to_torch(asked), to_torch(capacity)) if HAS_TORCH else {}
     name = f"limit {n_worker} workers, {n_expert} experts"
     return Work(name, 2 * asked.nbytes + capacity.nbytes, [call], peers)
 

@@ -69,12 +69,24 @@ def to_torch(array: Array, grad: bool = False, offset: int = 0) -> Any:
 def compiled(function: Callable[..., Any], *inputs: Any) -> dict[str, Call]:
     """A torch function as peers: eager, and on the GPU also under `torch.compile`."""
     import torch
+    import torch._functorch.config
 
     peers: dict[str, Call] = {"torch": partial(function, *inputs)}
     if on_gpu():
         torch.compiler.reset()  # After a few shapes, it would silently stop compiling a function.
+        torch._functorch.config.donated_buffer = False  # Or a backward pass could run only once.
         peers["torch.compile"] = partial(torch.compile(function, dynamic=False), *inputs)
     return peers
+
+
+def backwards_of(peers: dict[str, Call], inputs: Sequence[Any], grad: Any) -> dict[str, Call]:
+    """The backward pass of each of torch's forms."""
+    import torch
+
+    return {
+        name: partial(torch.autograd.grad, call(), inputs, grad, retain_graph=True)
+        for name, call in peers.items()
+    }
 
 
 def check(actual: Tensor, expected: Array) -> None:

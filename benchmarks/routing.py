@@ -8,7 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from harness import HAS_TORCH, Array, Work, backward_of, check, compiled, noise, to_paddle, to_torch
+from harness import (
+    HAS_TORCH,
+    Array,
+    Work,
+    backward_of,
+    backwards_of,
+    check,
+    compiled,
+    noise,
+    to_paddle,
+    to_torch,
+)
 from paddle_custom_ops import moe
 from timer import Call, on_gpu
 
@@ -42,7 +53,7 @@ def _route(
     check(calls[0]().requested, np.bincount(chosen.ravel(), minlength=n_expert))
     peers: dict[str, Call] = {}
     if HAS_TORCH and priority == "token":
-        peers["torch"] = partial(_torch_route, to_torch(sets[0]), k, capacity)
+        peers = compiled(_torch_route, to_torch(sets[0]), k, capacity)
     moved = sets[0].nbytes + chosen.size * (3 * 8 + 4) + n_expert * capacity * 8
     name = f"route {n_token} tokens, {n_expert} experts, k={k}, by {priority}"
     return Work(name + ", one expert" * crowded, moved, calls, peers)
@@ -91,8 +102,6 @@ def _move(
 
     others: list[dict[str, Call]] = [{}, {}, {}, {}]
     if HAS_TORCH and capacity is None:
-        import torch
-
         their_x, their_rows, their_weights = (
             to_torch(tokens, True, offset),
             to_torch(rows),
@@ -103,12 +112,12 @@ def _move(
         their_y = to_torch(tokens[sources // k], True, offset) if offset else send().detach()
         their_y.requires_grad_()
         inputs = (their_y, their_rows, their_weights)
-        others[0] = compiled(_torch_dispatch, their_x.detach(), senders)
-        others[1]["torch"] = partial(torch.autograd.grad, send(), their_x, their_y.detach(), True)
-        others[2] = compiled(_torch_combine, *(t.detach() for t in inputs))
-        others[3]["torch"] = partial(
-            torch.autograd.grad, _torch_combine(*inputs), inputs[::2], their_x.detach(), True
-        )
+        others = [
+            compiled(_torch_dispatch, their_x.detach(), senders),
+            backwards_of(compiled(_torch_dispatch, their_x, senders), [their_x], their_y.detach()),
+            compiled(_torch_combine, *(t.detach() for t in inputs)),
+            backwards_of(compiled(_torch_combine, *inputs), inputs[::2], their_x.detach()),
+        ]
 
     row_bytes = hidden * tokens.itemsize
     buffer, used = sources.size * row_bytes, int((rows >= 0).sum()) * row_bytes

@@ -34,7 +34,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default=paddle.device.get_device(), help="cpu or gpu")
     paddle.set_device(parser.parse_args().device)
-    n_token = 16384 if timer.on_gpu() else 2048
+    # On the CPU, glibc would recycle smaller results, and spare only those their page faults.
+    n_token = 16384 if timer.on_gpu() else 4096
     print(f"{f'{n_token} tokens':28} {'us':>9} {'grows':>7} {'MB':>9} {'grows':>7}")
     for family in FAMILIES:
         usual, large = (

@@ -5,19 +5,35 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 import paddle
 
 import paddle_custom_ops as pco
 import timer
-from harness import HAS_TORCH, Array, Work, backward_of, check, noise, to_paddle, to_torch
+from harness import (
+    HAS_TORCH,
+    Array,
+    Work,
+    backward_of,
+    backwards_of,
+    check,
+    compiled,
+    noise,
+    to_paddle,
+    to_torch,
+)
 from timer import Call
 
 
 @functools.lru_cache(maxsize=1)
 def _draws(shape: tuple[int, int]) -> Array:
     return np.random.default_rng(0).random(shape, np.float32)
+
+
+def _torch_scatter(x: Any, mask: Any, value: Any) -> Any:
+    return x.masked_scatter(mask, value)
 
 
 def _case(
@@ -49,13 +65,10 @@ def _case(
     forward_peers: dict[str, Call] = {}
     backward_peers: dict[str, Call] = {}
     if HAS_TORCH:
-        import torch
-
         theirs = [to_torch(*array, offset=offset) for array in arrays]
-        forward_peers["torch"] = partial(torch.masked_scatter, *theirs)
-        backward_peers["torch"] = partial(
-            torch.autograd.grad, forward_peers["torch"](), theirs[::2], to_torch(grads), True
-        )
+        forward_peers = compiled(_torch_scatter, *theirs)
+        if differentiable:
+            backward_peers = backwards_of(forward_peers, theirs[::2], to_torch(grads))
     if headline and hasattr(paddle, "masked_scatter"):
         forward_peers["paddle"] = partial(paddle.masked_scatter, *inputs)
         backward_peers["paddle"] = backward_of(forward_peers["paddle"](), inputs[::2], grad)
