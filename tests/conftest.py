@@ -3,6 +3,7 @@ import os
 # Make SOT compile even the smallest graph, and fail where it would fall back to dygraph.
 os.environ.update(MIN_GRAPH_SIZE="0", STRICT_MODE="1", COST_MODEL="False")
 os.environ.setdefault("OMP_NUM_THREADS", "3")
+os.environ.update(OMP_WAIT_POLICY="passive", KMP_BLOCKTIME="0")  # There may be fewer cores.
 
 import hypothesis
 import numpy as np
