@@ -30,6 +30,41 @@ def test_results_and_gradients(builtins, k, normalize, score, capacity_factor):
     assert_close(step(layer, *data(23)), step(dense, *data(23)))
 
 
+class Applying(paddle.nn.Layer):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+@pytest.mark.parametrize(
+    ("odd", "like"),
+    [([-np.inf], [-500]), ([np.nan], [-500]), ([np.inf], [500]), ([-np.inf] * 3, [-500] * 3)],
+)
+def test_logits_that_are_not_finite_give_a_finite_balance(builtins, rng, score, odd, like):
+    results = []
+    logits = rng.standard_normal((5, 3), np.float32)
+    for values in (odd, like):
+        logits[:, : len(values)] = values
+        x = tensor(logits, grad=True)
+        experts = [Applying(paddle.ones_like) for _ in range(3)]
+        balance = MoELayer(Applying(paddle.clone), experts, 2, score=score)(x)[1]
+        results.append([float(balance), *numpy(paddle.grad(balance, x)[0])[:, len(odd) :].ravel()])
+        assert np.isfinite(results[-1]).all()
+    np.testing.assert_allclose(*results, atol=1e-6)
+
+
+def test_a_gate_or_an_expert_that_returns_the_wrong_thing(builtins):
+    x, same = paddle.randn([3, 2]), Applying(paddle.clone)
+    with pytest.raises(ValueError, match=r"gate must return \[tokens, 2\], but returns \[1, 2\]"):
+        MoELayer(Applying(lambda x: x[:1]), [same, same], 2)(x)
+    with pytest.raises(TypeError, match=r"experts\[1\] must be float32, but is float64"):
+        MoELayer(same, [same, Applying(lambda x: x.astype("float64"))], 2)(x)
+
+
 @pytest.mark.parametrize("leading", [(), (1,), (2, 5), (2, 1, 3)])
 def test_any_leading_shape(builtins, leading):
     layer, dense = both()

@@ -21,6 +21,8 @@ from .routing import MOST_CHOICES, MOST_GATE_EXPERTS, SCORES, _route, assign
 
 _OP = "MoELayer"
 _MOST_TOKENS = 2**31
+# As in `route`, NaN counts as -inf, and the infinities as finite. Differences must not overflow.
+_LARGEST_LOGIT = 1e30
 
 
 class MoELayer(nn.Layer):
@@ -79,7 +81,7 @@ class MoELayer(nn.Layer):
         tokens = _as_rows(x)
         logits = self.gate(tokens)
         choices, weights, load = _choose(
-            x, logits, self._n_expert, self._k, self._score, self._normalize
+            x, tokens, logits, self._n_expert, self._k, self._score, self._normalize
         )
         if self._group is None:
             if self._share is not None:
@@ -206,11 +208,13 @@ def _shaped_like(x: Tensor, y: Tensor) -> Tensor:
 
 @_tracing.traced_whole
 def _choose(
-    x: Tensor, logits: Tensor, n_expert: int, k: int, score: str, normalize: bool
+    x: Tensor, tokens: Tensor, logits: Tensor, n_expert: int, k: int, score: str, normalize: bool
 ) -> list[Tensor]:
     """Each token's experts and their weights, and each expert's load."""
     _checks.tensor(_OP, "the output of gate", logits, _dtypes.FLOAT)
-    if list(logits.shape[1:]) != [n_expert]:
+    if list(logits.shape[1:]) != [n_expert] or not _checks.may_equal(
+        logits.shape[:1], tokens.shape[:1]
+    ):
         raise ValueError(
             f"{_OP}: gate must return [tokens, {n_expert}], but returns {list(logits.shape)}"
         )
@@ -252,8 +256,10 @@ def _sort_by_expert(
 
 @_tracing.traced_whole
 def _join(outputs: list[Tensor], batches: list[Tensor]) -> Tensor:
+    allowed: tuple[str, ...] = _dtypes.FLOAT
     for i, (output, batch) in enumerate(zip(outputs, batches)):
-        _checks.tensor(_OP, f"the output of experts[{i}]", output, _dtypes.FLOAT)
+        # The first one's dtype is the only one allowed for the others.
+        allowed = (_checks.tensor(_OP, f"the output of experts[{i}]", output, allowed),)
         expected = [batch.shape[0], *outputs[0].shape[-1:]]
         if len(output.shape) != 2 or not _checks.may_equal(output.shape, expected):
             raise ValueError(
@@ -270,6 +276,8 @@ def _balance_loss(x: Tensor, logits: Tensor, load: Tensor, k: int, score: str) -
     legacy = isinstance(logits, paddle.static.Variable)  # Such a program refuses auto_cast.
     with contextlib.nullcontext() if legacy else paddle.amp.auto_cast(enable=False):
         logits, load = logits.astype(dtype), load.astype(dtype)
+        lowest = paddle.full_like(logits, -_LARGEST_LOGIT)
+        logits = paddle.where(logits > lowest, logits.clip(max=_LARGEST_LOGIT), lowest)
         if score == "sigmoid":
             logits = nn.functional.log_sigmoid(logits)
         n_choice = load.sum().clip(min=1)
