@@ -238,6 +238,13 @@ def test_without_a_seed_it_follows_paddle_seed(device):
         assert len(set(four_draws(lambda: executor.run(feed={"x": x}, fetch_list=outputs)))) == 4
 
 
+@pytest.mark.parametrize("layout", ["planar", "packed"])
+def test_changing_the_scales_that_were_returned_changes_nothing(device, layout):
+    q = pco.quantize(tensor([6, 3], np.float32), "fp4_e2m1", layout=layout)
+    pco.sampling_scaling_penalties_(pco.get_scales(q), 2)
+    assert pco.dequantize(q).tolist() == [6, 3]
+
+
 def test_it_has_no_gradient(device):
     q = pco.quantize(tensor([1.0, 2.0], np.float32, grad=True))
     assert q.scales.stop_gradient

@@ -6,6 +6,7 @@ import functools
 import itertools
 from typing import Any
 
+import paddle
 from paddle import Tensor
 
 from .. import _checks, _dtypes, _ops, _tracing
@@ -211,6 +212,6 @@ def get_scales(q: QuantizedTensor) -> Tensor:
 def _scales(codes: Tensor, scales: Tensor | None) -> Tensor:
     if scales is not None:
         _checks.tensor("get_scales", "q.scales", scales, _dtypes.FLOAT32)
-        return scales
+        return paddle.assign(scales)
     _checks.tensor("get_scales", "q.codes", codes, _dtypes.UINT8)
     return _ops.call("pco_get_scales", codes)[0]
