@@ -54,7 +54,7 @@ def main() -> None:
     )
     axes.set_yticks(range(len(WORKS)), list(WORKS))
     axes.set_ylim(len(WORKS) - 0.5, -0.5)
-    axes.set_xlabel("µs on an H100, for 16384 tokens of 4096 bfloat16 unless a size is given")
+    axes.set_xlabel("µs on an H100 with validate=False, for 16384 x 4096 bfloat16 unless noted")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(HERE.parent / "docs/speed.svg", metadata={"Date": None, "Creator": None})
 
