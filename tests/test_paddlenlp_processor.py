@@ -48,9 +48,8 @@ def test_the_same_tokens_as_with_the_stock_processor(model, strategy, options):
 
 
 def test_the_example_in_the_manual(model):
-    names = manual.run(
-        "penalties.md", "generate(", model=model, input_ids=paddle.to_tensor(PROMPTS)
-    )
+    inputs = {"input_ids": paddle.to_tensor(PROMPTS), "mask": paddle.ones([2, 4], "int64")}
+    names = manual.run("penalties.md", "generate(", model=model, **inputs)
     assert names["ids"].shape[0] == len(PROMPTS)
 
 
