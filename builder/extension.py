@@ -143,12 +143,14 @@ class BuildLibrary(cpp_extension.BuildExtension):
         folder = Path("build", f"objects-paddle-{paddle.__version__}-{backend()}").resolve()
         extension = _configure(plain, folder)
         commands = {source: self._compile_line(source, extension) for source in extension.sources}
+        # Reading Paddle's headers is most of the time that a binding takes.
+        headers = {s: _SOURCES / "common/op.h" for s in commands if s.endswith("op.cc")}
         target = Path(self.get_ext_fullpath(plain.name))
         # Paddle's stamp file would slip into the wheel.
         target.with_name("version.txt").unlink(missing_ok=True)
         target.unlink(missing_ok=True)
         self.compiler.link_shared_object(
-            ninja.compile_objects(commands, folder),
+            ninja.compile_objects(commands, folder, headers),
             str(target),
             library_dirs=extension.library_dirs,
             extra_postargs=extension.extra_link_args,

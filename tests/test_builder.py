@@ -142,3 +142,15 @@ def test_only_what_changed_is_compiled_again(tmp_path):
     assert (new_a > a, same_b) == (True, b)
     same_a, new_b = build("-O1")
     assert (same_a, new_b > b) == (new_a, True)
+
+
+def test_a_change_behind_a_precompiled_header_reaches_its_sources(tmp_path):
+    (tmp_path / "outer.h").write_text('#pragma once\n#include "inner.h"\n')
+    (tmp_path / "a.cc").write_text('#include "outer.h"\nconst char* word = WORD;\n')
+    commands = {"x/a.cc": ["c++", "-c", str(tmp_path / "a.cc")]}
+    for word in ("before", "afterwards"):
+        (tmp_path / "inner.h").write_text(f'#define WORD "{word}"\n')
+        headers = {"x/a.cc": tmp_path / "outer.h"}
+        (built,) = ninja.compile_objects(commands, tmp_path / "out", headers)
+        assert word.encode() in Path(built).read_bytes()
+    assert (tmp_path / "out/outer.h.gch").exists()
