@@ -9,6 +9,12 @@ namespace pco {
 // Where an integer says how many experts there are. A count for each is then 128 MiB.
 constexpr int64_t kMostCountedExperts = int64_t{1} << 24;
 
+inline void check_counted_experts(const Op& op, int64_t n_expert) {
+  if (n_expert < 0 || n_expert > kMostCountedExperts) {
+    op.fail("n_expert must be from 0 to ", kMostCountedExperts, ", but is ", n_expert);
+  }
+}
+
 // Of all experts together. Their table is then 2 GiB.
 constexpr int64_t kMostSlots = int64_t{1} << 28;
 

@@ -19,9 +19,7 @@ Shapes assign_shapes(const Shape& experts, const Shape& weights,
   }
   kAssign.check_shape("weights", weights, experts);
   if (scores) kAssign.check_shape("scores", *scores, experts);
-  if (n_expert < 0 || n_expert > kMostCountedExperts) {
-    kAssign.fail("n_expert must be from 0 to ", kMostCountedExperts, ", but is ", n_expert);
-  }
+  check_counted_experts(kAssign, n_expert);
   if (capacity < kNoCapacity || capacity > kMostSlots / greater<int64_t>(n_expert, 1)) {
     kAssign.fail("capacity must be from 0 to 2^28 / n_expert, but is ", capacity);
   }

@@ -12,9 +12,7 @@ constexpr Op kRandomRouting("random_routing");
 
 Shapes number_count_shapes(const Shape& gate_idx, int64_t n_expert, bool) {
   kNumberCount.check_rank("gate_idx", gate_idx);
-  if (n_expert < 0 || n_expert > kMostCountedExperts) {
-    kNumberCount.fail("n_expert must be from 0 to ", kMostCountedExperts, ", but is ", n_expert);
-  }
+  check_counted_experts(kNumberCount, n_expert);
   return {{n_expert}};
 }
 
