@@ -1,4 +1,4 @@
-"""For tests that build the package themselves."""
+"""For tests that read the checkout, build it or start a process."""
 
 import contextlib
 import os

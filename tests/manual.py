@@ -1,9 +1,9 @@
 """Finds and runs the manual's Python blocks that are no doctests."""
 
 import re
-from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+from checkout import ROOT
+
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+from checkout import ROOT
+
 SUPPORTED = [70, 75, 80, 86, 89, 90]
 
 

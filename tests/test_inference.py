@@ -1,7 +1,6 @@
 """Saved programs give dygraph's results under `paddle.inference`, in another process."""
 
 import inspect
-import subprocess
 import sys
 
 import numpy as np
@@ -9,6 +8,7 @@ import paddle
 import pytest
 from paddle import nn
 
+import checkout
 import manual
 import paddle_custom_ops as pco
 import predictor
@@ -100,10 +100,7 @@ def saved(tmp_path_factory):
             expected[kind, n] = [numpy(t) for t in model(*map(tensor, inputs.values()))]
         given = {"specs": [SPECS[name] for name in names], "path": str(folder / "model")}
         manual.run("behaviour.md", "jit.save", paddle=paddle, model=model, **given)
-    child = subprocess.run(
-        [sys.executable, predictor.__file__, root], cwd=root, capture_output=True, text=True
-    )
-    assert child.returncode == 0, child.stdout + child.stderr
+    checkout.run(sys.executable, predictor.__file__, root, cwd=root)
     return root, expected
 
 

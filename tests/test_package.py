@@ -11,11 +11,10 @@ import paddle
 import pytest
 
 import paddle_custom_ops as pco
+from checkout import ROOT
 from paddle_custom_ops import __main__ as self_check
 from paddle_custom_ops import _native
 from support import tensor
-
-ROOT = Path(__file__).parents[1]
 
 
 def python(*arguments, cwd):
