@@ -108,9 +108,7 @@ def _move(
             to_torch(weights, True),
         )
         senders = to_torch(sources // k)
-        send = partial(_torch_dispatch, their_x, senders)
-        their_y = to_torch(tokens[sources // k], True, offset) if offset else send().detach()
-        their_y.requires_grad_()
+        their_y = to_torch(tokens[sources // k], True, offset)
         inputs = (their_y, their_rows, their_weights)
         others = [
             compiled(_torch_dispatch, their_x.detach(), senders),
