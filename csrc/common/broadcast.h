@@ -32,6 +32,12 @@ class Divisor {
     return (high + n) >> shift_;
   }
 
+  // For numbers, this one too, below 2^31. It takes a fifth of the instructions on a GPU.
+  PCO_HOST_DEVICE uint32_t divide_small(uint32_t n) const {
+    const uint32_t multiplier = (multiplier_ >> 32) + 1;
+    return (static_cast<uint32_t>(uint64_t{n} * multiplier >> 32) + n) >> shift_;
+  }
+
  private:
   int64_t value_ = 1;
   uint64_t multiplier_ = 1;
@@ -42,6 +48,7 @@ class Divisor {
 // two axes. Axis 0 is the innermost.
 struct IndexMap {
   int rank = 1;
+  bool is_small_matrix = false;  // Whether it has two axes, and 32 bits are enough for it.
   Divisor sizes[kMaxRank];
   int64_t strides[kMaxRank] = {1};
 
@@ -64,6 +71,9 @@ struct IndexMap {
       strides[rank] = stride;
       sizes[rank++] = Divisor(size);
     }
+    constexpr int64_t kSmall = 1 << 30;  // Kernels also map indices a little past the last.
+    is_small_matrix = rank == 2 && count() < kSmall &&
+                      sizes[0].value() * strides[0] + sizes[1].value() * strides[1] < kSmall;
   }
 
   // The same map, without its innermost axis.
@@ -83,6 +93,12 @@ struct IndexMap {
 
   PCO_HOST_DEVICE Run run(int64_t index) const {
     if (rank == 1) return {index * strides[0], sizes[0].value() - index};
+    if (is_small_matrix) {
+      const uint32_t row = sizes[0].divide_small(index), width = sizes[0].value();
+      const uint32_t column = static_cast<uint32_t>(index) - row * width;
+      return {column * static_cast<uint32_t>(strides[0]) + row * static_cast<uint32_t>(strides[1]),
+              width - column};
+    }
     int64_t rest = sizes[0].divide(index);
     const int64_t inner = index - rest * sizes[0].value();
     int64_t offset = inner * strides[0];

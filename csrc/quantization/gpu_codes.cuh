@@ -11,7 +11,8 @@ struct Codes {
   static constexpr int kBytes = kBits * kCount / 8;
   // The widest access that tiles a run.
   static constexpr int kWidest = kBytes & -kBytes;
-  uint32_t words[(kBytes + 3) / 4];
+  static constexpr int kWords = (kBytes + 3) / 4;
+  uint32_t words[kWords];
 
   // The words must start as zeros.
   __device__ void put(int i, uint32_t code) {
@@ -52,21 +53,33 @@ struct Codes {
     }
   }
 
-  // The first `n_byte` bytes, by the widest accesses that the address allows.
+  // A run that starts at any bit. It reads one word more than it has.
+  __device__ void load_shifted(const uint32_t* from, uint32_t bit) {
+    from += bit / 32;
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) words[w] = (from[w] | uint64_t{from[w + 1]} << 32) >> bit % 32;
+  }
+
+  // The reverse, into zeroed shared memory, where neighbours' runs meet inside words.
+  __device__ void merge_into(uint32_t* to, uint32_t bit) const {
+    to += bit / 32;
+#pragma unroll
+    for (int w = 0; w <= kWords; ++w) {
+      const uint64_t pair =
+          (w > 0 ? words[w - 1] : 0) | (w < kWords ? uint64_t{words[w]} << 32 : 0);
+      atomicOr(to + w, static_cast<uint32_t>(pair << bit % 32 >> 32));
+    }
+  }
+
+  // The first `n_byte` bytes, by the widest accesses that the address allows. Both are multiples of
+  // 4.
   __device__ void store(uint8_t* to, int n_byte) const {
     static_assert(kBytes % 4 == 0);
-    const int offset = gpu::misalignment(to);
-    if (n_byte < kBytes || offset % 4 != 0) {
+    if (kWidest == 4 || n_byte < kBytes || gpu::misalignment(to) % kWidest != 0) {
 #pragma unroll
-      for (int b = 0; b < kBytes; b += gpu::kVectorBytes) {
-        gpu::Vector<uint8_t> part{};
-#pragma unroll
-        for (int w = 0; w < lesser(4, (kBytes - b) / 4); ++w) part.words[w] = words[b / 4 + w];
-        gpu::store_pieces(to + b, part, lesser(n_byte - b, gpu::kVectorBytes));
+      for (int w = 0; w < kBytes / 4; ++w) {
+        if (4 * w < n_byte) reinterpret_cast<uint32_t*>(to)[w] = words[w];
       }
-    } else if (kWidest == 4 || offset % kWidest != 0) {
-#pragma unroll
-      for (int w = 0; w < kBytes / 4; ++w) reinterpret_cast<uint32_t*>(to)[w] = words[w];
     } else if constexpr (kWidest == 16) {
       *reinterpret_cast<uint4*>(to) = make_uint4(words[0], words[1], words[2], words[3]);
     } else {

@@ -1,8 +1,8 @@
 // A thread decodes several 16-byte vectors of the output, and has the codes and scales of them all
 // in flight at once. A team of threads takes a piece of one row. Memory bandwidth is the limit.
+// Most rows that are no whole vectors go to gpu_dequantize_shifted.cu.
 #include "common/for_each.cuh"
-#include "quantization/gpu_codes.cuh"
-#include "quantization/kernels.h"
+#include "quantization/gpu_dequantize.cuh"
 
 namespace pco::quantization {
 namespace {
@@ -70,15 +70,8 @@ __global__ void __launch_bounds__(kThreads) dequantize_kernel(Dequantize work, T
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
     if (row < 0) codes[v] = {}, scales[v] = 0;
-    float values[kWidth];
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i)
-      values[i] = work.codec.decode<kBits>(codes[v].top(i)) * scales[v];
-    if (may_overflow<T>(scales[v], work.codec.largest)) {
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) values[i] = saturate<T>(values[i]);
-    }
-    gpu::store<(kAlignment > 0)>(out + columns[v], gpu::round_to<T>(values), sizes[v]);
+    const auto vector = decode<T>(work.codec, codes[v], scales[v], [&](int) { return scales[v]; });
+    gpu::store<(kAlignment > 0)>(out + columns[v], vector, sizes[v]);
   }
 }
 
@@ -104,8 +97,12 @@ void dequantize(Gpu device, const Dequantize& work) {
     const Teams teams(work.layout, gpu::Vector<T>::kSize);
     const int64_t threads = work.n_out_row() * teams.pieces.value() << teams.shift;
     visit_bits(work.codec.format, [&](auto bits) {
-      gpu::launch(device, {ceil_div(threads, kThreads), kThreads},
-                  kernel_for<T, decltype(bits)::value>(work.layout), work, teams);
+      constexpr int kBits = decltype(bits)::value;
+      const auto kernel = kernel_for<T, kBits>(work.layout);
+      if (kernel == &dequantize_kernel<T, kBits, 0> && suits_shifting(work)) {
+        return dequantize_shifted(device, work);
+      }
+      gpu::launch(device, {ceil_div(threads, kThreads), kThreads}, kernel, work, teams);
     });
   });
 }

@@ -6,7 +6,7 @@
 // Scratch: then 4 bytes a group.
 #include "common/memory.h"
 #include "common/warp.cuh"
-#include "quantization/gpu_codes.cuh"
+#include "quantization/gpu_stage.cuh"
 #include "quantization/kernels.h"
 
 namespace pco::quantization {
@@ -25,7 +25,8 @@ struct Teams {
   Divisor pieces;  // Teams for a group.
   bool whole;      // Whether every run is whole and aligned.
   bool uniform;    // Whether all groups are alike, and of one piece. They are then quicker to find.
-  int64_t n_group;
+  bool staged;     // Whether some group's codes do not start and end with a word.
+  int64_t n_group, n_thread;
   uint32_t* amaxes;  // For each group, if it has several pieces.
 
   explicit Teams(const Quantize& work, void* scratch = nullptr)
@@ -35,7 +36,9 @@ struct Teams {
     shift = bit_width(lesser<int64_t>(threads, kMostThreads) - 1);
     pieces = Divisor(ceil_div(threads, kMostThreads));
     uniform = pieces.value() == 1 && layout.width % layout.group_size == 0;
+    staged = (layout.row_stride | layout.group_stride) % 4 != 0;
     n_group = layout.n_group();
+    n_thread = n_group * pieces.value() << shift;
     whole =
         gpu::misalignment(work.x) == 0 && layout.width % kRun == 0 && layout.group_size % kRun == 0;
   }
@@ -67,9 +70,10 @@ struct Share {
       size = layout.group_size, n_byte = layout.group_bytes;
     } else {
       group = layout.group(index);
-      const int64_t skipped_bytes = piece_start / 8 * work.codec.format.bits();
+      const int bits = work.codec.format.bits();
+      const int64_t skipped_bytes = piece_start / 8 * bits;
       size = clamp<int64_t>(group.size - piece_start, 0, kPiece);
-      n_byte = clamp<int64_t>(group.n_byte - skipped_bytes, 0, 2 * kPiece);
+      n_byte = clamp<int64_t>(group.n_byte - skipped_bytes, 0, kPiece / 8 * bits);
       group.codes += skipped_bytes;
     }
     if (index >= teams.n_group) size = n_byte = 0;
@@ -87,13 +91,34 @@ struct Share {
       }
       return;
     }
-    const int64_t n_element = layout.n_row * layout.width;
+    load_unaligned(x, layout.n_row * layout.width, first);
+  }
+
+  // A run takes one more aligned vector than it has, and all runs are shifted alike.
+  __device__ void load_unaligned(const T* x, int64_t n_element, int64_t first) {
+    const int offset = gpu::misalignment(x + first), lead = offset / sizeof(T);
+    const int past = lesser(starts[kRuns - 1] + kRun, size) + lead;
+    if (first + starts[0] < lead || first - lead + ((past + kWidth - 1) & -kWidth) > n_element) {
+#pragma unroll
+      for (int i = 0; i < kRuns * kVectors; ++i) {
+        const int r = i / kVectors, v = i % kVectors, start = starts[r] + v * kWidth;
+        vectors[r][v] =
+            gpu::assemble<T>([&](int e) { return start + e < size ? x[first + start + e] : T{}; });
+      }
+      return;
+    }
+    gpu::Vector<T> aligned[kRuns][kVectors + 1] = {};
+#pragma unroll
+    for (int i = 0; i < kRuns * (kVectors + 1); ++i) {
+      const int r = i / (kVectors + 1), v = i % (kVectors + 1), start = starts[r] + v * kWidth;
+      if (start < past) aligned[r][v] = gpu::load_aligned(x + first - lead + start);
+    }
 #pragma unroll
     for (int r = 0; r < kRuns; ++r) {
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v)
+        vectors[r][v] = gpu::join(aligned[r][v], aligned[r][v + 1], offset);
       const int left = size - starts[r];
-      gpu::load<false>(vectors[r], x, n_element, [&](int v) {
-        return v * kWidth < left ? first + starts[r] + v * kWidth : n_element;
-      });
       if (left >= kRun) continue;
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) vectors[r][v].take({}, left - v * kWidth);
@@ -171,6 +196,10 @@ __device__ inline bool encode_in_hardware(const Format& format, const float (&va
   return false;
 }
 
+// In the packed layout, a thread that is a team by itself leaves a gap for a scale.
+template <int kBits>
+using CodeStage = Stage<kRuns * Codes<kBits, kRun>::kBytes + sizeof(float)>;
+
 template <typename T, int kBits, bool kStochastic>
 __global__ void __launch_bounds__(kMostThreads) quantize_kernel(Quantize work, Teams teams) {
   gpu::begin_kernel();
@@ -179,19 +208,17 @@ __global__ void __launch_bounds__(kMostThreads) quantize_kernel(Quantize work, T
   const uint32_t amax =
       teams.amaxes ? teams.amaxes[share.index] : team_max(share.amax(), teams.shift);
   const Scaling scaling(amax, work.codec.largest);
-  if (share.starts[0] == 0 && share.piece_start == 0 && share.size > 0) {
-    store_scale(group.scale, scaling.scale);
-    if (!scaling.is_finite && work.bad_from_end) {
-      atomic_max(work.bad_from_end, teams.n_group - share.index);
-    }
+  constexpr int kBytes = Codes<kBits, kRun>::kBytes;
+  __shared__ CodeStage<kBits> stage;
+  if (teams.staged) {
+    const int64_t after = teams.n_thread - 1 - gpu::thread_in_grid();
+    stage.open(group.codes, share.n_byte,
+               after == 0 || (after > 0 && threadIdx.x == blockDim.x - 1));
   }
-  // Then the lanes pool their runs into aligned vectors, and none may leave.
-  const bool pooled = kBits == 8 && work.layout.width % 4 != 0;
 #pragma unroll
   for (int r = 0; r < kRuns; ++r) {
-    const int first_byte =
-        static_cast<uint32_t>(share.starts[r]) / kRun * Codes<kBits, kRun>::kBytes;
-    if (!pooled && first_byte >= share.n_byte) break;
+    const int first_byte = static_cast<uint32_t>(share.starts[r]) / kRun * kBytes;
+    if (first_byte >= share.n_byte) break;
     float values[kRun];
 #pragma unroll
     for (int i = 0; i < kRun; ++i) values[i] = share.get(r, i) * scaling.multiplier;
@@ -212,14 +239,18 @@ __global__ void __launch_bounds__(kMostThreads) quantize_kernel(Quantize work, T
                          : work.codec.encode<kBits>(values[i]));
       }
     }
-    if constexpr (kBits == 8) {
-      if (pooled) {
-        gpu::store<false>(group.codes + first_byte, bit_cast<gpu::Vector<uint8_t>>(codes),
-                          share.n_byte - first_byte);
-        continue;
-      }
+    if (teams.staged) {
+      stage.put(group.codes + first_byte, codes);
+    } else {
+      codes.store(group.codes + first_byte, share.n_byte - first_byte);
     }
-    codes.store(group.codes + first_byte, lesser(share.n_byte - first_byte, codes.kBytes));
+  }
+  if (teams.staged) stage.write();
+  if (share.starts[0] == 0 && share.piece_start == 0 && share.size > 0) {
+    store_scale(group.scale, scaling.scale);
+    if (!scaling.is_finite && work.bad_from_end) {
+      atomic_max(work.bad_from_end, teams.n_group - share.index);
+    }
   }
 }
 
@@ -232,8 +263,7 @@ int64_t scratch_bytes(Gpu, const Quantize& work) {
 void quantize(Gpu device, const Quantize& work, void* scratch) {
   const Teams teams(work, scratch);
   const int threads = greater(1 << teams.shift, kLeastThreads);
-  const gpu::Grid grid{
-      ceil_div(work.layout.n_group() * teams.pieces.value() << teams.shift, threads), threads};
+  const gpu::Grid grid{ceil_div(teams.n_thread, threads), threads};
   visit_up_to_float32(work.type, [&](auto element) {
     using T = decltype(element);
     if (teams.amaxes) {
@@ -242,8 +272,9 @@ void quantize(Gpu device, const Quantize& work, void* scratch) {
     }
     visit_bits(work.codec.format, [&](auto bits) {
       constexpr int kBits = decltype(bits)::value;
+      const int stage_bytes = teams.staged ? CodeStage<kBits>::shared_bytes(threads) : 0;
       gpu::launch(
-          device, grid,
+          device, {grid.blocks, threads, stage_bytes},
           work.stochastic ? quantize_kernel<T, kBits, true> : quantize_kernel<T, kBits, false>,
           work, teams);
     });

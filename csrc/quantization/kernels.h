@@ -62,6 +62,14 @@ PCO_HOST_DEVICE void store_scale(uint8_t* to, float scale) {
   for (int b = 0; b < 4; ++b) bytes[b] = bit_cast<uint32_t>(scale) >> 8 * b;
 }
 
+// One code, in the top bits of a word of zeros.
+PCO_HOST_DEVICE uint32_t code_at(const uint8_t* codes, uint64_t index, int bits) {
+  const uint8_t* bytes = codes + index * bits / 8;
+  const int shift = index * bits % 8;
+  const uint32_t pair = bytes[0] | (shift + bits > 8 ? bytes[1] << 8 : 0);
+  return pair >> shift << (32 - bits);
+}
+
 // A group that is not finite gets zero codes and a NaN scale.
 struct Quantize {
   Layout layout;
@@ -134,10 +142,7 @@ struct DequantizeElement {
     if (index >= 0) {
       const Layout::Group group = work.layout.group(0, index / work.layout.group_size);
       const int bits = work.codec.format.bits();
-      const int64_t bit = (index - group.first) * bits;
-      const uint8_t* bytes = group.codes + bit / 8;
-      const uint32_t pair = bytes[0] | (bit % 8 + bits > 8 ? bytes[1] << 8 : 0);
-      const uint32_t top = pair >> bit % 8 << (32 - bits);
+      const uint32_t top = code_at(group.codes, index - group.first, bits);
       // With zeros below it, a code that has no reserved values decodes as a wider one.
       value = bits == 8 ? work.codec.decode<8>(top) : work.codec.decode<12>(top);
       value *= load_scale(group.scale);
