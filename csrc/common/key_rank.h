@@ -7,6 +7,8 @@
 //   void visit(int64_t position, Ranked) const;     Once for each item, in any order.
 //   static constexpr bool kTotals;                  Whether it needs `Ranked::start` and
 //   void total(int key, int64_t count) const;       this, once for each key.
+//   static constexpr bool kCuts;                    Whether a rank may be any on the right side of
+//   int64_t cut(int key) const;                     this: below it, or not.
 #pragma once
 
 #include "common/base.h"
@@ -30,8 +32,12 @@ struct Keys {
     return static_cast<uint64_t>(id) < static_cast<uint64_t>(n_key) ? id : kNoKey;
   }
 
+  PCO_HOST_DEVICE void report_bad(int64_t position) const {
+    if (bad_from_end) atomic_max(bad_from_end, n_item - position);
+  }
+
   PCO_HOST_DEVICE void report_if_bad(int64_t id, int64_t position) const {
-    if (bad_from_end && (id < -1 || id >= n_key)) atomic_max(bad_from_end, n_item - position);
+    if (bad_from_end && (id < -1 || id >= n_key)) report_bad(position);
   }
 };
 

@@ -1,7 +1,9 @@
 // Pass 1 counts the keys of each tile of items. A scan down each key's column of counts gives the
 // rank that each tile starts from, and pass 2 ranks within the tiles. A block takes a tile, each
 // warp a run of it, and lane l of a warp items l, l + 32 and so on. At usual sizes the launches
-// cost more than the memory traffic. Scratch: 12 bytes a tile and key, at most 6 bytes an item.
+// cost more than the memory traffic. For larger ones, pass 1 leaves the keys in a byte or two, and
+// pass 2 starts with the last, which are still in the cache.
+// Scratch: those, and 12 bytes a tile and key, so at most 8 bytes an item.
 #pragma once
 
 #include "common/column_scan.cuh"
@@ -24,6 +26,8 @@ struct KeyTiles {
 
   Keys keys;
   int64_t n_tile;
+  int key_bytes;
+  uint64_t* stash;  // [n_tile, key_bytes, kThreads]: a byte of each of a thread's keys, plus 1.
   int* counts;      // [n_tile, n_key]
   int64_t* before;  // [n_tile + 1, n_key], if scanned.
   ColumnScan scan;
@@ -31,6 +35,8 @@ struct KeyTiles {
   KeyTiles(const Keys& keys, Arena& arena)
       : keys(keys),
         n_tile(greater<int64_t>(ceil_div(keys.n_item, kSize), 1)),
+        key_bytes(keys.n_key < 256 ? 1 : 2),
+        stash(arena.take<uint64_t>(n_tile * key_bytes * kThreads)),
         counts(arena.take<int>(n_tile * keys.n_key)),
         before(arena.take<int64_t>(is_scanned() ? (n_tile + 1) * keys.n_key : 0)),
         scan(n_tile, keys.n_key, arena) {}
@@ -40,37 +46,65 @@ struct KeyTiles {
 
   PCO_HOST_DEVICE bool is_scanned() const { return n_tile > kMostTilesUnscanned; }
 
-  __device__ static int64_t position(int item) {
-    return int64_t{blockIdx.x} * kSize + (warp_in_block() * kItems + item) * kWarp + lane();
+  __device__ static int64_t position(int tile, int item) {
+    return int64_t{tile} * kSize + (warp_in_block() * kItems + item) * kWarp + lane();
+  }
+
+  // Whether one of this lane's items exists.
+  __device__ bool has(int tile, int item) const {
+    return item * kWarp <
+           static_cast<int>(clamp<int64_t>(keys.n_item - position(tile, 0), 0, kSize));
   }
 
   template <typename Visitor>
-  __device__ void load(const Visitor& visitor, bool report, int (&own)[kItems]) const {
+  __device__ void load(const Visitor& visitor, int tile, int (&own)[kItems]) const {
     int64_t ids[kItems];
 #pragma unroll
-    for (int i = 0; i < kItems; ++i)
-      ids[i] = position(i) < keys.n_item ? visitor.id(position(i)) : -1;
+    for (int i = 0; i < kItems; ++i) ids[i] = has(tile, i) ? visitor.id(position(tile, i)) : -1;
+    int bad = -1;
 #pragma unroll
-    for (int i = 0; i < kItems; ++i) {
+    for (int i = kItems - 1; i >= 0; --i) {
       own[i] = keys.key_of(ids[i]);
-      if (report) keys.report_if_bad(ids[i], position(i));
+      if (own[i] == kNoKey && ids[i] != -1) bad = i;
+    }
+    if (bad >= 0) keys.report_bad(position(tile, bad));
+  }
+
+  __device__ uint64_t& stashed(int tile, int byte) const {
+    return stash[(int64_t{tile} * key_bytes + byte) * kThreads + threadIdx.x];
+  }
+
+  __device__ void put_in_stash(int tile, const int (&own)[kItems]) const {
+    for (int byte = 0; byte < key_bytes; ++byte) {
+      uint64_t bytes = 0;
+#pragma unroll
+      for (int i = 0; i < kItems; ++i)
+        bytes |= uint64_t{uint8_t((own[i] + 1) >> 8 * byte)} << 8 * i;
+      stashed(tile, byte) = bytes;
     }
   }
 
-  // How often a key occurs in this block's tile's predecessors, and with `kTotal` in all tiles.
+  __device__ void take_from_stash(int tile, int (&own)[kItems]) const {
+    const uint64_t low = stashed(tile, 0), high = key_bytes > 1 ? stashed(tile, 1) : 0;
+#pragma unroll
+    for (int i = 0; i < kItems; ++i)
+      own[i] = (uint8_t(low >> 8 * i) | uint8_t(high >> 8 * i) << 8) - 1;
+  }
+
+  // How often a key occurs in the tiles before `own`, and with `kTotal` in all tiles.
   template <bool kTotal>
-  __device__ void sum_counts(int key, int64_t& earlier, int64_t& total) const {
+  __device__ void sum_counts(int own, int key, int64_t& earlier, int64_t& total) const {
     if (is_scanned()) {
-      earlier = before[blockIdx.x * keys.n_key + key];
+      earlier = before[own * keys.n_key + key];
       total = kTotal ? before[n_tile * keys.n_key + key] : 0;
       return;
     }
-    const int n_read = kTotal && !is_alone() ? n_tile : blockIdx.x;
+    const int n_read = kTotal && !is_alone() ? n_tile : own;
     int sums[2] = {};
 #pragma unroll
     for (int tile = 0; tile < kMostTilesUnscanned; ++tile) {
-      const int count = tile < n_read ? counts[tile * keys.n_key + key] : 0;
-      sums[0] += tile < blockIdx.x ? count : 0;
+      const int count = tile < n_read ? counts[tile * static_cast<int>(keys.n_key) + key] : 0;
+      sums[0] += tile < own ? count : 0;
       sums[1] += count;
     }
     earlier = sums[0], total = sums[1];
@@ -94,16 +128,18 @@ __global__ void __launch_bounds__(KeyTiles::kThreads)
   __shared__ int counts[KeyTiles::kMostKeys];
   const int n_key = tiles.keys.n_key;
   int keys[KeyTiles::kItems];
-  tiles.load(visitor, false, keys);
+  tiles.load(visitor, blockIdx.x, keys);
   for (int key = threadIdx.x; key < n_key; key += KeyTiles::kThreads) counts[key] = 0;
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < KeyTiles::kItems; ++i) {
-    if (tiles.position(i) < tiles.keys.n_blank) tiles.keys.blank[tiles.position(i)] = -1;
+    const int64_t position = tiles.position(blockIdx.x, i);
+    if (position < tiles.keys.n_blank) tiles.keys.blank[position] = -1;
     if (keys[i] != kNoKey) atomicAdd(&counts[keys[i]], 1);
   }
   __syncthreads();
   if (blockIdx.x >= tiles.n_tile) return;
+  tiles.put_in_stash(blockIdx.x, keys);
   for (int key = threadIdx.x; key < n_key; key += KeyTiles::kThreads) {
     tiles.counts[blockIdx.x * int64_t{n_key} + key] = counts[key];
   }
@@ -142,7 +178,7 @@ __device__ inline void scan_totals(int64_t* totals, int n_key) {
 }
 
 template <typename Visitor>
-__global__ void __launch_bounds__(KeyTiles::kThreads)
+__global__ void PCO_LAUNCH_BOUNDS(KeyTiles::kThreads, 4)
     rank_keys_kernel(KeyTiles tiles, Visitor visitor) {
   begin_kernel();
   extern __shared__ int64_t shared[];
@@ -151,15 +187,38 @@ __global__ void __launch_bounds__(KeyTiles::kThreads)
   uint16_t* warp_counts = reinterpret_cast<uint16_t*>(shared + 2 * n_key);
   uint16_t* own_counts = warp_counts + warp_in_block() * n_key;
 
+  const int tile = gridDim.x - 1 - blockIdx.x;
   int keys[KeyTiles::kItems], ranks[KeyTiles::kItems];
-  tiles.load(visitor, true, keys);
-  for (int key = threadIdx.x; key < n_key; key += KeyTiles::kThreads) {
-    tiles.sum_counts<Visitor::kTotals>(key, first_ranks[key], starts[key]);
-  }
   if (tiles.is_alone()) {
+    tiles.load(visitor, tile, keys);
     for (int i = threadIdx.x; i < tiles.keys.n_blank; i += KeyTiles::kThreads) {
       tiles.keys.blank[i] = -1;
     }
+  } else {
+    tiles.take_from_stash(tile, keys);
+  }
+  const auto visit_all = [&](auto ranked) {
+#pragma unroll
+    for (int i = 0; i < KeyTiles::kItems; ++i) {
+      if (!tiles.has(tile, i)) break;
+      visitor.visit(tiles.position(tile, i),
+                    keys[i] == kNoKey ? Ranked{kNoKey, 0, 0} : ranked(keys[i], i));
+    }
+  };
+  const bool may_skip = Visitor::kCuts && tiles.is_scanned();
+  bool holds_a_cut = false;
+  for (int key = threadIdx.x; key < n_key; key += KeyTiles::kThreads) {
+    int64_t cut = 0, count = 0, first;
+    if constexpr (Visitor::kCuts) {
+      if (may_skip) cut = visitor.cut(key), count = tiles(tile, key);
+    }
+    tiles.sum_counts<Visitor::kTotals>(tile, key, first, starts[key]);
+    first_ranks[key] = first;
+    holds_a_cut |= first < cut && cut < first + count;
+  }
+  // At most one tile for each key needs its ranks.
+  if (may_skip && !__syncthreads_or(holds_a_cut)) {
+    return visit_all([&](int key, int) { return Ranked{key, first_ranks[key], 0}; });
   }
   rank_in_warp(keys, n_key, own_counts, ranks);
   __syncthreads();
@@ -181,14 +240,9 @@ __global__ void __launch_bounds__(KeyTiles::kThreads)
     if (warp_in_block() == 0) scan_totals(starts, n_key);
     __syncthreads();
   }
-#pragma unroll
-  for (int i = 0; i < KeyTiles::kItems; ++i) {
-    if (tiles.position(i) >= tiles.keys.n_item) break;
-    const int key = keys[i];
-    Ranked ranked{key, 0, 0};
-    if (key != kNoKey) ranked = {key, first_ranks[key] + own_counts[key] + ranks[i], starts[key]};
-    visitor.visit(tiles.position(i), ranked);
-  }
+  visit_all([&](int key, int i) {
+    return Ranked{key, first_ranks[key] + own_counts[key] + ranks[i], starts[key]};
+  });
 }
 
 template <typename Visitor>

@@ -127,11 +127,38 @@ __device__ inline void raise_to(int64_t* target, int64_t value) {
 
 // For data that must not push something small and reused out of the cache. As a habit it does not
 // pay: on an H200, it made copying kernels up to 7% slower.
-__device__ inline uint4 load_streaming(const uint4* from) {
+template <typename T>
+__device__ inline T load_streaming(const T* from) {
 #if PCO_PTX
   return __ldcs(from);
 #else
   return *from;
+#endif
+}
+
+template <typename T>
+__device__ inline void store_streaming(T* to, T value) {
+#if PCO_PTX
+  __stcs(to, value);
+#else
+  *to = value;
+#endif
+}
+
+// Starts a copy to shared memory that holds no registers and does not stall the thread. The thread
+// sees it after `finish_copies`.
+__device__ inline void start_copy(uint4* shared, const uint4* from) {
+#if PCO_PTX >= 800
+  const uint32_t to = __cvta_generic_to_shared(shared);
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+#else
+  *shared = *from;
+#endif
+}
+
+__device__ inline void finish_copies() {
+#if PCO_PTX >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
 }
 
