@@ -120,6 +120,34 @@ __device__ inline const T* inside(const Broadcast& array, int64_t index) {
   return inside(static_cast<const T*>(array.data), array.size, run.offset);
 }
 
+// A vector of a broadcast array, read by elements. Those from `size` on come as zeros.
+template <typename T>
+__device__ inline Vector<T> load_elements(const Broadcast& array, int64_t size, int64_t index) {
+  const T* data = static_cast<const T*>(array.data);
+  const IndexMap& map = array.map;
+  if (!map.is_small_matrix || index + Vector<T>::kSize > size) {
+    IndexMap::Run run{0, 0};
+    return assemble<T>([&](int i) {
+      if (index + i >= size) return T{};
+      run.offset += map.strides[0];
+      if (--run.length <= 0) run = map.run(index + i);
+      return data[run.offset];
+    });
+  }
+  const IndexMap::Run run = map.run(index);
+  const int width = map.sizes[0].value(), step = map.strides[0];
+  const int jump = map.strides[1] - (width - 1) * step;
+  int offset = run.offset, left = run.length;
+  Vector<T> vector{};
+#pragma unroll
+  for (int i = 0; i < Vector<T>::kSize; ++i) {
+    vector.set(i, data[offset]);
+    offset += left == 1 ? jump : step;
+    left = left == 1 ? width : left - 1;
+  }
+  return vector;
+}
+
 // `load` from an array that is broadcast to `size` elements. No index is negative.
 template <bool kWhole, typename T, int kCount, typename IndexOf>
 __device__ inline void load(Vector<T> (&vectors)[kCount], const Broadcast& array, int64_t size,
@@ -127,7 +155,13 @@ __device__ inline void load(Vector<T> (&vectors)[kCount], const Broadcast& array
   const T* data = static_cast<const T*>(array.data);
   if (array.map.is_identity()) return load<kWhole>(vectors, data, size, index_of);
   uint32_t missing = 0;
-  if (array.map.strides[0] == 0) {
+  if (!kWhole && sizeof(T) > 1 && array.map.is_small_matrix) {
+    // The cache holds such an array's row, and single loads from it beat shifting vectors into
+    // line.
+    missing = ~0u;
+#pragma unroll
+    for (int v = 0; v < kCount; ++v) vectors[v] = {};
+  } else if (array.map.strides[0] == 0) {
     T repeated[kCount] = {};
 #pragma unroll
     for (int v = 0; v < kCount; ++v) {
@@ -154,8 +188,7 @@ __device__ inline void load(Vector<T> (&vectors)[kCount], const Broadcast& array
   for (int v = 0; v < kCount; ++v) {
     const int64_t index = index_of(v);
     if (kWhole || !(missing >> v & 1) || index >= size) continue;
-    vectors[v] =
-        assemble<T>([&](int i) { return index + i < size ? data[array.map(index + i)] : T{}; });
+    vectors[v] = load_elements<T>(array, size, index);
   }
 }
 

@@ -30,17 +30,83 @@ __device__ inline void check(const Vector<P>& penalties, int64_t start, int64_t 
   if (bad >= 0 && start + bad < size) atomic_max(bad_from_end, size - start - bad);
 }
 
-template <typename T, typename P, bool kWhole, bool kGradient>
+// The penalties of a thread's vectors, of type P.
+template <typename T, typename P, bool kWhole>
+struct ByElement {
+  static constexpr int kPart = Vector<P>::kSize, kParts = Vector<T>::kSize / kPart;
+  static constexpr bool kLoadsFirst = false;
+  Vector<P> parts[kVectors * kParts] = {};
+
+  __device__ static int64_t start(int i) {
+    return vector_start<T>(i / kParts) + i % kParts * kPart;
+  }
+
+  __device__ void load(const Dense& work) {
+    gpu::load<kWhole>(parts, work.penalties, work.size, [](int i) { return start(i); });
+  }
+
+  __device__ float get(int v, int i) const {
+    return static_cast<float>(parts[v * kParts + i / kPart].get(i % kPart));
+  }
+
+  __device__ void check_all(const Dense& work) const {
+#pragma unroll
+    for (int i = 0; i < kVectors * kParts; ++i)
+      check(parts[i], start(i), work.size, work.bad_from_end);
+  }
+};
+
+// The same for one number, or where they are constant along rows and a vector lies in at most two.
+template <typename T, bool kWhole>
+struct ByRow {
+  static constexpr bool kLoadsFirst = true;  // Nothing waits for these loads until `get`.
+  bool are_float32;
+  uint32_t first[kVectors], second[kVectors];
+  int splits[kVectors];
+
+  __device__ void load(const Dense& work) {
+    const void* data = work.penalties.data;
+    const IndexMap& map = work.penalties.map;
+    are_float32 = !data || work.float32_penalties;
+    const auto at = [&](int64_t offset) -> uint32_t {
+      if (are_float32) return static_cast<const uint32_t*>(data)[offset];
+      return static_cast<const Unsigned<sizeof(T)>*>(data)[offset];
+    };
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      const int64_t start = vector_start<T>(v);
+      first[v] = second[v] = bit_cast<uint32_t>(work.number), splits[v] = Vector<T>::kSize;
+      if (!data || start >= work.size) continue;
+      const IndexMap::Run run = map.run(start);
+      first[v] = at(run.offset);
+      if (kWhole || run.length >= Vector<T>::kSize || start + run.length >= work.size) continue;
+      second[v] = at(map(start + run.length)), splits[v] = run.length;
+    }
+  }
+
+  __device__ float get(int v, int i) const {
+    const auto number = [&](uint32_t bits) {
+      return are_float32 ? bit_cast<float>(bits) : static_cast<float>(Vector<T>{{bits}}.get(0));
+    };
+    const float own = number(first[v]), next = number(second[v]);
+    return kWhole || i < splits[v] ? own : next;
+  }
+
+  __device__ void check_all(const Dense&) const {
+  }  // Only penalties of the logits' size ask for it.
+};
+
+template <typename T, typename Penalties, bool kWhole, bool kGradient>
 __global__ void __launch_bounds__(kThreads) scale_kernel(Dense work) {
   gpu::begin_kernel();
-  constexpr int kWidth = Vector<T>::kSize, kPart = Vector<P>::kSize, kParts = kWidth / kPart;
+  constexpr int kWidth = Vector<T>::kSize;
   const auto start = [](int v) { return vector_start<T>(v); };
-  const auto part_start = [&](int i) { return start(i / kParts) + i % kParts * kPart; };
   Vector<T> values[kVectors], logits[kVectors];
-  Vector<P> penalties[kVectors * kParts] = {};
+  Penalties penalties;
+  if (Penalties::kLoadsFirst) penalties.load(work);
   gpu::load<kWhole>(values, static_cast<const T*>(work.values), work.size, start);
   if (kGradient) gpu::load<kWhole>(logits, static_cast<const T*>(work.logits), work.size, start);
-  if (work.penalties.data) gpu::load<kWhole>(penalties, work.penalties, work.size, part_start);
+  if (!Penalties::kLoadsFirst) penalties.load(work);
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
     if (kWhole && start(v) >= work.size) break;
@@ -48,19 +114,13 @@ __global__ void __launch_bounds__(kThreads) scale_kernel(Dense work) {
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
       const float value = static_cast<float>(values[v].get(i));
-      const float penalty =
-          work.penalties.data ? static_cast<float>(penalties[v * kParts + i / kPart].get(i % kPart))
-                              : work.number;
-      results[i] = scale(value, kGradient ? static_cast<float>(logits[v].get(i)) : value, penalty);
+      results[i] = scale(value, kGradient ? static_cast<float>(logits[v].get(i)) : value,
+                         penalties.get(v, i));
     }
     gpu::store<kWhole>(static_cast<T*>(work.out) + start(v), gpu::round_to<T>(results),
                        work.size - start(v));
   }
-  if (kGradient || !work.bad_from_end) return;
-#pragma unroll
-  for (int i = 0; i < kVectors * kParts; ++i) {
-    check(penalties[i], part_start(i), work.size, work.bad_from_end);
-  }
+  if (!kGradient && work.bad_from_end) penalties.check_all(work);
 }
 
 template <typename P>
@@ -73,17 +133,14 @@ __global__ void __launch_bounds__(kThreads)
   for (int v = 0; v < kVectors; ++v) check(own[v], vector_start<P>(v), size, bad_from_end);
 }
 
-template <typename T, typename P>
-void launch_scale(Gpu device, const Dense& work) {
-  const bool whole = gpu::is_whole(static_cast<const T*>(work.values), work.size) &&
-                     gpu::misalignment(work.logits) == 0 &&
-                     (!work.penalties.data || gpu::is_whole<P>(work.penalties));
-  visit_bool(work.logits != nullptr, [&](auto gradient) {
-    constexpr bool kGradient = decltype(gradient)::value;
-    gpu::launch(device, grid_for<T>(work.size),
-                whole ? scale_kernel<T, P, true, kGradient> : scale_kernel<T, P, false, kGradient>,
-                work);
-  });
+template <typename T, bool kWhole, bool kGradient>
+auto kernel_for(const Dense& work) {
+  const IndexMap& map = work.penalties.map;
+  if (!work.penalties.data || (map.strides[0] == 0 && map.sizes[0].value() >= Vector<T>::kSize)) {
+    return &scale_kernel<T, ByRow<T, kWhole>, kWhole, kGradient>;
+  }
+  return work.float32_penalties ? &scale_kernel<T, ByElement<T, float, kWhole>, kWhole, kGradient>
+                                : &scale_kernel<T, ByElement<T, T, kWhole>, kWhole, kGradient>;
 }
 
 }  // namespace
@@ -91,8 +148,17 @@ void launch_scale(Gpu device, const Dense& work) {
 void scale_all(Gpu device, const Dense& work) {
   visit_up_to_float32(work.type, [&](auto element) {
     using T = decltype(element);
-    work.float32_penalties ? launch_scale<T, float>(device, work)
-                           : launch_scale<T, T>(device, work);
+    // Rows that are whole vectors of T are also whole vectors of float32.
+    const bool whole = gpu::is_whole(static_cast<const T*>(work.values), work.size) &&
+                       gpu::misalignment(work.logits) == 0 &&
+                       (!work.penalties.data || gpu::is_whole<T>(work.penalties));
+    visit_bool(work.logits != nullptr, [&](auto gradient) {
+      constexpr bool kGradient = decltype(gradient)::value;
+      gpu::launch(
+          device, grid_for<T>(work.size),
+          whole ? kernel_for<T, true, kGradient>(work) : kernel_for<T, false, kGradient>(work),
+          work);
+    });
   });
 }
 

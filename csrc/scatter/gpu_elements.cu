@@ -27,7 +27,6 @@ struct Chunk {
   static constexpr int kStageVectors = kVectors * kWarp + 1;
   static constexpr uint32_t kAll = low_bits(kWidth);
 
-  int64_t begin;
   int64_t source;  // Where the chunk's run starts in `value`,
   int count;       // and its length.
   uint32_t bits[kVectors];
@@ -35,10 +34,11 @@ struct Chunk {
 
   __device__ static int64_t first_of_warp() { return gpu::warp_in_grid() * kSize; }
 
-  __device__ Chunk(const Selection& selection, int64_t n_value) : begin(first_of_warp()) {
+  __device__ Chunk(const Selection& selection, int64_t n_value) {
     constexpr int kWord = Selection::kWordCells;
-    const int64_t tile = static_cast<uint64_t>(begin) / Selection::kElementTileCells;
-    const int start = static_cast<uint64_t>(begin) % Selection::kElementTileCells;
+    const uint64_t begin = first_of_warp();
+    const int64_t tile = begin / Selection::kElementTileCells;
+    const int start = begin % Selection::kElementTileCells;
     uint32_t word = selection.words[tile * Selection::kElementTileWords + gpu::lane()];
     const int64_t tile_source = selection.offsets[tile];
     int through = gpu::warp_inclusive_sum(popcount(word));
@@ -94,32 +94,28 @@ __global__ void __launch_bounds__(kThreads)
     return in_place ? chunk.bits[v] != 0 : chunk.index(v) < size;
   };
 
-  Vector<T> vectors[Part::kVectors];
-  gpu::load<kWhole>(vectors, x, size, [&](int v) {
-    return is_written(v) && chunk.bits[v] != Part::kAll ? chunk.index(v) : size;
-  });
-
   Vector<T>* stage = stages[gpu::warp_in_block()];
   const int lead = gpu::misalignment(value + chunk.source) / sizeof(T);
   const int n_staged = chunk.count > 0 ? ceil_div(lead + chunk.count, Part::kWidth) : 0;
   const int64_t first = chunk.source - lead;
   if (first >= 0 && first + n_staged * Part::kWidth <= n_value) {
-    Vector<T> run[Part::kVectors + 1];
 #pragma unroll
     for (int v = 0; v <= Part::kVectors; ++v) {
       const int slot = v * kWarp + gpu::lane();
-      if (slot < n_staged) run[v] = gpu::load_aligned(value + first + slot * Part::kWidth);
-    }
-#pragma unroll
-    for (int v = 0; v <= Part::kVectors; ++v) {
-      const int slot = v * kWarp + gpu::lane();
-      if (slot < n_staged) stage[slot] = run[v];
+      if (slot >= n_staged) break;
+      gpu::start_copy(reinterpret_cast<uint4*>(stage) + slot,
+                      reinterpret_cast<const uint4*>(value + first) + slot);
     }
   } else {
     for (int i = gpu::lane(); i < chunk.count; i += kWarp) {
       reinterpret_cast<T*>(stage)[lead + i] = value[chunk.source + i];
     }
   }
+  Vector<T> vectors[Part::kVectors];
+  gpu::load<kWhole>(vectors, x, size, [&](int v) {
+    return is_written(v) && chunk.bits[v] != Part::kAll ? chunk.index(v) : size;
+  });
+  gpu::finish_copies();
   gpu::sync_warp();
 
 #pragma unroll
