@@ -98,11 +98,9 @@ __global__ void PCO_LAUNCH_BOUNDS(kMostThreads, kLeastBlocks<kWhole>) collect_ke
         }
       }
     }
-    Vector<T> out[kVectors] = {};
+    Vector<T> out[kVectors];
 #pragma unroll
-    for (int i = 0; i < kVectors * kWidth; ++i) {
-      out[i / kWidth].set(i % kWidth, static_cast<T>(sums[i / kWidth][i % kWidth]));
-    }
+    for (int v = 0; v < kVectors; ++v) out[v] = gpu::round_to<T>(sums[v]);
     stretch.store(work.tokens, blockIdx.x, out);
   }
 }
