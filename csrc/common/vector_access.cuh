@@ -20,6 +20,12 @@ bool is_whole(const Broadcast& array) {
   return is_whole(static_cast<const T*>(array.data), array.map.sizes[0].value());
 }
 
+// The most aligned vectors that a row of a matrix touches.
+template <typename T>
+int64_t vectors_under_rows(const T* data, int64_t width) {
+  return ceil_div(width + (is_whole(data, width) ? 0 : Vector<T>::kSize - 1), Vector<T>::kSize);
+}
+
 // The vector that starts `offset` bytes into `low`, and goes on in `high`.
 template <typename T>
 __device__ inline Vector<T> join(const Vector<T>& low, const Vector<T>& high, int offset) {
@@ -156,8 +162,7 @@ __device__ inline void load(Vector<T> (&vectors)[kCount], const Broadcast& array
   if (array.map.is_identity()) return load<kWhole>(vectors, data, size, index_of);
   uint32_t missing = 0;
   if (!kWhole && sizeof(T) > 1 && array.map.is_small_matrix) {
-    // The cache holds such an array's row, and single loads from it beat shifting vectors into
-    // line.
+    // Loading single elements of a cached row is faster than shifting vectors into line.
     missing = ~0u;
 #pragma unroll
     for (int v = 0; v < kCount; ++v) vectors[v] = {};

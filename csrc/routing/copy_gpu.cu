@@ -24,15 +24,23 @@ __global__ void __launch_bounds__(kThreads)
     columns[v] = (own - choices[v] * row_vectors.value()) * gpu::Vector<T>::kSize;
     rows[v] = choices[v] < n_choice ? work.rows[choices[v]] : -1;
   }
+  const auto row_start = [&](int v) {
+    return static_cast<T*>(work.by_row) + (work.is_row(rows[v]) ? rows[v] : 0) * work.hidden;
+  };
+  // Shifting the loads costs less than shifting the stores, though they must then wait for the row.
+  if (!kWhole && work.hidden % gpu::Vector<T>::kSize != 0) {
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) columns[v] -= gpu::misalignment(row_start(v)) / sizeof(T);
+  }
   gpu::Vector<T> vectors[kVectors];
   gpu::load<kWhole>(vectors, static_cast<const T*>(work.tokens), size, [&](int v) {
     return choices[v] < n_choice ? k.divide(choices[v]) * work.hidden + columns[v] : size;
   });
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
-    const bool has_row = work.is_row(rows[v]);
-    T* to = static_cast<T*>(work.by_row) + (has_row ? rows[v] : 0) * work.hidden + columns[v];
-    gpu::store<kWhole>(to, vectors[v], has_row ? work.hidden - columns[v] : 0);
+    const int64_t past = work.is_row(rows[v]) ? work.hidden - columns[v] : 0;
+    gpu::store<kWhole>(row_start(v) + columns[v], vectors[v], past,
+                       -lesser<int64_t>(columns[v], 0));
   }
 }
 
@@ -42,7 +50,7 @@ void copy_to_rows(Gpu device, const Spread& work) {
   if (work.n_row == 0 || work.hidden == 0) return;
   visit_float(work.type, [&](auto element) {
     using T = Unsigned<sizeof(element)>;
-    const Divisor row_vectors(ceil_div(work.hidden, gpu::Vector<T>::kSize));
+    const Divisor row_vectors(gpu::vectors_under_rows(static_cast<T*>(work.by_row), work.hidden));
     const int64_t n_vector = work.n_token * work.k * row_vectors.value();
     const int64_t n_zeroing = zeroing_blocks(work, kThreads);
     const bool whole = gpu::is_whole(static_cast<const T*>(work.tokens), work.hidden);

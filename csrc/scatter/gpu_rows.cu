@@ -101,7 +101,7 @@ __device__ inline int find_set_bit(uint32_t word, int rank) {
 }
 
 // In place, only the selected rows are touched. `warps` warps take each word of the selection, and
-// share out the vectors of the rows that are set in it.
+// share out the aligned vectors of the rows that are set in it.
 template <typename T, bool kWhole>
 __global__ void __launch_bounds__(kThreads)
     update_rows_kernel(Selection selection, Divisor row_vectors, Divisor warps, const T* value,
@@ -118,11 +118,14 @@ __global__ void __launch_bounds__(kThreads)
        first += warps.value() * kRound) {
     int ranks[kUpdatedVectors];
     int64_t columns[kUpdatedVectors];
+    T* rows[kUpdatedVectors];
 #pragma unroll
     for (int v = 0; v < kUpdatedVectors; ++v) {
       const int64_t own = first + v * kWarp + gpu::lane();
       ranks[v] = row_vectors.divide(own);
       columns[v] = (own - ranks[v] * row_vectors.value()) * Vector<T>::kSize;
+      rows[v] = out + (tile * Selection::kWordCells + find_set_bit(word, ranks[v])) * width;
+      if (!kWhole) columns[v] -= gpu::misalignment(rows[v]) / sizeof(T);
     }
     const auto source = [&](int v) {
       return ranks[v] < popcount(word) ? tile_source + ranks[v] * width + columns[v] : n_value;
@@ -131,9 +134,9 @@ __global__ void __launch_bounds__(kThreads)
     gpu::load<kWhole>(vectors, value, n_value, source);
 #pragma unroll
     for (int v = 0; v < kUpdatedVectors; ++v) {
-      const int64_t row = tile * Selection::kWordCells + find_set_bit(word, ranks[v]);
-      gpu::store<kWhole>(out + row * width + columns[v], vectors[v],
-                         lesser(width - columns[v], n_value - source(v)));
+      gpu::store<kWhole>(rows[v] + columns[v], vectors[v],
+                         lesser(width - columns[v], n_value - source(v)),
+                         -lesser<int64_t>(columns[v], 0));
     }
   }
 }
@@ -182,8 +185,10 @@ void scatter_rows(Gpu device, const Problem& problem, const Selection& selection
     const bool whole = are_whole(x, static_cast<T*>(out), problem.size) &&
                        are_whole_rows(selection, static_cast<const T*>(value), problem.n_value);
     if (out == x.data) {
-      const Divisor row_vectors(ceil_div(selection.cell_size.value(), Vector<T>::kSize));
-      const Divisor warps(ceil_div(row_vectors.value(), kWarp));
+      const Divisor row_vectors(
+          gpu::vectors_under_rows(static_cast<T*>(out), selection.cell_size.value()));
+      // Twice what a row has work for, which was the fastest on an H100.
+      const Divisor warps(ceil_div(row_vectors.value(), kWarp / 2));
       gpu::launch(device, {ceil_div(selection.n_tile * warps.value() * kWarp, kThreads), kThreads},
                   whole ? update_rows_kernel<T, true> : update_rows_kernel<T, false>, selection,
                   row_vectors, warps, value, problem.n_value, out);
