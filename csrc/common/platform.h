@@ -145,23 +145,6 @@ __device__ inline void store_streaming(T* to, T value) {
 #endif
 }
 
-// Starts a copy to shared memory that holds no registers and does not stall the thread. The thread
-// sees it after `finish_copies`.
-__device__ inline void start_copy(uint4* shared, const uint4* from) {
-#if PCO_PTX >= 800
-  const uint32_t to = __cvta_generic_to_shared(shared);
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
-#else
-  *shared = *from;
-#endif
-}
-
-__device__ inline void finish_copies() {
-#if PCO_PTX >= 800
-  asm volatile("cp.async.wait_all;" ::: "memory");
-#endif
-}
-
 // The shared memory that a block may have on every GPU: NVIDIA's default, within AMD's 64 KiB.
 constexpr int kSharedBytes = 48 << 10;
 

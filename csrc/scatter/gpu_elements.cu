@@ -78,6 +78,43 @@ struct Chunk {
   }
 };
 
+// A warp's copy of up to `kMost` vectors a lane into shared memory. Other loads can start between
+// its two steps. From Ampere on, it holds no registers meanwhile.
+template <typename T, int kMost>
+struct Staging {
+  Vector<T>* to;
+  int count;
+  Vector<T> held[kMost];
+
+  __device__ void start(const T* from) {
+#pragma unroll
+    for (int v = 0; v < kMost; ++v) {
+      const int slot = v * kWarp + gpu::lane();
+      if (slot >= count) break;
+#if PCO_PTX >= 800
+      const uint32_t shared = __cvta_generic_to_shared(to + slot);
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared),
+                   "l"(from + slot * Vector<T>::kSize)
+                   : "memory");
+#else
+      held[v] = gpu::load_aligned(from + slot * Vector<T>::kSize);
+#endif
+    }
+  }
+
+  __device__ void finish() const {
+#if PCO_PTX >= 800
+    asm volatile("cp.async.wait_all;" ::: "memory");
+#else
+#pragma unroll
+    for (int v = 0; v < kMost; ++v) {
+      if (v * kWarp + gpu::lane() < count) to[v * kWarp + gpu::lane()] = held[v];
+    }
+#endif
+    gpu::sync_warp();
+  }
+};
+
 template <typename T, bool kWhole>
 __global__ void __launch_bounds__(kThreads)
     scatter_elements_kernel(Selection selection, Broadcast x, const T* value, int64_t n_value,
@@ -98,15 +135,10 @@ __global__ void __launch_bounds__(kThreads)
   const int lead = gpu::misalignment(value + chunk.source) / sizeof(T);
   const int n_staged = chunk.count > 0 ? ceil_div(lead + chunk.count, Part::kWidth) : 0;
   const int64_t first = chunk.source - lead;
-  if (first >= 0 && first + n_staged * Part::kWidth <= n_value) {
-#pragma unroll
-    for (int v = 0; v <= Part::kVectors; ++v) {
-      const int slot = v * kWarp + gpu::lane();
-      if (slot >= n_staged) break;
-      gpu::start_copy(reinterpret_cast<uint4*>(stage) + slot,
-                      reinterpret_cast<const uint4*>(value + first) + slot);
-    }
-  } else {
+  const bool is_inside = first >= 0 && first + n_staged * Part::kWidth <= n_value;
+  Staging<T, Part::kVectors + 1> staging{stage, is_inside ? n_staged : 0};
+  staging.start(value + first);
+  if (!is_inside) {
     for (int i = gpu::lane(); i < chunk.count; i += kWarp) {
       reinterpret_cast<T*>(stage)[lead + i] = value[chunk.source + i];
     }
@@ -115,8 +147,7 @@ __global__ void __launch_bounds__(kThreads)
   gpu::load<kWhole>(vectors, x, size, [&](int v) {
     return is_written(v) && chunk.bits[v] != Part::kAll ? chunk.index(v) : size;
   });
-  gpu::finish_copies();
-  gpu::sync_warp();
+  staging.finish();
 
 #pragma unroll
   for (int v = 0; v < Part::kVectors; ++v) {
