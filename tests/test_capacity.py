@@ -32,7 +32,18 @@ def test_limit_for_any_shape(device, n_worker, n_expert, dtype, capacity_dtype, 
 
 
 @pytest.mark.parametrize(
-    "shape", [(1, 65536), (8192, 1), (8192, 64), (9, 5000), (70_001, 3)], ids=str
+    "shape",
+    [
+        (1, 65536),
+        (8192, 1),
+        (8192, 64),
+        (9, 5000),
+        (70_001, 3),
+        (2100, 1023),
+        (2100, 1025),
+        (300, 9001),
+    ],
+    ids=str,
 )
 def test_limit_for_many_workers_or_experts(device, rng, shape):
     asked, capacity = rng.integers(0, 20, shape), rng.integers(0, 12 * shape[0], shape[1])
@@ -83,13 +94,20 @@ def test_prune_for_any_shape(device, n_token, n_expert, n_worker, dtype, budget_
     assert_same_bits(kept, reference.prune_gate_by_capacity(ids, budgets))
 
 
-@pytest.mark.parametrize("n_expert", [1, 2, 64, 1024, 65536])
+@pytest.mark.parametrize("n_expert", [1, 2, 64, 255, 256, 1024, 65536])
 @pytest.mark.parametrize("skewed", [False, True])
 def test_prune_is_stable_for_many_tokens(device, rng, n_expert, skewed):
     n_token = 1_200_001
     ids = (rng.zipf(1.5, n_token) if skewed else rng.integers(0, 2**40, n_token)) % n_expert
     budgets = rng.integers(0, 1.5 * np.bincount(ids, minlength=n_expert) + 1)
     kept = pco.prune_gate_by_capacity(tensor(ids), tensor(budgets), n_expert, 1)
+    assert_same_bits(kept, reference.prune_gate_by_capacity(ids, budgets))
+
+
+@pytest.mark.parametrize("beyond", [-1, 0, 1])
+def test_a_budget_that_ends_with_a_tile(device, beyond):
+    ids, budgets = np.resize([0, 1, 1, -1], 100_000), np.array([512 * 20, 1024 * 33]) + beyond
+    kept = pco.prune_gate_by_capacity(tensor(ids), tensor(budgets), 2, 1)
     assert_same_bits(kept, reference.prune_gate_by_capacity(ids, budgets))
 
 

@@ -15,7 +15,7 @@ offsets = st.sampled_from([0, 0, 1, 4])
 
 @st.composite
 def shapes(draw):
-    vocabulary = draw(st.sampled_from([2048, 32767, 151_936, 0, 1, 13, 200_001]))
+    vocabulary = draw(st.sampled_from([2048, 32767, 151_936, 0, 1, 4, 7, 8, 13, 200_001]))
     return draw(st.sampled_from([n for n in (1, 2, 0, 7, 65) if n * vocabulary < 3e6])), vocabulary
 
 

@@ -130,6 +130,40 @@ def test_many_blocks(device, rng, format, group_size):
         assert_same_bits(pco.dequantize(q), values.astype(bfloat16))
 
 
+@pytest.mark.parametrize("format", ["fp8_e4m3", "fp12_e4m7", "fp6_e3m2", "fp4_e2m1"])
+@pytest.mark.parametrize(
+    ("shape", "group_size"),
+    [
+        ((67, 65), 7),
+        ((67, 65), 8),
+        ((35, 1001), 9),
+        ((35, 1001), 32),
+        ((35, 1002), 100),
+        ((3, 33_001), 17_000),
+        ((3, 33_001), None),
+    ],
+    ids=str,
+)
+def test_odd_widths(device, rng, format, shape, group_size):
+    rows = np.array([shape[0] - 1, -1, 1, 0])
+    for dtype in (bfloat16, np.float32):
+        x = rng.standard_normal(shape).astype(dtype)
+        stored, _, values = reference.quantize(x, format, group_size)
+        expected = values.astype(dtype)
+        picked = np.concatenate([expected, np.zeros_like(x[:1])])[rows]
+        for layout in LAYOUTS:
+            q = pco.quantize(tensor(x), format, group_size, layout=layout)
+            assert_same_bits(q.codes, stored[layout])
+            assert_same_bits(pco.dequantize(q), expected)
+            assert_same_bits(pco.selective_dequantize(q, tensor(rows), validate=False), picked)
+
+
+def test_neighbouring_groups_saturate_each_by_itself(device):
+    x = np.resize(np.repeat(np.float32([1e6, 1, np.nan, -1e6, np.nan, 2]), 11), (9, 77))
+    back = pco.dequantize(pco.quantize(tensor(x), group_size=11, validate=False), "float16")
+    np.testing.assert_array_equal(numpy(back), np.clip(x, -65504, 65504).astype(np.float16))
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_zeros_stay_zero_and_no_tail_is_dropped(device, format):
     back = numpy(pco.dequantize(pco.quantize(tensor([[0, 0, 0], [3, 0, -1]], np.float32), format)))
@@ -269,6 +303,13 @@ def test_captured_graph_follows_changed_inputs(gpu, rng):
         for fresh in rng.standard_normal((2, 9, 256), np.float32):
             x.copy_(tensor(fresh), True)
             assert_same_bits(replay(), reference.quantize(fresh, "fp8_e4m3", 128)[2][[8, 0]])
+
+
+@pytest.mark.large
+def test_odd_rows_past_two_to_the_31(device):
+    x = np.resize(np.arange(1021, dtype=np.float16), (2**19 + 200, 4095))
+    expected = reference.quantize(x[-3:], "fp12_e4m7", 128)[2].astype(np.float16)
+    assert_same_bits(numpy(pco.dequantize(pco.quantize(tensor(x), "fp12_e4m7")))[-3:], expected)
 
 
 @pytest.mark.large
