@@ -14,7 +14,7 @@ import paddle
 import paddle_custom_ops as pco
 from paddle_custom_ops import _ops
 
-ROUNDS, CALLS_A_ROUND = 1000, 10
+ROUNDS, CALLS_A_ROUND = 150, 200
 
 # Each names the op that it times, and takes its arguments from `_inputs`.
 DIFFERENTIABLE = [

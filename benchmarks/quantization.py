@@ -75,6 +75,10 @@ def _case(
     variant = ", stochastic" if "seed" in options else ", packed" if options else ""
     name, moved = f"{name} {format}/{group_size}{variant}", array.nbytes + q.nbytes
     yield Work(f"quantize {name}", moved, [quantize], peers)
+    if name.endswith("x4096 bf16 fp8_e4m3/128"):
+        yield Work(
+            f"quantize {name}, validate", moved, [partial(quantize, validate=True)], waits=True
+        )
     if "seed" not in options:
         yield Work(f"dequantize {name}", moved, [dequantize], reading_peers)
 
@@ -110,7 +114,7 @@ def works() -> Iterator[Work]:
         yield from case(format, 128, stochastic_rounding=True, seed=0)
     yield from _selective(x, name)
     yield from _case(to_paddle(array, offset=1), array, f"{name}, misaligned,", "fp8_e4m3", 128)
-    for width, group_size in [(896, 896), (2880, 128), (7168, 7168), (4095, 128)]:
+    for width, group_size in [(896, 896), (2880, 128), (7168, 7168), (4095, 128), (67, 67)]:
         array = noise((n_row * 4096 // width, width), dtype)
         name = f"{len(array)}x{width} {dtype}"
         for format in ("fp8_e4m3", "fp4_e2m1"):
