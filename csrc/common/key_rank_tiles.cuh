@@ -125,7 +125,7 @@ template <typename Visitor>
 __global__ void __launch_bounds__(KeyTiles::kThreads)
     count_keys_kernel(KeyTiles tiles, Visitor visitor) {
   begin_kernel();
-  __shared__ int counts[KeyTiles::kMostKeys];
+  extern __shared__ int counts[];
   const int n_key = tiles.keys.n_key;
   int keys[KeyTiles::kItems];
   tiles.load(visitor, blockIdx.x, keys);
@@ -248,14 +248,19 @@ __global__ void PCO_LAUNCH_BOUNDS(KeyTiles::kThreads, 4)
 template <typename Visitor>
 void rank_keys(Gpu device, const KeyTiles& tiles, const Visitor& visitor) {
   const Keys& keys = tiles.keys;
+  // Blocks that start early crowd onto the multiprocessors that are free first. A few of them are
+  // faster apart, and claiming shared memory keeps them so.
+  constexpr int kFewBlocks = 64;
+  const auto grid = [&](int64_t blocks, int bytes_per_key) {
+    const int needed = keys.n_key * bytes_per_key;
+    return Grid{blocks, KeyTiles::kThreads, blocks > 1 && blocks <= kFewBlocks ? kSharedBytes : needed};
+  };
   if (!tiles.is_alone()) {
     const int64_t blocks = greater(tiles.n_tile, ceil_div(keys.n_blank, KeyTiles::kSize));
-    launch(device, {blocks, KeyTiles::kThreads}, count_keys_kernel<Visitor>, tiles, visitor);
+    launch(device, grid(blocks, sizeof(int)), count_keys_kernel<Visitor>, tiles, visitor);
   }
   if (tiles.is_scanned() && keys.n_key > 0) scan_columns(device, tiles.scan, tiles, tiles);
-  const int shared_bytes = keys.n_key * KeyTiles::kSharedBytesPerKey;
-  launch(device, {tiles.n_tile, KeyTiles::kThreads, shared_bytes}, rank_keys_kernel<Visitor>, tiles,
-         visitor);
+  launch(device, grid(tiles.n_tile, KeyTiles::kSharedBytesPerKey), rank_keys_kernel<Visitor>, tiles, visitor);
 }
 
 }  // namespace pco::gpu
