@@ -140,7 +140,7 @@ def test_many_blocks(device, rng, format, group_size):
         ((35, 1001), 32),
         ((35, 1002), 100),
         ((3, 33_001), 17_000),
-        ((3, 33_001), None),
+        ((3, 70_001), None),
     ],
     ids=str,
 )

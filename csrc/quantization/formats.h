@@ -79,8 +79,9 @@ class Codec {
     return round<kBits>(noisy, binade(value), value);
   }
 
-  // Takes the code in the top bits of a word, whatever is below them. Reserved codes give NaN.
-  template <int kBits>
+  // Takes the code in the top bits of a word, whatever is below them. Reserved codes give NaN,
+  // unless the caller has ruled them out.
+  template <int kBits, bool kMayBeReserved = kBits == 8>
   PCO_HOST_DEVICE float decode(uint32_t top) const {
 #if PCO_PTX
     // Subnormals cost nothing here, so move the fields into a float32's and multiply by the bias.
@@ -88,14 +89,14 @@ class Codec {
     const uint32_t fields = kSignBit | low_bits(kBits - 1) << (32 - kBits) >> shift;
     const float tiny = bit_cast<float>(static_cast<int32_t>(top) >> shift & fields);
     const float value = tiny * bit_cast<float>(rebias_ + (127 << 23));
-    return kBits == 8 && fabsf(value) > largest ? bit_cast<float>(kQuietNaN) : value;
+    return kMayBeReserved && fabsf(value) > largest ? bit_cast<float>(kQuietNaN) : value;
 #else
     const uint32_t fields = top & (low_bits(kBits - 1) << (32 - kBits));
     const float as_normal = bit_cast<float>((fields >> (8 - format.exponent_bits)) + rebias_);
     // A subnormal was given a leading 1 and half its exponent. Undoing that lowers no other number.
     const float as_subnormal = as_normal + (as_normal - bit_cast<float>(least_normal_));
     uint32_t size = lesser(bit_cast<uint32_t>(as_normal), bit_cast<uint32_t>(as_subnormal));
-    if (kBits == 8) size |= -static_cast<uint32_t>(as_normal > largest) & kQuietNaN;
+    if (kMayBeReserved) size |= -static_cast<uint32_t>(as_normal > largest) & kQuietNaN;
     return bit_cast<float>(size | (top & kSignBit));
 #endif
   }

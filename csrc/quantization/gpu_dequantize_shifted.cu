@@ -11,7 +11,9 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kVectors = 4;
 constexpr int kLeastWidth = 64;  // In shorter rows, the ends take more time than shifting saves.
-constexpr int kMostWidth = 1 << 27;
+constexpr int kMostWidth = 1 << 27;  // So that a row's bits can be counted.
+// A row with so many threads is cut into whole blocks, which each write one stretch of it.
+constexpr int kLongRowThreads = 16 * kThreads;
 // The words around a vector's codes end fewer than so many codes after them.
 constexpr int kOverhang = 16;
 
@@ -33,7 +35,9 @@ __global__ void __launch_bounds__(kThreads)
   T* out = static_cast<T*>(work.out) + out_row * width;
   const int head = (-gpu::misalignment(out) & (gpu::kVectorBytes - 1)) / sizeof(T);
   const int body = (width - head - (read_row == layout.n_row - 1 ? kOverhang : 0)) & -kWidth;
-  const auto start = [&](int v) { return (own + v * n_thread) * kWidth; };
+  const bool is_long = n_thread >= kLongRowThreads;
+  const int lead = is_long ? own + (own & -kThreads) * (kVectors - 1) : own;
+  const auto start = [&](int v) { return (lead + v * (is_long ? kThreads : n_thread)) * kWidth; };
 
   Codes<kBits, kWidth> codes[kVectors];
   float own_scales[kVectors][2];
@@ -81,7 +85,8 @@ bool suits_shifting(const Dequantize& work) {
 void dequantize_shifted(Gpu device, const Dequantize& work) {
   visit_up_to_float32(work.type, [&](auto element) {
     using T = decltype(element);
-    const Divisor row_threads(ceil_div(work.layout.width / gpu::Vector<T>::kSize, kVectors));
+    const int64_t least = ceil_div(work.layout.width / gpu::Vector<T>::kSize, kVectors);
+    const Divisor row_threads(least < kLongRowThreads ? least : ceil_div(least, kThreads) * kThreads);
     visit_bits(work.codec.format, [&](auto bits) {
       gpu::launch(device, {ceil_div(work.n_out_row() * row_threads.value(), kThreads), kThreads},
                   dequantize_shifted_kernel<T, decltype(bits)::value>, work,

@@ -25,7 +25,7 @@ struct Teams {
   Divisor pieces;  // Teams for a group.
   bool whole;      // Whether every run is whole and aligned.
   bool uniform;    // Whether all groups are alike, and of one piece. They are then quicker to find.
-  bool staged;     // Whether some group's codes do not start and end with a word.
+  bool staged;     // Whether some group's codes are not aligned.
   int64_t n_group, n_thread;
   uint32_t* amaxes;  // For each group, if it has several pieces.
 
@@ -36,7 +36,9 @@ struct Teams {
     shift = bit_width(lesser<int64_t>(threads, kMostThreads) - 1);
     pieces = Divisor(ceil_div(threads, kMostThreads));
     uniform = pieces.value() == 1 && layout.width % layout.group_size == 0;
-    staged = (layout.row_stride | layout.group_stride) % 4 != 0;
+    // Runs can go out by words, but fp8 has the instructions to spare, and staging is faster.
+    const int alignment = work.codec.format.bits() == 8 ? gpu::kVectorBytes : 4;
+    staged = (layout.row_stride | layout.group_stride) % alignment != 0;
     n_group = layout.n_group();
     n_thread = n_group * pieces.value() << shift;
     whole =
@@ -208,12 +210,21 @@ __global__ void __launch_bounds__(kMostThreads) quantize_kernel(Quantize work, T
   const uint32_t amax =
       teams.amaxes ? teams.amaxes[share.index] : team_max(share.amax(), teams.shift);
   const Scaling scaling(amax, work.codec.largest);
+  const auto write_scale = [&] {
+    if (share.starts[0] != 0 || share.piece_start != 0 || share.size == 0) return;
+    store_scale(group.scale, scaling.scale);
+    if (!scaling.is_finite && work.bad_from_end) {
+      atomic_max(work.bad_from_end, teams.n_group - share.index);
+    }
+  };
   constexpr int kBytes = Codes<kBits, kRun>::kBytes;
   __shared__ CodeStage<kBits> stage;
   if (teams.staged) {
     const int64_t after = teams.n_thread - 1 - gpu::thread_in_grid();
     stage.open(group.codes, share.n_byte,
                after == 0 || (after > 0 && threadIdx.x == blockDim.x - 1));
+  } else {
+    write_scale();
   }
 #pragma unroll
   for (int r = 0; r < kRuns; ++r) {
@@ -245,13 +256,9 @@ __global__ void __launch_bounds__(kMostThreads) quantize_kernel(Quantize work, T
       codes.store(group.codes + first_byte, share.n_byte - first_byte);
     }
   }
-  if (teams.staged) stage.write();
-  if (share.starts[0] == 0 && share.piece_start == 0 && share.size > 0) {
-    store_scale(group.scale, scaling.scale);
-    if (!scaling.is_finite && work.bad_from_end) {
-      atomic_max(work.bad_from_end, teams.n_group - share.index);
-    }
-  }
+  if (!teams.staged) return;
+  stage.write();
+  write_scale();
 }
 
 }  // namespace
