@@ -9,7 +9,9 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kVectors = 2;
 
-template <typename T, bool kWhole>
+// Rows of an odd width get vectors that are aligned where they go. Shifting the loads costs less
+// than shifting the stores, though they must then wait for the row.
+template <typename T, bool kWhole, bool kOddWidth>
 __global__ void __launch_bounds__(kThreads)
     copy_to_rows_kernel(Spread work, int64_t n_zeroing, Divisor row_vectors, Divisor k) {
   gpu::begin_kernel();
@@ -27,8 +29,7 @@ __global__ void __launch_bounds__(kThreads)
   const auto row_start = [&](int v) {
     return static_cast<T*>(work.by_row) + (work.is_row(rows[v]) ? rows[v] : 0) * work.hidden;
   };
-  // Shifting the loads costs less than shifting the stores, though they must then wait for the row.
-  if (!kWhole && work.hidden % gpu::Vector<T>::kSize != 0) {
+  if constexpr (kOddWidth) {
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) columns[v] -= gpu::misalignment(row_start(v)) / sizeof(T);
   }
@@ -40,7 +41,7 @@ __global__ void __launch_bounds__(kThreads)
   for (int v = 0; v < kVectors; ++v) {
     const int64_t past = work.is_row(rows[v]) ? work.hidden - columns[v] : 0;
     gpu::store<kWhole>(row_start(v) + columns[v], vectors[v], past,
-                       -lesser<int64_t>(columns[v], 0));
+                       kOddWidth ? -lesser<int64_t>(columns[v], 0) : 0);
   }
 }
 
@@ -54,8 +55,9 @@ void copy_to_rows(Gpu device, const Spread& work) {
     const int64_t n_vector = work.n_token * work.k * row_vectors.value();
     const int64_t n_zeroing = zeroing_blocks(work, kThreads);
     const bool whole = gpu::is_whole(static_cast<const T*>(work.tokens), work.hidden);
+    const auto kernel = whole ? copy_to_rows_kernel<T, true, false> : work.hidden % gpu::Vector<T>::kSize ? copy_to_rows_kernel<T, false, true> : copy_to_rows_kernel<T, false, false>;
     gpu::launch(device, {n_zeroing + ceil_div(n_vector, kThreads * kVectors), kThreads},
-                whole ? copy_to_rows_kernel<T, true> : copy_to_rows_kernel<T, false>, work,
+                kernel, work,
                 n_zeroing, row_vectors, Divisor(greater(work.k, 1)));
   });
 }
