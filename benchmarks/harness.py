@@ -66,8 +66,8 @@ def to_torch(array: Array, grad: bool = False, offset: int = 0) -> Any:
     return tensor[offset:].view(array.shape).requires_grad_(grad)
 
 
-def compiled(function: Callable[..., Any], *inputs: Any) -> dict[str, Call]:
-    """A torch function as peers: eager, and on the GPU also under `torch.compile`."""
+def compiled(function: Callable[..., Any], *inputs: Any, **options: Any) -> dict[str, Call]:
+    """A torch function as peers: eager, and on the GPU also compiled, with these options."""
     import torch
     import torch._functorch.config
 
@@ -75,7 +75,9 @@ def compiled(function: Callable[..., Any], *inputs: Any) -> dict[str, Call]:
     if on_gpu():
         torch.compiler.reset()  # After a few shapes, it would silently stop compiling a function.
         torch._functorch.config.donated_buffer = False  # Or a backward pass could run only once.
-        peers["torch.compile"] = partial(torch.compile(function, dynamic=False), *inputs)
+        peers["torch.compile"] = partial(
+            torch.compile(function, dynamic=False, options=options), *inputs
+        )
     return peers
 
 

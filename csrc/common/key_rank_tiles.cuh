@@ -253,14 +253,16 @@ void rank_keys(Gpu device, const KeyTiles& tiles, const Visitor& visitor) {
   constexpr int kFewBlocks = 64;
   const auto grid = [&](int64_t blocks, int bytes_per_key) {
     const int needed = keys.n_key * bytes_per_key;
-    return Grid{blocks, KeyTiles::kThreads, blocks > 1 && blocks <= kFewBlocks ? kSharedBytes : needed};
+    return Grid{blocks, KeyTiles::kThreads,
+                blocks > 1 && blocks <= kFewBlocks ? kSharedBytes : needed};
   };
   if (!tiles.is_alone()) {
     const int64_t blocks = greater(tiles.n_tile, ceil_div(keys.n_blank, KeyTiles::kSize));
     launch(device, grid(blocks, sizeof(int)), count_keys_kernel<Visitor>, tiles, visitor);
   }
   if (tiles.is_scanned() && keys.n_key > 0) scan_columns(device, tiles.scan, tiles, tiles);
-  launch(device, grid(tiles.n_tile, KeyTiles::kSharedBytesPerKey), rank_keys_kernel<Visitor>, tiles, visitor);
+  launch(device, grid(tiles.n_tile, KeyTiles::kSharedBytesPerKey), rank_keys_kernel<Visitor>, tiles,
+         visitor);
 }
 
 }  // namespace pco::gpu

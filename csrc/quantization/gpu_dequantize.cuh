@@ -22,7 +22,8 @@ __device__ inline gpu::Vector<T> decode(const Codec& codec, const Codes<kBits, k
   }
   float values[kWidth];
 #pragma unroll
-  for (int i = 0; i < kWidth; ++i) values[i] = codec.decode<kBits, false>(codes.top(i)) * scale_of(i);
+  for (int i = 0; i < kWidth; ++i)
+    values[i] = codec.decode<kBits, false>(codes.top(i)) * scale_of(i);
   if (carries & 0x80808080 || may_overflow<T>(most_scale, codec.largest)) {
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {

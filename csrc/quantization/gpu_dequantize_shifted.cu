@@ -86,7 +86,8 @@ void dequantize_shifted(Gpu device, const Dequantize& work) {
   visit_up_to_float32(work.type, [&](auto element) {
     using T = decltype(element);
     const int64_t least = ceil_div(work.layout.width / gpu::Vector<T>::kSize, kVectors);
-    const Divisor row_threads(least < kLongRowThreads ? least : ceil_div(least, kThreads) * kThreads);
+    const Divisor row_threads(least < kLongRowThreads ? least
+                                                      : ceil_div(least, kThreads) * kThreads);
     visit_bits(work.codec.format, [&](auto bits) {
       gpu::launch(device, {ceil_div(work.n_out_row() * row_threads.value(), kThreads), kThreads},
                   dequantize_shifted_kernel<T, decltype(bits)::value>, work,

@@ -55,10 +55,12 @@ void copy_to_rows(Gpu device, const Spread& work) {
     const int64_t n_vector = work.n_token * work.k * row_vectors.value();
     const int64_t n_zeroing = zeroing_blocks(work, kThreads);
     const bool whole = gpu::is_whole(static_cast<const T*>(work.tokens), work.hidden);
-    const auto kernel = whole ? copy_to_rows_kernel<T, true, false> : work.hidden % gpu::Vector<T>::kSize ? copy_to_rows_kernel<T, false, true> : copy_to_rows_kernel<T, false, false>;
-    gpu::launch(device, {n_zeroing + ceil_div(n_vector, kThreads * kVectors), kThreads},
-                kernel, work,
-                n_zeroing, row_vectors, Divisor(greater(work.k, 1)));
+    const auto kernel = whole ? copy_to_rows_kernel<T, true, false>
+                        : work.hidden % gpu::Vector<T>::kSize
+                            ? copy_to_rows_kernel<T, false, true>
+                            : copy_to_rows_kernel<T, false, false>;
+    gpu::launch(device, {n_zeroing + ceil_div(n_vector, kThreads * kVectors), kThreads}, kernel,
+                work, n_zeroing, row_vectors, Divisor(greater(work.k, 1)));
   });
 }
 
