@@ -164,6 +164,18 @@ def test_neighbouring_groups_saturate_each_by_itself(device):
     np.testing.assert_array_equal(numpy(back), np.clip(x, -65504, 65504).astype(np.float16))
 
 
+@pytest.mark.parametrize("width", [7, 65, 128])
+def test_a_stored_scale_of_either_sign_saturates(device, width):
+    q = pco.quantize(
+        tensor(np.full((2, width), 448, np.float32)), group_size=11 if width % 2 else 8
+    )
+    scales = np.resize(np.float32([-1000, 1, 1000]), q.scales.shape)
+    q.scales = tensor(scales)
+    each = np.repeat(scales.reshape(2, -1), q.group_size, axis=1)[:, :width]
+    expected = np.clip(448 * each, -65504, 65504).astype(np.float16)
+    assert_same_bits(pco.dequantize(q, "float16"), expected)
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_zeros_stay_zero_and_no_tail_is_dropped(device, format):
     back = numpy(pco.dequantize(pco.quantize(tensor([[0, 0, 0], [3, 0, -1]], np.float32), format)))

@@ -32,7 +32,7 @@ class Divisor {
     return (high + n) >> shift_;
   }
 
-  // For numbers, this one too, below 2^31. It takes a fifth of the instructions on a GPU.
+  // Where both `n` and the divisor are below 2^31. It takes a fifth of the instructions on a GPU.
   PCO_HOST_DEVICE uint32_t divide_small(uint32_t n) const {
     const uint32_t multiplier = (multiplier_ >> 32) + 1;
     return (static_cast<uint32_t>(uint64_t{n} * multiplier >> 32) + n) >> shift_;

@@ -37,8 +37,8 @@ struct ColumnScan {
 
   PCO_HOST_DEVICE int round_rows() const { return n_segment * kRowsInFlight; }
 
-  // About a 32-byte sector of each row, or more. Narrow strips need few chunks, but a matrix that
-  // is not in the cache is read faster in wide ones.
+  // In columns. Narrow strips need few chunks, but a matrix that is not in the cache is read faster
+  // in wide ones.
   static int least_strip(int64_t size, int64_t columns) {
     if (size <= 1 << 20 || columns < 32) return 8;
     if (columns < kLeastColumnsOfWide) return 32;

@@ -7,8 +7,9 @@
 //   void visit(int64_t position, Ranked) const;     Once for each item, in any order.
 //   static constexpr bool kTotals;                  Whether it needs `Ranked::start` and
 //   void total(int key, int64_t count) const;       this, once for each key.
-//   static constexpr bool kCuts;                    Whether a rank may be any on the right side of
-//   int64_t cut(int key) const;                     this: below it, or not.
+//   static constexpr bool kCuts;                    Whether it only asks if a rank is below
+//   int64_t cut(int key) const;                     this. It may then get a wrong rank on the same
+//                                                   side. Not together with `kTotals`.
 #pragma once
 
 #include "common/base.h"

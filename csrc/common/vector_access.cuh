@@ -1,5 +1,5 @@
-// Loads and stores of vectors in arrays of any length and alignment. Nearly all of them become
-// aligned 16-byte accesses, and none touches a byte outside its array.
+// Loads and stores of vectors in arrays of any length and alignment. Except for some broadcast
+// arrays, nearly all become aligned 16-byte accesses. None touches a byte outside its array.
 //
 // `kWhole` promises that the array consists of whole, aligned vectors: see `is_whole`.
 #pragma once

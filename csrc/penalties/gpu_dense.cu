@@ -92,8 +92,8 @@ struct ByRow {
     return kWhole || i < splits[v] ? own : next;
   }
 
-  __device__ void check_all(const Dense&) const {
-  }  // Only penalties of the logits' size ask for it.
+  // Only penalties of the logits' size are checked in this pass.
+  __device__ void check_all(const Dense&) const {}
 };
 
 template <typename T, typename Penalties, bool kWhole, bool kGradient>

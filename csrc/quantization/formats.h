@@ -162,7 +162,7 @@ PCO_HOST_DEVICE constexpr float largest_finite() {
 // Whether a group may hold a value that T cannot, and so needs `saturate`. Both let NaN through.
 template <typename T>
 PCO_HOST_DEVICE bool may_overflow(float scale, float largest) {
-  return scale * largest > largest_finite<T>();
+  return fabsf(scale) * largest > largest_finite<T>();
 }
 
 template <typename T>

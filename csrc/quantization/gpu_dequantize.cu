@@ -1,6 +1,6 @@
 // A thread decodes several 16-byte vectors of the output, and has the codes and scales of them all
 // in flight at once. A team of threads takes a piece of one row. Memory bandwidth is the limit.
-// Most rows that are no whole vectors go to gpu_dequantize_shifted.cu.
+// Most rows and groups that are no whole vectors go to gpu_dequantize_shifted.cu.
 #include "common/for_each.cuh"
 #include "quantization/gpu_dequantize.cuh"
 

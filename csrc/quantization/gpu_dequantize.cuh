@@ -10,7 +10,7 @@ namespace pco::quantization {
 bool suits_shifting(const Dequantize&);
 void dequantize_shifted(Gpu, const Dequantize&);
 
-// Element i is scaled by `scale_of(i)`, which is at most `most_scale` unless it is NaN.
+// Element i is scaled by `scale_of(i)`, which is NaN or no larger in magnitude than `most_scale`.
 template <typename T, int kBits, int kWidth, typename ScaleOf>
 __device__ inline gpu::Vector<T> decode(const Codec& codec, const Codes<kBits, kWidth>& codes,
                                         float most_scale, ScaleOf scale_of) {

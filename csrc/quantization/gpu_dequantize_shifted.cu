@@ -1,7 +1,7 @@
-// For long rows that are no whole vectors. A row's aligned vectors of output start anywhere in its
-// codes, so a thread loads the words around them and shifts, and a vector may lie in two groups.
-// The few elements at a row's ends go one at a time. Instructions are the limit, and so all
-// positions within a row have 32 bits.
+// For long rows whose width or groups are no whole vectors. A row's aligned vectors of output start
+// anywhere in its codes, so a thread loads the words around them and shifts, and a vector may lie
+// in two groups. The few elements at a row's ends go one at a time. Instructions are the limit, and
+// so all positions within a row have 32 bits.
 #include "quantization/gpu_dequantize.cuh"
 
 namespace pco::quantization {
@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
     const float first = own_scales[v][0], second = own_scales[v][1];
-    const auto vector = decode<T>(work.codec, codes[v], fmaxf(first, second),
+    const auto vector = decode<T>(work.codec, codes[v], fmaxf(fabsf(first), fabsf(second)),
                                   [&](int i) { return i < splits[v] ? first : second; });
     if (start(v) < body)
       gpu::store_aligned(out + head + start(v), row < 0 ? gpu::Vector<T>{} : vector);

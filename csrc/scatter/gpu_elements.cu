@@ -1,6 +1,7 @@
 // Pass 2 by elements. A warp takes 2 KiB of the output. Its run of `value` passes through shared
-// memory, where the lanes pick from it at the ranks of their mask bits. Every access to device
-// memory is a 16-byte vector, but for the two ends of that run, and memory bandwidth is the limit.
+// memory, where the lanes pick from it at the ranks of their mask bits. Accesses to device
+// memory are 16-byte vectors, but for the two ends of that run and a broadcast `x` of odd width.
+// Memory bandwidth is the limit.
 #include "common/warp.cuh"
 #include "scatter/gpu.cuh"
 

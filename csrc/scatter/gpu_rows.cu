@@ -187,7 +187,7 @@ void scatter_rows(Gpu device, const Problem& problem, const Selection& selection
     if (out == x.data) {
       const Divisor row_vectors(
           gpu::vectors_under_rows(static_cast<T*>(out), selection.cell_size.value()));
-      // Twice what a row has work for, which was the fastest on an H100.
+      // Two warps for each 32 vectors of a row are the fastest on an H100.
       const Divisor warps(ceil_div(row_vectors.value(), kWarp / 2));
       gpu::launch(device, {ceil_div(selection.n_tile * warps.value() * kWarp, kThreads), kThreads},
                   whole ? update_rows_kernel<T, true> : update_rows_kernel<T, false>, selection,
