@@ -53,14 +53,28 @@ struct Codes {
     }
   }
 
-  // A run that starts at any bit. It reads one word more than it has.
-  __device__ void load_shifted(const uint32_t* from, uint32_t bit) {
+  // A run that starts at any bit. It reads one word more than it has, and returns the rest of that.
+  __device__ uint32_t load_shifted(const uint32_t* from, uint32_t bit) {
     from += bit / 32;
 #pragma unroll
     for (int w = 0; w < kWords; ++w) words[w] = (from[w] | uint64_t{from[w + 1]} << 32) >> bit % 32;
+    return from[kWords] >> bit % 32;
   }
 
-  // The reverse, into zeroed shared memory, where neighbours' runs meet inside words.
+  // Drops the `gap` bits that fill up a byte before code i. `rest` is from `load_shifted`, and has
+  // enough, since a run starts at a multiple of 4 bits or leaves a byte of its words free.
+  __device__ void close_gap(int i, int gap, uint32_t rest) {
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) {
+      const uint32_t moved =
+          (words[w] | uint64_t{w + 1 < kWords ? words[w + 1] : rest} << 32) >> gap;
+      const uint32_t after = ~uint64_t{0} << clamp(i * kBits - 32 * w, 0, 32);
+      words[w] = (words[w] & ~after) | (moved & after);
+    }
+  }
+
+  // The reverse of `load_shifted`, into zeroed shared memory, where neighbours' runs meet inside
+  // words.
   __device__ void merge_into(uint32_t* to, uint32_t bit) const {
     to += bit / 32;
 #pragma unroll

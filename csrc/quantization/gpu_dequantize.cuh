@@ -6,7 +6,7 @@
 
 namespace pco::quantization {
 
-// Whether the rows are long, and each one's codes and its scales follow each other without gaps.
+// Whether the rows are long, and in the planar layout.
 bool suits_shifting(const Dequantize&);
 void dequantize_shifted(Gpu, const Dequantize&);
 

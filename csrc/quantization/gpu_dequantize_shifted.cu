@@ -39,7 +39,11 @@ __global__ void __launch_bounds__(kThreads)
   const int lead = is_long ? own + (own & -kThreads) * (kVectors - 1) : own;
   const auto start = [&](int v) { return (lead + v * (is_long ? kThreads : n_thread)) * kWidth; };
 
+  const int group_width = layout.group_size, group_bytes = layout.group_bytes;
+  const int gap = kBits == 8 ? 0 : -group_width * kBits & 7;  // A group's spare bits.
+
   Codes<kBits, kWidth> codes[kVectors];
+  uint32_t rests[kVectors];
   float own_scales[kVectors][2];
   int splits[kVectors];  // Where a vector's second group begins.
 #pragma unroll
@@ -47,12 +51,13 @@ __global__ void __launch_bounds__(kThreads)
     // Past the body it loads the first vector, since a branch would keep the loads apart.
     const uint32_t column = head + (start(v) < body ? start(v) : 0);
     const uint32_t group = group_size.divide_small(column);
-    splits[v] = (group + 1) * static_cast<uint32_t>(layout.group_size) - column;
-    codes[v].load_shifted(words, (first_byte & 3) * 8 + column * kBits);
+    splits[v] = (group + 1) * group_width - column;
+    rests[v] = codes[v].load_shifted(words, (first_byte & 3) * 8 + column * kBits + group * gap);
     own_scales[v][0] = scales[group], own_scales[v][1] = scales[group + (splits[v] < kWidth)];
   }
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
+    if (gap) codes[v].close_gap(splits[v], gap, rests[v]);
     const float first = own_scales[v][0], second = own_scales[v][1];
     const auto vector = decode<T>(work.codec, codes[v], fmaxf(fabsf(first), fabsf(second)),
                                   [&](int i) { return i < splits[v] ? first : second; });
@@ -62,9 +67,10 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll 1
   for (int i = own; i < width - body; i += n_thread) {
     const int column = i < head ? i : i + body;
-    const float value =
-        work.codec.decode<kBits>(code_at(layout.codes + first_byte, column, kBits)) *
-        scales[group_size.divide_small(column)];
+    const int group = group_size.divide_small(column);
+    const uint32_t top = code_at(layout.codes + first_byte + group * group_bytes,
+                                 column - group * group_width, kBits);
+    const float value = work.codec.decode<kBits>(top) * scales[group];
     out[column] = static_cast<T>(row < 0 ? 0 : saturate<T>(value));
   }
 }
@@ -75,11 +81,9 @@ bool suits_shifting(const Dequantize& work) {
   const Layout& layout = work.layout;
   const auto addresses =
       reinterpret_cast<uintptr_t>(layout.codes) | reinterpret_cast<uintptr_t>(layout.scales);
-  const bool has_gaps = layout.row_groups.value() > 1 &&
-                        8 * layout.group_stride != layout.group_size * work.codec.format.bits();
   return layout.width >= kLeastWidth && layout.width <= kMostWidth &&
-         layout.group_size >= gpu::Vector<Float16>::kSize && !has_gaps &&
-         layout.scale_stride == sizeof(float) && addresses % 4 == 0;
+         layout.group_size >= gpu::Vector<Float16>::kSize &&
+         layout.group_stride == layout.group_bytes && addresses % 4 == 0;
 }
 
 void dequantize_shifted(Gpu device, const Dequantize& work) {
