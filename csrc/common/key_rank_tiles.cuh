@@ -180,7 +180,6 @@ __device__ inline void scan_totals(int64_t* totals, int n_key) {
 template <typename Visitor>
 __global__ void PCO_LAUNCH_BOUNDS(KeyTiles::kThreads, 4)
     rank_keys_kernel(KeyTiles tiles, Visitor visitor) {
-  static_assert(!(Visitor::kCuts && Visitor::kTotals), "a tile that skips its ranks has no starts");
   begin_kernel();
   extern __shared__ int64_t shared[];
   const int n_key = tiles.keys.n_key;
@@ -248,6 +247,7 @@ __global__ void PCO_LAUNCH_BOUNDS(KeyTiles::kThreads, 4)
 
 template <typename Visitor>
 void rank_keys(Gpu device, const KeyTiles& tiles, const Visitor& visitor) {
+  static_assert(!(Visitor::kCuts && Visitor::kTotals), "a tile that skips its ranks has no starts");
   const Keys& keys = tiles.keys;
   // Claiming shared memory keeps a few blocks from crowding onto one multiprocessor. On an H100,
   // that takes a seventh off the time of `route`.
