@@ -66,9 +66,9 @@ def _limit(n_worker: int, n_expert: int) -> Work:
     capacity = np.full(n_expert, 40 * n_worker)
     call = partial(pco.limit_by_capacity, to_paddle(asked), to_paddle(capacity), n_worker)
     check(call(), np.diff(np.minimum(asked.cumsum(0), capacity), axis=0, prepend=0))
-    # torch 2.11 fails to compile a long scan that it has split.
+    # torch 2.11 fails to compile a long scan that it has fused with the rest.
     theirs = map(to_torch, (asked, capacity))
-    peers = compiled(_torch_limit, *theirs, split_reductions=False) if HAS_TORCH else {}
+    peers = compiled(_torch_limit, *theirs, max_fusion_size=1) if HAS_TORCH else {}
     name = f"limit {n_worker} workers, {n_expert} experts"
     return Work(name, 2 * asked.nbytes + capacity.nbytes, [call], peers)
 
