@@ -89,6 +89,9 @@ def _redirect_reads(old: Tensor, new: Tensor) -> None:
             program, old.desc.id(), new
         )
     else:
-        from paddle.jit.dy2static.parameter_recorder import _global_inplace_map
+        try:
+            from paddle.jit.dy2static.parameter_recorder import _global_inplace_map
+        except ImportError:  # Where Paddle 3.0 to 3.2 keep it.
+            from paddle.jit.pir_dy2static.parameter_recorder import _global_inplace_map
 
         _global_inplace_map.add(program, old, new)

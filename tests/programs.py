@@ -6,7 +6,7 @@ import inspect
 import numpy as np
 import paddle
 
-from support import PADDLE_3, numpy, tensor
+from support import SOT_TRACES_OBJECTS, numpy, tensor
 
 
 def _listed(results):
@@ -49,7 +49,7 @@ def counting_sot_graphs():
 def sot(function, arrays, wrt, seed, folder):
     with counting_sot_graphs() as count:
         results = _eagerly(paddle.jit.to_static(function, full_graph=False), arrays, wrt, seed)
-        if PADDLE_3 or not getattr(function, "makes_an_object", False):
+        if SOT_TRACES_OBJECTS or not getattr(function, "makes_an_object", False):
             assert count() == 1
     return results
 

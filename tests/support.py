@@ -14,7 +14,9 @@ from paddle_custom_ops import _native
 
 HAS_GPU = _native.BUILD["backend"] != "cpu" and paddle.device.cuda.device_count() > 0
 DEVICES = ["cpu", "gpu"] if HAS_GPU else ["cpu"]
-PADDLE_3 = int(paddle.__version__.split(".")[0]) >= 3
+PADDLE_VERSION = tuple(map(int, paddle.__version__.split(".")[:2]))
+PADDLE_3 = PADDLE_VERSION >= (3, 0)
+SOT_TRACES_OBJECTS = PADDLE_VERSION >= (3, 1)
 
 bfloat16 = ml_dtypes.bfloat16
 FLOATS = [np.float32, np.float64, np.float16, bfloat16]

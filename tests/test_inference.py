@@ -12,7 +12,7 @@ import checkout
 import manual
 import paddle_custom_ops as pco
 import predictor
-from support import numpy, tensor
+from support import PADDLE_VERSION, numpy, tensor
 
 
 class Scatter(nn.Layer):
@@ -70,6 +70,8 @@ class Layers(nn.Layer):
 
 
 MODELS = [Scatter, Capacity, Routing, Quantization, Penalties, Layers]
+# Paddle 3.0's predictor cannot load a model that has no weights.
+LOADABLE = [Layers] if PADDLE_VERSION == (3, 0) else MODELS
 BATCHES = [6, 11]
 SPECS = {
     "x": paddle.static.InputSpec([-1, 8], "float32", "x"),
@@ -84,7 +86,7 @@ def saved(tmp_path_factory):
     paddle.set_device("cpu")
     paddle.seed(0)
     root, rng, expected = tmp_path_factory.mktemp("models"), np.random.default_rng(0), {}
-    for kind in MODELS:
+    for kind in LOADABLE:
         model, folder = kind(), root / kind.__name__
         model.eval()
         folder.mkdir()
@@ -107,6 +109,8 @@ def saved(tmp_path_factory):
 @pytest.mark.parametrize("n", BATCHES)
 @pytest.mark.parametrize("kind", MODELS)
 def test_the_same_results_as_in_dygraph(saved, kind, n):
+    if kind not in LOADABLE:
+        pytest.skip("this Paddle cannot load a model without weights")
     root, expected = saved
     results = list(np.load(root / kind.__name__ / f"outputs{n}.npz").values())
     assert len(results) == len(expected[kind, n])

@@ -235,7 +235,7 @@ def test_sot_follows_changing_sizes_and_integers(device):
 
 
 @pytest.mark.parametrize("layout", ["planar", "packed"])
-@pytest.mark.skipif(not support.PADDLE_3, reason="SOT in Paddle 2.6 does not trace quantization")
+@pytest.mark.skipif(not support.SOT_TRACES_OBJECTS, reason="SOT traces quantization from 3.1 on")
 def test_sot_follows_changing_sizes_through_quantization(layout):
     def round_trip(x):
         return pco.dequantize(pco.quantize(x, layout=layout))
