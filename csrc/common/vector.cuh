@@ -58,6 +58,12 @@ PCO_HOST_DEVICE int misalignment(const void* address) {
   return reinterpret_cast<uintptr_t>(address) % kVectorBytes;
 }
 
+// The elements that come before this one in the aligned vector that it lies in.
+template <typename T>
+__device__ inline int lead_of(const T* element) {
+  return misalignment(element) / sizeof(T);
+}
+
 // A vector of these numbers, each rounded to T.
 template <typename T>
 __device__ inline Vector<T> round_to(const Accumulator<T> (&values)[Vector<T>::kSize]) {

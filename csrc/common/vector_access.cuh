@@ -26,6 +26,11 @@ int64_t vectors_under_rows(const T* data, int64_t width) {
   return ceil_div(width + (is_whole(data, width) ? 0 : Vector<T>::kSize - 1), Vector<T>::kSize);
 }
 
+// The word that starts `bits` into `low`, up to 32, and goes on in `high`.
+__device__ inline uint32_t join(uint32_t low, uint32_t high, int bits) {
+  return (low | uint64_t{high} << 32) >> bits;
+}
+
 // The vector that starts `offset` bytes into `low`, and goes on in `high`.
 template <typename T>
 __device__ inline Vector<T> join(const Vector<T>& low, const Vector<T>& high, int offset) {
@@ -39,7 +44,7 @@ __device__ inline Vector<T> join(const Vector<T>& low, const Vector<T>& high, in
   Vector<T> vector;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    vector.words[i] = sizeof(T) >= 4 ? w[i] : (w[i] | uint64_t{w[i + 1]} << 32) >> (offset & 3) * 8;
+    vector.words[i] = sizeof(T) >= 4 ? w[i] : join(w[i], w[i + 1], (offset & 3) * 8);
   }
   return vector;
 }
@@ -47,7 +52,7 @@ __device__ inline Vector<T> join(const Vector<T>& low, const Vector<T>& high, in
 // The address of a vector if the aligned ones that it lies in are inside the array, or else null.
 template <typename T>
 __device__ inline const T* inside(const T* data, int64_t size, int64_t index) {
-  const int lead = misalignment(data + index) / sizeof(T);
+  const int lead = lead_of(data + index);
   const bool fits = index >= lead && index - lead + (lead ? 2 : 1) * Vector<T>::kSize <= size;
   return fits ? data + index : nullptr;
 }

@@ -57,7 +57,7 @@ struct Codes {
   __device__ uint32_t load_shifted(const uint32_t* from, uint32_t bit) {
     from += bit / 32;
 #pragma unroll
-    for (int w = 0; w < kWords; ++w) words[w] = (from[w] | uint64_t{from[w + 1]} << 32) >> bit % 32;
+    for (int w = 0; w < kWords; ++w) words[w] = gpu::join(from[w], from[w + 1], bit % 32);
     return from[kWords] >> bit % 32;
   }
 
@@ -66,8 +66,7 @@ struct Codes {
   __device__ void close_gap(int i, int gap, uint32_t rest) {
 #pragma unroll
     for (int w = 0; w < kWords; ++w) {
-      const uint32_t moved =
-          (words[w] | uint64_t{w + 1 < kWords ? words[w + 1] : rest} << 32) >> gap;
+      const uint32_t moved = gpu::join(words[w], w + 1 < kWords ? words[w + 1] : rest, gap);
       const uint32_t after = ~uint64_t{0} << clamp(i * kBits - 32 * w, 0, 32);
       words[w] = (words[w] & ~after) | (moved & after);
     }

@@ -76,33 +76,31 @@ __global__ void __launch_bounds__(kThreads) dequantize_kernel(Dequantize work, T
 }
 
 template <typename T, int kBits>
-auto kernel_for(const Layout& layout) {
+void dequantize_as(Gpu device, const Dequantize& work) {
+  const Layout& layout = work.layout;
   constexpr int kWidth = gpu::Vector<T>::kSize;
   const auto scales = reinterpret_cast<uintptr_t>(layout.scales) | layout.scale_stride;
   const auto codes =
       reinterpret_cast<uintptr_t>(layout.codes) | layout.row_stride | layout.group_stride;
   constexpr int kWidest = Codes<kBits, kWidth>::kWidest, kWord = lesser(kWidest, 4);
-  if ((layout.width | layout.group_size) % kWidth || scales % 4 || codes % kWord) {
-    return &dequantize_kernel<T, kBits, 0>;
-  }
-  return codes % kWidest ? &dequantize_kernel<T, kBits, kWord>
-                         : &dequantize_kernel<T, kBits, kWidest>;
+  const bool aligned =
+      (layout.width | layout.group_size) % kWidth == 0 && scales % 4 == 0 && codes % kWord == 0;
+  if (!aligned && suits_shifting(work)) return dequantize_shifted(device, work);
+
+  const auto kernel = !aligned          ? dequantize_kernel<T, kBits, 0>
+                      : codes % kWidest ? dequantize_kernel<T, kBits, kWord>
+                                        : dequantize_kernel<T, kBits, kWidest>;
+  const Teams teams(layout, kWidth);
+  const int64_t threads = work.n_out_row() * teams.pieces.value() << teams.shift;
+  gpu::launch(device, {ceil_div(threads, kThreads), kThreads}, kernel, work, teams);
 }
 
 }  // namespace
 
 void dequantize(Gpu device, const Dequantize& work) {
   visit_up_to_float32(work.type, [&](auto element) {
-    using T = decltype(element);
-    const Teams teams(work.layout, gpu::Vector<T>::kSize);
-    const int64_t threads = work.n_out_row() * teams.pieces.value() << teams.shift;
     visit_bits(work.codec.format, [&](auto bits) {
-      constexpr int kBits = decltype(bits)::value;
-      const auto kernel = kernel_for<T, kBits>(work.layout);
-      if (kernel == &dequantize_kernel<T, kBits, 0> && suits_shifting(work)) {
-        return dequantize_shifted(device, work);
-      }
-      gpu::launch(device, {ceil_div(threads, kThreads), kThreads}, kernel, work, teams);
+      dequantize_as<decltype(element), decltype(bits)::value>(device, work);
     });
   });
 }

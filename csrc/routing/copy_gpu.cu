@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kThreads)
   };
   if constexpr (kOddWidth) {
 #pragma unroll
-    for (int v = 0; v < kVectors; ++v) columns[v] -= gpu::misalignment(row_start(v)) / sizeof(T);
+    for (int v = 0; v < kVectors; ++v) columns[v] -= gpu::lead_of(row_start(v));
   }
   gpu::Vector<T> vectors[kVectors];
   gpu::load<kWhole>(vectors, static_cast<const T*>(work.tokens), size, [&](int v) {

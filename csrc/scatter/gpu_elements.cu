@@ -133,7 +133,7 @@ __global__ void __launch_bounds__(kThreads)
   };
 
   Vector<T>* stage = stages[gpu::warp_in_block()];
-  const int lead = gpu::misalignment(value + chunk.source) / sizeof(T);
+  const int lead = gpu::lead_of(value + chunk.source);
   const int n_staged = chunk.count > 0 ? ceil_div(lead + chunk.count, Part::kWidth) : 0;
   const int64_t first = chunk.source - lead;
   const bool is_inside = first >= 0 && first + n_staged * Part::kWidth <= n_value;

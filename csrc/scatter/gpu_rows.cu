@@ -125,7 +125,7 @@ __global__ void __launch_bounds__(kThreads)
       ranks[v] = row_vectors.divide(own);
       columns[v] = (own - ranks[v] * row_vectors.value()) * Vector<T>::kSize;
       rows[v] = out + (tile * Selection::kWordCells + find_set_bit(word, ranks[v])) * width;
-      if (!kWhole) columns[v] -= gpu::misalignment(rows[v]) / sizeof(T);
+      if (!kWhole) columns[v] -= gpu::lead_of(rows[v]);
     }
     const auto source = [&](int v) {
       return ranks[v] < popcount(word) ? tile_source + ranks[v] * width + columns[v] : n_value;
