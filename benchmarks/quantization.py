@@ -114,7 +114,10 @@ def works() -> Iterator[Work]:
         yield from case(format, 128, stochastic_rounding=True, seed=0)
     yield from _selective(x, name)
     yield from _case(to_paddle(array, offset=1), array, f"{name}, misaligned,", "fp8_e4m3", 128)
-    for width, group_size in [(896, 896), (2880, 128), (7168, 7168), (4095, 128), (67, 67)]:
+    widths = [(896, 896), (2880, 128), (7168, 7168), (4095, 128), (67, 67)]
+    if on_gpu():
+        widths += [(5120, 5120), (513, 513), (33, 33)]
+    for width, group_size in widths:
         array = noise((n_row * 4096 // width, width), dtype)
         name = f"{len(array)}x{width} {dtype}"
         for format in ("fp8_e4m3", "fp4_e2m1"):

@@ -161,6 +161,19 @@ def test_odd_widths(device, rng, format, shape, group_size):
             assert_same_bits(pco.selective_dequantize(q, tensor(rows), validate=False), picked)
 
 
+@pytest.mark.parametrize("format", ["fp8_e4m3", "fp6_e3m2", "fp4_e2m1"])
+@pytest.mark.parametrize("size", [96, 160, 416, 800, 896, 1056, 2080, 2880, 4128, 5120, 14_304])
+def test_groups_of_no_power_of_two(device, rng, format, size):
+    n_row = 3 + 4000 // size
+    for width, group_size in [(size, size), (size - 1, None), (2 * size + 5, size)]:
+        x = rng.standard_normal((n_row, width)).astype(bfloat16)
+        stored, scales, _ = reference.quantize(x, format, group_size)
+        for layout in LAYOUTS:
+            q = pco.quantize(tensor(x), format, group_size, layout=layout)
+            assert_same_bits(q.codes, stored[layout])
+            assert_same_bits(pco.get_scales(q), scales)
+
+
 def test_neighbouring_groups_saturate_each_by_itself(device):
     x = np.resize(np.repeat(np.float32([1e6, 1, np.nan, -1e6, np.nan, 2]), 11), (9, 77))
     back = pco.dequantize(pco.quantize(tensor(x), group_size=11, validate=False), "float16")
@@ -206,7 +219,8 @@ def test_tiny_and_huge_groups_come_back_finite(device, format, dtype):
 @pytest.mark.parametrize("bad", [np.nan, -np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    ("format", "size"), [("fp8_e4m3", 128), ("fp4_e2m1", 5), ("fp12_e4m7", 20_000)]
+    ("format", "size"),
+    [("fp8_e4m3", 128), ("fp4_e2m1", 5), ("fp6_e2m3", 67), ("fp12_e4m7", 20_000)],
 )
 def test_a_bad_value_spoils_only_its_group(device, rng, bad, dtype, format, size):
     x = rng.standard_normal((4, size)).astype(dtype)

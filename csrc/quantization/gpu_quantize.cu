@@ -16,12 +16,13 @@ using gpu::kWarp;
 
 constexpr int kRun = 16;  // Elements: 16 bytes of fp8, and whole words of any format.
 constexpr int kRuns = 2;
-constexpr int kLeastThreads = 128;
+constexpr int kUsualThreads = 128;  // A block has as many teams as fit in these, and at least one.
 constexpr int kMostThreads = 512;
 constexpr int kPiece = kMostThreads * kRuns * kRun;
 
 struct Teams {
-  int shift;       // A team has 2^shift threads.
+  Divisor size;    // In threads.
+  int in_block;    // Teams.
   Divisor pieces;  // Teams for a group.
   bool whole;      // Whether every run is whole and aligned.
   bool uniform;    // Whether all groups are alike, and of one piece. They are then quicker to find.
@@ -33,16 +34,23 @@ struct Teams {
       : amaxes(static_cast<uint32_t*>(scratch)) {
     const Layout& layout = work.layout;
     const int64_t threads = ceil_div(layout.group_size, kRun * kRuns);
-    shift = bit_width(lesser<int64_t>(threads, kMostThreads) - 1);
+    size = Divisor(size_for(lesser<int64_t>(threads, kMostThreads)));
+    in_block = greater<int>(kUsualThreads / size.value(), 1);
     pieces = Divisor(ceil_div(threads, kMostThreads));
     uniform = pieces.value() == 1 && layout.width % layout.group_size == 0;
     // Runs can go out by words, but fp8 has the instructions to spare, and staging is faster.
     const int alignment = work.codec.format.bits() == 8 ? gpu::kVectorBytes : 4;
     staged = (layout.row_stride | layout.group_stride) % alignment != 0;
     n_group = layout.n_group();
-    n_thread = n_group * pieces.value() << shift;
+    n_thread = n_group * pieces.value() * size.value();
     whole =
         gpu::misalignment(work.x) == 0 && layout.width % kRun == 0 && layout.group_size % kRun == 0;
+  }
+
+  // A power of two finds its magnitude faster, which makes up for a few idle threads.
+  static int size_for(int needed) {
+    const int power = 1 << bit_width(needed - 1);
+    return 8 * needed >= 7 * power ? power : needed;
   }
 };
 
@@ -57,9 +65,10 @@ struct Share {
   int size, n_byte;   // as are these.
   gpu::Vector<T> vectors[kRuns][kVectors] = {};
 
-  __device__ Share(const Quantize& work, const Teams& teams)
-      : index(gpu::thread_in_grid() >> teams.shift) {
+  __device__ Share(const Quantize& work, const Teams& teams) {
     const Layout& layout = work.layout;
+    const int own_team = teams.size.divide_small(threadIdx.x), threads = teams.size.value();
+    index = int64_t{blockIdx.x} * teams.in_block + own_team;
     if (teams.amaxes) {
       const int64_t team = index;
       index = teams.pieces.divide(team);
@@ -83,7 +92,7 @@ struct Share {
     const int64_t first = group.first + piece_start;
 #pragma unroll
     for (int r = 0; r < kRuns; ++r) {
-      starts[r] = ((r << teams.shift) + (threadIdx.x & low_bits(teams.shift))) * kRun;
+      starts[r] = ((r - own_team) * threads + threadIdx.x) * kRun;
     }
     if (teams.whole) {
 #pragma unroll
@@ -145,14 +154,28 @@ struct Share {
   }
 };
 
-// A team of more than a warp may be one of several in its block.
-__device__ inline uint32_t team_max(uint32_t value, int shift) {
+// The whole block calls it. Teams whose size is no power of two straddle warps, and may leave the
+// last one short, so they meet in shared memory alone.
+__device__ inline uint32_t team_max(uint32_t value, const Teams& teams) {
   __shared__ uint32_t of_warps[kMostThreads / kWarp];
-  const int size = 1 << shift;
-  for (int distance = 1; distance < lesser(size, kWarp); distance *= 2) {
-    value = greater(value, gpu::shuffle_xor(value, distance));
+  const int size = teams.size.value();
+  if (size & (size - 1)) {
+    __shared__ uint32_t of_teams[kUsualThreads];
+    uint32_t& own = of_teams[teams.size.divide_small(threadIdx.x)];
+    if (threadIdx.x < teams.in_block) of_teams[threadIdx.x] = 0;
+    __syncthreads();
+    atomicMax(&own, value);
+    __syncthreads();
+    return own;
   }
-  if (size <= kWarp) return value;
+  if (size < kWarp) {
+    for (int distance = 1; distance < size; distance *= 2) {
+      value = greater(value, gpu::shuffle_xor(value, distance));
+    }
+    return value;
+  }
+  value = gpu::warp_max(value);
+  if (size == kWarp) return value;
   if (gpu::lane() == 0) of_warps[gpu::warp_in_block()] = value;
   __syncthreads();
   return gpu::warp_max(of_warps[gpu::warp_in_block() ^ (gpu::lane() & (size / kWarp - 1))]);
@@ -162,7 +185,7 @@ template <typename T>
 __global__ void __launch_bounds__(kMostThreads) amax_kernel(Quantize work, Teams teams) {
   gpu::begin_kernel();
   const Share<T> share(work, teams);
-  const uint32_t amax = team_max(share.amax(), teams.shift);
+  const uint32_t amax = team_max(share.amax(), teams);
   if (threadIdx.x == 0) atomicMax(teams.amaxes + share.index, amax);
 }
 
@@ -207,8 +230,7 @@ __global__ void __launch_bounds__(kMostThreads) quantize_kernel(Quantize work, T
   gpu::begin_kernel();
   const Share<T> share(work, teams);
   const Layout::Group& group = share.group;
-  const uint32_t amax =
-      teams.amaxes ? teams.amaxes[share.index] : team_max(share.amax(), teams.shift);
+  const uint32_t amax = teams.amaxes ? teams.amaxes[share.index] : team_max(share.amax(), teams);
   const Scaling scaling(amax, work.codec.largest);
   const auto write_scale = [&] {
     if (share.starts[0] != 0 || share.piece_start != 0 || share.size == 0) return;
@@ -269,7 +291,7 @@ int64_t scratch_bytes(Gpu, const Quantize& work) {
 
 void quantize(Gpu device, const Quantize& work, void* scratch) {
   const Teams teams(work, scratch);
-  const int threads = greater(1 << teams.shift, kLeastThreads);
+  const int threads = teams.in_block * teams.size.value();
   const gpu::Grid grid{ceil_div(teams.n_thread, threads), threads};
   visit_up_to_float32(work.type, [&](auto element) {
     using T = decltype(element);
