@@ -78,8 +78,10 @@ def works() -> Iterator[Work]:
         yield from _prune(n_token, n_expert)
     yield from _prune(2**20, 64, crowded=True)
     if on_gpu():
+        yield from _prune(2**20, 8192)
         yield from _prune(2**24, 64)
         yield from _prune(2**24, 64, crowded=True)
+        yield from _prune(2**24, 256)
         yield from _prune(2**24, 1024)
     for n_worker, n_expert in [(1, 64), (1, 65536), (8192, 64), (8192, 1024)]:
         yield _limit(n_worker, n_expert)

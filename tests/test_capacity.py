@@ -77,7 +77,7 @@ def test_prune_by_hand(device, ids, budgets, expected):
 
 
 @given(
-    st.sampled_from([0, 1, 31, 33, 500, 2047, 2048, 2049, 9000]),
+    st.sampled_from([0, 1, 31, 33, 500, 2047, 2048, 2049, 9000, 16384, 16385]),
     st.sampled_from([0, 1, 2, 3, 32, 63, 64, 1000, 1024, 1025]),
     st.integers(1, 3),
     index_types,
@@ -94,7 +94,7 @@ def test_prune_for_any_shape(device, n_token, n_expert, n_worker, dtype, budget_
     assert_same_bits(kept, reference.prune_gate_by_capacity(ids, budgets))
 
 
-@pytest.mark.parametrize("n_expert", [1, 2, 64, 255, 256, 1024, 65536])
+@pytest.mark.parametrize("n_expert", [1, 2, 64, 255, 256, 1024, 8192, 8193, 65536])
 @pytest.mark.parametrize("skewed", [False, True])
 def test_prune_is_stable_for_many_tokens(device, rng, n_expert, skewed):
     n_token = 1_200_001
@@ -104,11 +104,26 @@ def test_prune_is_stable_for_many_tokens(device, rng, n_expert, skewed):
     assert_same_bits(kept, reference.prune_gate_by_capacity(ids, budgets))
 
 
+@pytest.mark.parametrize("n_expert", [3, 8191])
+def test_prune_for_millions_of_tokens(device, rng, n_expert):
+    ids = rng.integers(-1, n_expert, 8_500_001, np.int32)
+    budgets = rng.integers(0, np.bincount(ids + 1)[1:] + 1)
+    kept = pco.prune_gate_by_capacity(tensor(ids), tensor(budgets), n_expert, 1)
+    assert_same_bits(kept, reference.prune_gate_by_capacity(ids, budgets))
+
+
 @pytest.mark.parametrize("beyond", [-1, 0, 1])
 def test_a_budget_that_ends_with_a_tile(device, beyond):
     ids, budgets = np.resize([0, 1, 1, -1], 100_000), np.array([512 * 20, 1024 * 33]) + beyond
     kept = pco.prune_gate_by_capacity(tensor(ids), tensor(budgets), 2, 1)
     assert_same_bits(kept, reference.prune_gate_by_capacity(ids, budgets))
+
+
+@pytest.mark.parametrize("budget", [-(2**63), 0, 1, 2**16 - 1, 2**16, 2**32 + 1, 2**63 - 1])
+def test_a_budget_that_ends_at_either_end_or_never(device, budget):
+    ids, budgets = np.full(2**16, 299), np.full(300, budget)
+    kept = pco.prune_gate_by_capacity(tensor(ids), tensor(budgets), 300, 1)
+    assert_same_bits(kept, np.where(np.arange(2**16) < budget, ids, -1))
 
 
 def test_prune_gives_the_same_bits_in_100_runs(device, rng):
@@ -122,8 +137,8 @@ def test_prune_gives_the_same_bits_in_100_runs(device, rng):
             assert np.array_equal(numpy(pco.prune_gate_by_capacity(*inputs, 64, 1)), expected)
 
 
-@pytest.mark.parametrize("n_expert", [4, 5000])
-@pytest.mark.parametrize("bad", [-2, 5000, 2**32, 2**63 - 1, -(2**63)])
+@pytest.mark.parametrize("n_expert", [4, 5000, 9000])
+@pytest.mark.parametrize("bad", [-2, 9000, 2**32, 2**63 - 1, -(2**63)])
 def test_prune_names_the_first_bad_id(device, n_expert, bad):
     ids = np.zeros(300_000, np.int64)
     ids[[170_000, 290_000]] = bad, -7
@@ -143,7 +158,7 @@ def test_strided_views(builtins, rng):
     assert_same_bits(pco.prune_gate_by_capacity(*views, 6, 1), expected)
 
 
-@pytest.mark.parametrize("n_expert", [8, 4096])
+@pytest.mark.parametrize("n_expert", [8, 9000])
 def test_captured_graph_follows_changed_inputs(gpu, rng, n_expert):
     ids, asked = tensor(np.zeros(50_000, np.int64)), rng.integers(0, 9, (1, n_expert))
     inputs = tensor(asked), tensor(np.full(n_expert, 5))
@@ -170,3 +185,11 @@ def test_prune_past_two_to_the_31(device):
     kept = numpy(kept)  # Paddle 2.6 cannot slice this far in.
     assert kept[2**31 + 98 : 2**31 + 102].tolist() == [0, 0, -1, -1]
     assert kept[2**31 + 4996 :].tolist() == [-1, 1, 1, -1]
+
+
+@pytest.mark.large
+def test_prune_for_many_tokens_and_many_experts(device, rng):
+    ids = np.tile(rng.permutation(8192).astype(np.int32), (8201, 1))
+    budgets = rng.integers(0, 8300, 8192)
+    kept = pco.prune_gate_by_capacity(tensor(ids), tensor(budgets), 8192, 1)
+    assert_same_bits(kept, np.where(np.arange(8201)[:, None] < budgets[ids[0]], ids, -1))

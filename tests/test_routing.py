@@ -154,6 +154,16 @@ def test_assign_for_many_tokens(device, rng, priority, n_token, n_expert):
         )
 
 
+@pytest.mark.parametrize(
+    ("n_token", "n_expert"), [(20_000, 255), (20_000, 256), (600_001, 1024), (600_001, 5)]
+)
+def test_assign_across_many_tiles(device, rng, n_token, n_expert):
+    experts, weights = rng.integers(-1, n_expert, (n_token, 2)), np.ones((n_token, 2), np.float32)
+    capacity = 2 * n_token // (n_expert + 1)
+    routing = moe.assign(tensor(experts), tensor(weights), n_expert, capacity, priority="token")
+    assert_same_routing(routing, reference.assign(experts, weights, n_expert, capacity, "token"))
+
+
 @pytest.mark.parametrize("priority", PRIORITIES)
 def test_assign_names_a_bad_id(device, priority):
     experts, weights = tensor([[0, 1], [7, -1], [1, 0]]), tensor([[1.0, 2], [3, 4], [5, 6]])

@@ -41,6 +41,8 @@ void limit(Cpu, const Limit& work, void*) {
   });
 }
 
+int64_t prune_scratch_bytes(Cpu device, const Keys& keys) { return scratch_bytes(device, keys); }
+
 template <typename T>
 void prune(Cpu device, const Keys& keys, const Prune<T>& work, void* scratch) {
   rank_keys(device, keys, work, scratch);

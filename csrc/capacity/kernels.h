@@ -24,23 +24,21 @@ void limit(Gpu, const Limit&, void* scratch);
 // kept[i] is ids[i] if fewer than budgets[ids[i]] earlier tokens have that id, and otherwise -1.
 template <typename T>
 struct Prune {
-  static constexpr bool kTotals = false, kCuts = true;
+  static constexpr bool kTotals = false;
   const T* ids;
   Integers budgets;
   T* kept;
 
   PCO_HOST_DEVICE int64_t id(int64_t token) const { return ids[token]; }
 
-  PCO_HOST_DEVICE int64_t cut(int expert) const { return budgets[expert]; }
-
-  PCO_HOST_DEVICE T outcome(Ranked ranked) const {
-    return ranked.key != kNoKey && ranked.rank < cut(ranked.key) ? ranked.key : -1;
+  PCO_HOST_DEVICE void visit(int64_t token, Ranked ranked) const {
+    kept[token] = ranked.key != kNoKey && ranked.rank < budgets[ranked.key] ? ranked.key : -1;
   }
-
-  PCO_HOST_DEVICE void visit(int64_t token, Ranked ranked) const { kept[token] = outcome(ranked); }
 };
 
-// `scratch` holds `scratch_bytes(device, keys)`.
+int64_t prune_scratch_bytes(Cpu, const Keys&);
+int64_t prune_scratch_bytes(Gpu, const Keys&);
+
 template <typename T>
 void prune(Cpu, const Keys& keys, const Prune<T>&, void* scratch);
 template <typename T>

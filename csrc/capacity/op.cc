@@ -69,7 +69,7 @@ Tensors prune_op(const Tensor& ids, const Tensor& counts, int64_t n_expert, int6
       kPrune.integers(ids_argument).visit([&](auto* data) {
         using T = std::decay_t<decltype(*data)>;
         prune(device, keys, Prune<T>{data, budgets, static_cast<T*>(kept.data())},
-              scratch.take(scratch_bytes(device, keys)));
+              scratch.take(prune_scratch_bytes(device, keys)));
       });
     });
   });

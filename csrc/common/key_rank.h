@@ -7,9 +7,6 @@
 //   void visit(int64_t position, Ranked) const;     Once for each item, in any order.
 //   static constexpr bool kTotals;                  Whether it needs `Ranked::start` and
 //   void total(int key, int64_t count) const;       this, once for each key.
-//   static constexpr bool kCuts;                    Whether it only asks if a rank is below
-//   int64_t cut(int key) const;                     this. It may then get a wrong rank on the same
-//                                                   side. Not together with `kTotals`.
 #pragma once
 
 #include "common/base.h"
@@ -33,12 +30,14 @@ struct Keys {
     return static_cast<uint64_t>(id) < static_cast<uint64_t>(n_key) ? id : kNoKey;
   }
 
+  PCO_HOST_DEVICE bool is_bad(int64_t id) const { return key_of(id) == kNoKey && id != -1; }
+
   PCO_HOST_DEVICE void report_bad(int64_t position) const {
     if (bad_from_end) atomic_max(bad_from_end, n_item - position);
   }
 
   PCO_HOST_DEVICE void report_if_bad(int64_t id, int64_t position) const {
-    if (bad_from_end && (id < -1 || id >= n_key)) report_bad(position);
+    if (bad_from_end && is_bad(id)) report_bad(position);
   }
 };
 

@@ -1,22 +1,17 @@
 // Pass 1 counts the keys of each tile of items. A scan down each key's column of counts gives the
-// rank that each tile starts from, and pass 2 ranks within the tiles. A block takes a tile, each
-// warp a run of it, and lane l of a warp items l, l + 32 and so on. At usual sizes the launches
-// cost more than the memory traffic. To save traffic at larger ones, pass 1 always stashes each key
-// in a byte or two, and pass 2 starts with the last tiles, whose keys are still in the cache.
+// rank that each tile starts from, and pass 2 ranks within the tiles. At usual sizes the launches
+// cost more than the memory traffic. To save traffic at larger ones, pass 1 stashes the keys, and
+// pass 2 starts with the last tiles, whose keys are still in the cache.
 // Scratch: the stash, and 12 bytes a tile and key, so at most 8 bytes an item.
 #pragma once
 
 #include "common/column_scan.cuh"
-#include "common/key_rank.h"
+#include "common/key_stash.cuh"
 #include "common/warp.cuh"
 
 namespace pco::gpu {
 
-struct KeyTiles {
-  static constexpr int kWarps = 8;
-  static constexpr int kThreads = kWarps * kWarp;
-  static constexpr int kItems = 8;
-  static constexpr int kSize = kThreads * kItems;
+struct KeyTiles : KeyStash {
   // In shared memory, a key has a first rank, a start, and a counter for each warp: 32 KiB in all.
   static constexpr int kMostKeys = 1024;
   static constexpr int kSharedBytesPerKey = 2 * sizeof(int64_t) + kWarps * sizeof(uint16_t);
@@ -24,19 +19,12 @@ struct KeyTiles {
   // Up to here, it is faster for each block to add up the counts than to launch the scan.
   static constexpr int kMostTilesUnscanned = 16;
 
-  Keys keys;
-  int64_t n_tile;
-  int key_bytes;
-  uint64_t* stash;  // [n_tile, key_bytes, kThreads]: a byte of each of a thread's keys, plus 1.
   int* counts;      // [n_tile, n_key]
   int64_t* before;  // [n_tile + 1, n_key], if scanned.
   ColumnScan scan;
 
   KeyTiles(const Keys& keys, Arena& arena)
-      : keys(keys),
-        n_tile(greater<int64_t>(ceil_div(keys.n_item, kSize), 1)),
-        key_bytes(keys.n_key < 256 ? 1 : 2),
-        stash(arena.take<uint64_t>(n_tile * key_bytes * kThreads)),
+      : KeyStash(keys, arena),
         counts(arena.take<int>(n_tile * keys.n_key)),
         before(arena.take<int64_t>(is_scanned() ? (n_tile + 1) * keys.n_key : 0)),
         scan(n_tile, keys.n_key, arena) {}
@@ -45,51 +33,6 @@ struct KeyTiles {
   PCO_HOST_DEVICE bool is_alone() const { return n_tile == 1 && keys.n_blank <= 4 * kSize; }
 
   PCO_HOST_DEVICE bool is_scanned() const { return n_tile > kMostTilesUnscanned; }
-
-  __device__ static int64_t position(int tile, int item) {
-    return int64_t{tile} * kSize + (warp_in_block() * kItems + item) * kWarp + lane();
-  }
-
-  // Whether one of this lane's items exists.
-  __device__ bool has(int tile, int item) const {
-    return item * kWarp <
-           static_cast<int>(clamp<int64_t>(keys.n_item - position(tile, 0), 0, kSize));
-  }
-
-  template <typename Visitor>
-  __device__ void load(const Visitor& visitor, int tile, int (&own)[kItems]) const {
-    int64_t ids[kItems];
-#pragma unroll
-    for (int i = 0; i < kItems; ++i) ids[i] = has(tile, i) ? visitor.id(position(tile, i)) : -1;
-    int bad = -1;
-#pragma unroll
-    for (int i = kItems - 1; i >= 0; --i) {
-      own[i] = keys.key_of(ids[i]);
-      if (own[i] == kNoKey && ids[i] != -1) bad = i;
-    }
-    if (bad >= 0) keys.report_bad(position(tile, bad));
-  }
-
-  __device__ uint64_t& stashed(int tile, int byte) const {
-    return stash[(int64_t{tile} * key_bytes + byte) * kThreads + threadIdx.x];
-  }
-
-  __device__ void put_in_stash(int tile, const int (&own)[kItems]) const {
-    for (int byte = 0; byte < key_bytes; ++byte) {
-      uint64_t bytes = 0;
-#pragma unroll
-      for (int i = 0; i < kItems; ++i)
-        bytes |= uint64_t{uint8_t((own[i] + 1) >> 8 * byte)} << 8 * i;
-      stashed(tile, byte) = bytes;
-    }
-  }
-
-  __device__ void take_from_stash(int tile, int (&own)[kItems]) const {
-    const uint64_t low = stashed(tile, 0), high = key_bytes > 1 ? stashed(tile, 1) : 0;
-#pragma unroll
-    for (int i = 0; i < kItems; ++i)
-      own[i] = (uint8_t(low >> 8 * i) | uint8_t(high >> 8 * i) << 8) - 1;
-  }
 
   // How often a key occurs in the tiles before `own`, and with `kTotal` in all tiles.
   template <bool kTotal>
@@ -195,30 +138,12 @@ __global__ void PCO_LAUNCH_BOUNDS(KeyTiles::kThreads, 4)
       tiles.keys.blank[i] = -1;
     }
   } else {
-    tiles.take_from_stash(tile, keys);
-  }
-  const auto visit_all = [&](auto ranked) {
+    const KeyTiles::Packed stashed = tiles.stashed(tile, threadIdx.x);
 #pragma unroll
-    for (int i = 0; i < KeyTiles::kItems; ++i) {
-      if (!tiles.has(tile, i)) break;
-      visitor.visit(tiles.position(tile, i),
-                    keys[i] == kNoKey ? Ranked{kNoKey, 0, 0} : ranked(keys[i], i));
-    }
-  };
-  const bool may_skip = Visitor::kCuts && tiles.is_scanned();
-  bool holds_a_cut = false;
-  for (int key = threadIdx.x; key < n_key; key += KeyTiles::kThreads) {
-    int64_t cut = 0, count = 0, first;
-    if constexpr (Visitor::kCuts) {
-      if (may_skip) cut = visitor.cut(key), count = tiles(tile, key);
-    }
-    tiles.sum_counts<Visitor::kTotals>(tile, key, first, starts[key]);
-    first_ranks[key] = first;
-    holds_a_cut |= first < cut && cut < first + count;
+    for (int i = 0; i < KeyTiles::kItems; ++i) keys[i] = stashed[i];
   }
-  // At most one tile for each key needs its ranks.
-  if (may_skip && !__syncthreads_or(holds_a_cut)) {
-    return visit_all([&](int key, int) { return Ranked{key, first_ranks[key], 0}; });
+  for (int key = threadIdx.x; key < n_key; key += KeyTiles::kThreads) {
+    tiles.sum_counts<Visitor::kTotals>(tile, key, first_ranks[key], starts[key]);
   }
   rank_in_warp(keys, n_key, own_counts, ranks);
   __syncthreads();
@@ -240,14 +165,19 @@ __global__ void PCO_LAUNCH_BOUNDS(KeyTiles::kThreads, 4)
     if (warp_in_block() == 0) scan_totals(starts, n_key);
     __syncthreads();
   }
-  visit_all([&](int key, int i) {
-    return Ranked{key, first_ranks[key] + own_counts[key] + ranks[i], starts[key]};
-  });
+#pragma unroll
+  for (int i = 0; i < KeyTiles::kItems; ++i) {
+    if (!tiles.has(tile, i)) break;
+    const int key = keys[i];
+    visitor.visit(tiles.position(tile, i),
+                  key == kNoKey
+                      ? Ranked{kNoKey, 0, 0}
+                      : Ranked{key, first_ranks[key] + own_counts[key] + ranks[i], starts[key]});
+  }
 }
 
 template <typename Visitor>
 void rank_keys(Gpu device, const KeyTiles& tiles, const Visitor& visitor) {
-  static_assert(!(Visitor::kCuts && Visitor::kTotals), "a tile that skips its ranks has no starts");
   const Keys& keys = tiles.keys;
   // Claiming shared memory keeps a few blocks from crowding onto one multiprocessor. On an H100,
   // that takes a seventh off the time of `route`.

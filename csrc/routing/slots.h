@@ -16,7 +16,7 @@ constexpr int64_t kNoCapacity = -1;
 
 // The fields of `Routing` in paddle_custom_ops/moe/routing.py, and what they are made from.
 struct Assign {
-  static constexpr bool kTotals = true, kCuts = false;
+  static constexpr bool kTotals = true;
 
   Integers chosen;
   IndexMap order;         // From a place in the queue to its choice,
@@ -68,7 +68,7 @@ const int64_t* sort_by_score(Gpu, const ScoreOrder&, void* scratch);
 
 // An expert's tokens fill the places from the previous expert's end to its own, as far as they fit.
 struct AssignPos {
-  static constexpr bool kTotals = false, kCuts = false;
+  static constexpr bool kTotals = false;
 
   Integers ids;
   Integers ends;

@@ -1,7 +1,6 @@
 // limit_by_capacity is a scan down each expert's column of requests.
 #include "capacity/kernels.h"
 #include "common/column_scan.cuh"
-#include "common/key_rank.cuh"
 
 namespace pco::capacity {
 namespace {
@@ -28,16 +27,6 @@ struct StoreGrant {
   }
 };
 
-// Ids and results stream past the cache, where the ranking keeps its keys between its passes.
-template <typename T>
-struct StreamedPrune : Prune<T> {
-  __device__ int64_t id(int64_t token) const { return gpu::load_streaming(this->ids + token); }
-
-  __device__ void visit(int64_t token, Ranked ranked) const {
-    gpu::store_streaming(this->kept + token, this->outcome(ranked));
-  }
-};
-
 }  // namespace
 
 int64_t scratch_bytes(Gpu, const Limit& work) {
@@ -55,13 +44,5 @@ void limit(Gpu device, const Limit& work, void* scratch) {
                       StoreGrant<T>{static_cast<T*>(work.granted), work.n_expert, work.capacity});
   });
 }
-
-template <typename T>
-void prune(Gpu device, const Keys& keys, const Prune<T>& work, void* scratch) {
-  rank_keys(device, keys, StreamedPrune<T>{work}, scratch);
-}
-
-template void prune(Gpu, const Keys&, const Prune<int32_t>&, void*);
-template void prune(Gpu, const Keys&, const Prune<int64_t>&, void*);
 
 }  // namespace pco::capacity
