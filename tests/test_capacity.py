@@ -138,9 +138,9 @@ def test_prune_gives_the_same_bits_in_100_runs(device, rng):
 
 
 @pytest.mark.parametrize("n_expert", [4, 5000, 9000])
-@pytest.mark.parametrize("bad", [-2, 9000, 2**32, 2**63 - 1, -(2**63)])
+@pytest.mark.parametrize("bad", [-2, "n_expert", 2**32, 2**63 - 1, -(2**63)])
 def test_prune_names_the_first_bad_id(device, n_expert, bad):
-    ids = np.zeros(300_000, np.int64)
+    ids, bad = np.zeros(300_000, np.int64), n_expert if bad == "n_expert" else bad
     ids[[170_000, 290_000]] = bad, -7
     inputs = tensor(ids), tensor(np.full(n_expert, 10**6))
     with pytest.raises(ValueError, match=f"from -1 to {n_expert - 1}, but element 170000 is {bad}"):

@@ -273,7 +273,9 @@ def test_stochastic_draws_are_independent(device):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize(("width", "group_size"), [(4096, 128), (1001, 50), (40_000, None)])
+@pytest.mark.parametrize(
+    ("width", "group_size"), [(4096, 128), (1001, 50), (1001, 67), (40_000, None)]
+)
 def test_stochastic_bytes_are_the_same_everywhere(device, rng, format, width, group_size):
     x = tensor(rng.standard_normal((20, width)).astype(bfloat16))
     options = {"stochastic_rounding": True, "seed": 2**64 - 3, "layout": "packed"}

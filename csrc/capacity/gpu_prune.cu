@@ -13,10 +13,12 @@ namespace {
 constexpr int kThreads = Cuts::kThreads;
 constexpr int kMostExpertsToCut = 8192;  // Each has an int in shared memory.
 
-// Ranking does the rest. For few tokens it takes fewer launches, and for many experts it can sort.
+// Ranking does the rest. It can sort, for any number of experts, and is faster for few tokens: up
+// to where it needs its scan, or where its sort outgrows one block.
 bool suits_cutting(const Keys& keys) {
-  return keys.n_item > gpu::KeyTiles::kMostTilesUnscanned * Cuts::kSize && keys.n_key > 0 &&
-         keys.n_key <= kMostExpertsToCut;
+  using gpu::KeyTiles;
+  const int few_tiles = keys.n_key <= KeyTiles::kMostKeys ? KeyTiles::kMostTilesUnscanned : 2;
+  return keys.n_item > few_tiles * Cuts::kSize && keys.n_key > 0 && keys.n_key <= kMostExpertsToCut;
 }
 
 template <typename T>

@@ -1,6 +1,6 @@
 // Items in tiles, and a stash that carries their keys from one launch to the next in a byte or two
-// each. A block takes a tile, each warp a run of it, and lane l of a warp items l, l + 32 and so
-// on.
+// each. A block takes a tile at a time, each warp a run of it, and lane l of a warp items l, l + 32
+// and so on.
 #pragma once
 
 #include "common/gpu.cuh"
@@ -15,7 +15,7 @@ struct KeyStash {
   static constexpr int kRun = kWarp * kItems;
   static constexpr int kSize = kWarps * kRun;
 
-  Keys keys;  // Fewer than 2^16.
+  Keys keys;  // `n_key` is below 2^16.
   int64_t n_tile;
   int key_bytes;
   uint64_t* stash;  // [n_tile, key_bytes, kThreads]: a byte of each of a thread's keys, plus 1.

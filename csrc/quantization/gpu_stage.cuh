@@ -8,7 +8,7 @@
 namespace pco::quantization {
 
 // It lies in shared memory, and the block has `shared_bytes` more. A thread adds up to kThreadBytes
-// to the stretch. The whole block must call `open` and `write`.
+// to the stretch. The whole block, of at least 32 threads, must call `open` and `write`.
 template <int kThreadBytes>
 class Stage {
  public:
