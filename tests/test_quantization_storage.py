@@ -10,7 +10,7 @@ import paddle_custom_ops as pco
 import reference
 from support import assert_same_bits, bfloat16, numpy, tensor
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parent / "releases/474f687"
 LAYOUTS = ["planar", "packed"]
 # What the fixtures hold, in groups of 5. They are never written again.
 STORED = (np.arange(-18, 18, dtype=np.float32).reshape(3, 12) ** 3 / 64).astype(bfloat16)

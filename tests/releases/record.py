@@ -1,0 +1,184 @@
+"""`python record.py FOLDER` stores what a user of the installed release could have stored.
+
+Run it once under each Paddle. What it has written is never written again: test_releases.py opens
+it with every later release. The models are also a program written against the first release, so
+do not change their calls. Add a new model for a new op.
+"""
+
+import inspect
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import paddle_custom_ops as pco  # isort: skip
+import paddle
+from paddle import nn
+from paddle.base import framework
+from paddle.base.proto import framework_pb2
+
+from paddle_custom_ops.integrations import incubate, paddlenlp
+
+FORMATS = [
+    *("fp8_e4m3", "fp8_e5m2", "fp8_e4m3_full", "fp8_e5m2_full"),
+    *("fp12_e4m7", "fp6_e3m2", "fp6_e2m3", "fp4_e2m1"),
+]
+SPECS = {
+    "x": paddle.static.InputSpec([-1, 8], "float32", "x"),
+    "ids": paddle.static.InputSpec([-1, 2], "int64", "ids"),
+    "penalty": paddle.static.InputSpec([-1, 1], "float32", "penalty", stop_gradient=True),
+}
+
+
+class Ops(nn.Layer):
+    """Calls every op. Paddle's own ops here are exact, so the results are too."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = self.create_parameter([8])
+
+    def forward(self, x, ids, penalty):
+        scatter = [
+            pco.masked_scatter(x, ids[:, :1] > 1, -x),
+            pco.masked_scatter_(x * self.gain, x > 0, x) + 0,
+        ]
+
+        counts = pco.number_count(ids, 4)
+        granted = pco.limit_by_capacity(counts, counts[:2], 2)
+        kept = pco.random_routing(ids, x[:, :2], x[:, 2])
+        moe = [kept, granted, pco.prune_gate_by_capacity(ids, granted, 2, 2)]
+        moe.append(pco.assign_pos(ids, counts.cumsum()))
+        for routing in [
+            pco.moe.route(x, 2, 3, priority="score"),
+            pco.moe.route(x, 3, score="sigmoid", normalize=False),
+            pco.moe.assign(ids, x[:, :2], 4, 2, priority="choice"),
+        ]:
+            moe.extend(list(routing))
+            moe.append(pco.moe.combine(pco.moe.dispatch(x, routing), routing))
+
+        quantization = []
+        for format in FORMATS:
+            q = pco.quantize(x, format, 3)
+            quantization.extend([q.codes, pco.dequantize(q)])
+        q = pco.quantize(x, "fp4_e2m1", stochastic_rounding=True, seed=2**40, layout="packed")
+        selected = pco.selective_dequantize(q, ids, "float16")
+        quantization.extend([q.codes, pco.get_scales(q), selected])
+
+        updated = pco.sampling_scaling_penalties_(x * 2, 1.5)
+        pco.apply_token_penalties_(updated, ids, repetition=1.3, presence=penalty)
+        penalties = [
+            updated + 0,
+            pco.sampling_scaling_penalties(x, penalty),
+            pco.apply_token_penalties(x, ids, frequency=0.5, prompt_lengths=ids[:, 0] % 2),
+        ]
+        return scatter + moe + quantization + penalties
+
+
+class Layers(nn.Layer):
+    """Holds every layer."""
+
+    def __init__(self):
+        super().__init__()
+        experts = [nn.Linear(8, 8) for _ in range(4)]
+        self.moe = pco.moe.MoELayer(nn.Linear(8, 4), experts, 2, capacity_factor=0.8)
+        pco.quantization.quantize_model(self, "fp6_e2m3", 4, skip=["moe.gate", "moe.experts.0"])
+        self.heads = nn.LayerList(
+            [pco.quantization.QuantizedLinear(nn.Linear(8, 2), format, 5) for format in FORMATS]
+        )
+
+    def forward(self, x):
+        y, balance, load = self.moe(x)
+        results = [y, balance, load]
+        for head in self.heads:
+            results.append(head(y))
+        return results
+
+
+MODELS = {"Ops": Ops, "Layers": Layers}
+
+
+def input_names(kind):
+    return list(inspect.signature(kind.forward).parameters)[1:]
+
+
+def public_signatures():
+    """The parameters of each public function, class and method, as [name, kind, default]."""
+    found = {}
+    for module in (pco, pco.moe, pco.quantization, incubate, paddlenlp):
+        for name in module.__all__:
+            value = getattr(module, name)
+            found[f"{module.__name__}.{name}"] = value
+            for member in vars(value) if inspect.isclass(value) else ():
+                if not member.startswith("_"):
+                    found[f"{module.__name__}.{name}.{member}"] = getattr(value, member)
+    return {name: _parameters(value) if callable(value) else None for name, value in found.items()}
+
+
+def _parameters(function):
+    return [
+        [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
+        for p in inspect.signature(function).parameters.values()
+    ]
+
+
+def registered_ops():
+    """The inputs, outputs and attributes by which a saved program calls each op."""
+    return {
+        proto.type: {
+            "inputs": [slot.name for slot in proto.inputs],
+            "outputs": [slot.name for slot in proto.outputs],
+            "attributes": [[slot.name, slot.type] for slot in proto.attrs if not _is_paddles(slot)],
+        }
+        for proto in framework.get_all_op_protos()
+        if proto.type.startswith("pco_")
+    }
+
+
+def _is_paddles(attribute):
+    return attribute.name.startswith("op_") or attribute.name == "with_quant_attr"
+
+
+def _write_json(path, entries):
+    lines = [f"{json.dumps(name)}: {json.dumps(entries[name])}" for name in sorted(entries)]
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def _drop_call_stacks(path):
+    """Paddle 2.6 stores one with each op. They are most of the file, and hold local paths."""
+    program = framework_pb2.ProgramDesc.FromString(path.read_bytes())
+    for attribute in (a for block in program.blocks for op in block.ops for a in op.attrs):
+        if attribute.name == "op_callstack":
+            del attribute.strings[:]
+    path.write_bytes(program.SerializeToString())
+
+
+def record(root):
+    paddle.set_device("cpu")
+    folder = root / f"paddle-{paddle.__version__}"
+    folder.mkdir(parents=True)
+    _write_json(root / "signatures.json", public_signatures())
+    _write_json(root / "ops.json", registered_ops())
+    rng = np.random.default_rng(0)
+    inputs = {
+        "x": rng.standard_normal((11, 8), np.float32),
+        "ids": rng.integers(0, 4, (11, 2)),
+        "penalty": 1 + rng.random((11, 1), np.float32),
+    }
+    np.savez(folder / "inputs", **inputs)
+    for name, kind in MODELS.items():
+        model = kind()
+        model.eval()
+        for parameter in model.parameters():
+            parameter.set_value(rng.standard_normal(parameter.shape, np.float32))
+        outputs = model(*(paddle.to_tensor(inputs[key]) for key in input_names(kind)))
+        np.savez_compressed(folder / f"{name}-outputs", *(output.numpy() for output in outputs))
+        paddle.save(model.state_dict(), str(folder / f"{name}-state.pdparams"))
+        specs = [SPECS[key] for key in input_names(kind)]
+        paddle.jit.save(paddle.jit.to_static(model, specs, full_graph=True), str(folder / name))
+    for path in folder.glob("*.pdmodel"):
+        _drop_call_stacks(path)
+
+
+if __name__ == "__main__":
+    record(Path(sys.argv[1]))
