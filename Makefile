@@ -7,7 +7,7 @@ ifeq ($(HAS_PADDLE),)
 else
   PY := $(PYTHON)
 endif
-CSRC := $(wildcard csrc/*/*)
+CSRC := $(shell find csrc -type f)
 
 .PHONY: install run test test-install check-rocm check-sanitizers bench lint format
 

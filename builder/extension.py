@@ -16,23 +16,13 @@ from paddle.utils.cpp_extension import cpp_extension
 from setuptools import Extension
 from setuptools.command.build_ext import build_ext
 
-from builder import cuda, ninja, rocm
-
-Flags = dict[str, list[str]]
+from builder import cuda, ninja, rocm, sources
 
 _SOURCES = Path("csrc")
 _RECORD = "_build.json"
 _COMMON_FLAGS = ["-std=c++17", "-O3", "-DPADDLE_NO_PYTHON"]
-# No -march: the library must run on other CPUs. No contraction, here or on the GPU: results
-# must not depend on where a compiler fuses a multiplication and an addition. Without traps, loops
-# that compare floats can vectorize.
-_HOST_FLAGS = [
-    "-g0",
-    "-fopenmp",
-    "-ffp-contract=off",
-    "-fno-trapping-math",
-    f"-ffile-prefix-map={Path.cwd()}/=",
-]
+# No -march: the library must run on other CPUs. Without traps, loops that compare floats vectorize.
+_HOST_FLAGS = ["-g0", "-fopenmp", "-fno-trapping-math", f"-ffile-prefix-map={Path.cwd()}/="]
 
 
 def _is_set(variable: str) -> bool:
@@ -51,12 +41,8 @@ def backend() -> str:
 
 
 def library() -> Extension:
-    """Every source under csrc/, so that a new family touches no build file."""
-    return Extension("paddle_custom_ops._lib", _sources(".cc"))
-
-
-def _sources(suffix: str, root: Path = _SOURCES) -> list[str]:
-    return sorted(str(path) for path in root.glob(f"*/*{suffix}"))
+    """The host's sources. `BuildLibrary` adds the rest, once it is asked to compile."""
+    return Extension("paddle_custom_ops._lib", sources.find(_SOURCES, ".cc"))
 
 
 def _extra_flags() -> list[str]:
@@ -70,55 +56,75 @@ def _visible_archs() -> list[int]:
     ]
 
 
-def _for_cuda(sources: list[str], flags: Flags, requested_archs: str) -> Extension:
-    home = cuda.find_home()
-    os.environ["CUDA_HOME"] = cpp_extension.CUDA_HOME = str(home)
-    archs = cuda.arch_flags(requested_archs, _visible_archs(), cuda.supported_archs(home))
-    portable = ["-DPCO_PORTABLE"] if _is_set("PCO_PORTABLE") else []
-    flags["nvcc"] = [*_COMMON_FLAGS, "-fmad=false", *archs, *portable]
+def _for_cuda(host_sources: list[str], requested_archs: str) -> Extension:
+    toolkit = cuda.find_toolkit()
+    os.environ["CUDA_HOME"] = cpp_extension.CUDA_HOME = str(toolkit.home)
+    supported = cuda.supported_archs(toolkit.home)
+    archs = cuda.choose_archs(requested_archs, _visible_archs(), supported)
+    portable = _is_set("PCO_PORTABLE")
+    with_sm90 = 90 in archs and not portable and cuda.knows_sm90a(toolkit.home)
+    macros = ["-DPCO_PORTABLE"] * portable + ["-DPCO_WITH_SM90"] * with_sm90
     extension = cpp_extension.CUDAExtension(
-        _sources(".cu") + sources, include_dirs=[str(_SOURCES.resolve())], extra_compile_args=flags
+        sources.find(_SOURCES, ".cu", with_sm90) + host_sources,
+        include_dirs=[str(_SOURCES.resolve()), str(toolkit.include)],
+        extra_compile_args={
+            "cxx": [*_COMMON_FLAGS, *_HOST_FLAGS, "-DPCO_WITH_GPU"],
+            "nvcc": [*_COMMON_FLAGS, *macros, *cuda.arch_flags(archs, supported)],
+        },
     )
     # A static runtime frees the installed library from the toolkit that built it.
     extension.extra_link_args.remove("-lcudart")
-    extension.extra_link_args += ["-lcudart_static", "-ldl", "-lrt", "-lpthread"]
+    extension.extra_link_args += [str(toolkit.runtime), "-ldl", "-lrt", "-lpthread"]
     return extension
 
 
-def _for_rocm(sources: list[str], flags: Flags, folder: Path) -> Extension:
+def _for_rocm(host_sources: list[str], folder: Path) -> Extension:
     home = rocm.find_home()
     os.environ["ROCM_HOME"] = cpp_extension.ROCM_HOME = str(home)
     os.environ.setdefault("HIP_PLATFORM", "amd")
     archs = rocm.arch_flags(os.environ.get(rocm.ARCH_VARIABLE, ""), rocm.visible_archs(home))
     hipified = rocm.hipify(rocm.find_hipify(home), _SOURCES, folder / "hipified")
-    # -iquote comes before any -I, so the GPU sources get the hipified headers.
-    flags["hipcc"] = [*_COMMON_FLAGS, *rocm.FLAGS, *archs, f"-iquote{hipified}"]
-    flags["cxx"] += ["-D__HIP_PLATFORM_AMD__"]
     return cpp_extension.CUDAExtension(
-        _sources(".cu", hipified) + sources,
+        sources.find(hipified, ".cu") + host_sources,
         include_dirs=[str(_SOURCES.resolve())],
-        extra_compile_args=flags,
+        extra_compile_args={
+            "cxx": [*_COMMON_FLAGS, *_HOST_FLAGS, "-DPCO_WITH_GPU", "-D__HIP_PLATFORM_AMD__"],
+            # -iquote comes before any -I, so the GPU sources get the hipified headers.
+            "hipcc": [*_COMMON_FLAGS, *rocm.FLAGS, *archs, f"-iquote{hipified}"],
+        },
     )
 
 
 def _configure(plain: Extension, folder: Path) -> Extension:
     """Add Paddle's and the backend's sources, headers, flags and libraries."""
-    flags = {"cxx": _COMMON_FLAGS + _HOST_FLAGS + ["-DPCO_WITH_GPU"] * (backend() != "cpu")}
     # Paddle 3 would add flags of its own for this variable, and no PTX.
     requested_archs = os.environ.pop(cuda.ARCH_VARIABLE, "")
     if backend() == "cuda":
-        extension = _for_cuda(plain.sources, flags, requested_archs)
+        extension = _for_cuda(plain.sources, requested_archs)
     elif backend() == "rocm":
-        extension = _for_rocm(plain.sources, flags, folder)
+        extension = _for_rocm(plain.sources, folder)
     else:
         extension = cpp_extension.CppExtension(
-            plain.sources, include_dirs=[str(_SOURCES.resolve())], extra_compile_args=flags
+            plain.sources,
+            include_dirs=[str(_SOURCES.resolve())],
+            extra_compile_args={"cxx": _COMMON_FLAGS + _HOST_FLAGS},
         )
     extension.extra_link_args += _extra_flags()
     # Where Paddle brings an OpenMP runtime, share it and its thread count.
     if not Path(paddle.sysconfig.get_lib(), "libiomp5.so").exists():
         extension.extra_link_args.append("-fopenmp")
     return extension
+
+
+def _adapt(line: list[str], source: str) -> list[str]:
+    """Turn Paddle's command for a source into the one to run."""
+    if not source.endswith(".cu"):
+        return line + sources.own_flags(source, "cxx") + _extra_flags()
+    if backend() == "rocm":
+        return rocm.without_paddles_targets(line) + sources.own_flags(source, "hipcc")
+    if sources.is_sm90(source):
+        line = [word for word in line if not word.startswith("-gencode")] + cuda.SM90_FLAGS
+    return cuda.with_host_compiler(line) + sources.own_flags(source, "nvcc")
 
 
 class BuildLibrary(cpp_extension.BuildExtension):
@@ -136,15 +142,15 @@ class BuildLibrary(cpp_extension.BuildExtension):
         (folder / _RECORD).write_text(json.dumps(record))
 
     def _record_op_info(self) -> None:
-        # Keeps Paddle's GPU macros from the host files: see csrc/common/op_stream.cc.
+        # Keeps Paddle's GPU macros from the host files: see csrc/binding/stream.cc.
         self.contain_cuda_file = False
 
     def build_extension(self, plain: Extension) -> None:
         folder = Path("build", f"objects-paddle-{paddle.__version__}-{backend()}").resolve()
         extension = _configure(plain, folder)
-        commands = {source: self._compile_line(source, extension) for source in extension.sources}
+        commands = {s: _adapt(self._compile_line(s, extension), s) for s in extension.sources}
         # Reading Paddle's headers is most of the time that a binding takes.
-        headers = {s: _SOURCES / "common/op.h" for s in commands if s.endswith("op.cc")}
+        headers = {s: _SOURCES / "binding/op.h" for s in commands if s.endswith("_op.cc")}
         target = Path(self.get_ext_fullpath(plain.name))
         # Paddle's stamp file would slip into the wheel.
         target.with_name("version.txt").unlink(missing_ok=True)
@@ -178,7 +184,4 @@ class BuildLibrary(cpp_extension.BuildExtension):
             raise SystemExit(f"paddle-custom-ops: Paddle says: {printed.getvalue()}")
         (line,) = lines
         output = line.index("-o")
-        line = line[:output] + line[output + 2 :]
-        if not source.endswith(".cu"):
-            return line + _extra_flags()
-        return rocm.without_paddles_targets(line) if backend() == "rocm" else line
+        return line[:output] + line[output + 2 :]

@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -28,7 +29,7 @@ def compile_objects(
     the same flags.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    objects = {source: "-".join(Path(source).parts[-2:]) + ".o" for source in commands}
+    objects = {source: _object_name(source) for source in commands}
     steps = {}
     for source, command in commands.items():
         compiled = ""
@@ -48,6 +49,11 @@ def compile_objects(
     if subprocess.run([_find_ninja(), *jobs], cwd=folder).returncode != 0:
         raise SystemExit("paddle-custom-ops: compiling failed; the compiler's message is above")
     return [str(folder / name) for name in objects.values()]
+
+
+def _object_name(source: str) -> str:
+    """Files of one name in different folders must get different objects."""
+    return f"{Path(source).name}-{zlib.crc32(source.encode()):08x}.o"
 
 
 def _step(output: str, source: str, command: Sequence[str], after: str = "") -> str:

@@ -11,11 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ARCH_VARIABLE = "PADDLE_ROCM_ARCH_LIST"
-# The same bits as on the other devices need unfused arithmetic, subnormals and exact division.
+# The same bits as on the other devices need subnormals and exact division.
 # Kernels view memory as several types, which nvcc allows.
 FLAGS = [
     "-g0",
-    "-ffp-contract=off",
     "-fno-gpu-flush-denormals-to-zero",
     "-fhip-fp32-correctly-rounded-divide-sqrt",
     "-fno-strict-aliasing",
@@ -86,13 +85,16 @@ def without_paddles_targets(line: Sequence[str]) -> list[str]:
     return [w for w in line if w != "-Xcompiler" and not w.startswith("-amdgpu-target=")]
 
 
+def _gpu_files(root: Path) -> set[Path]:
+    return {p.relative_to(root) for p in root.rglob("*") if p.suffix in (".cu", ".cuh", ".h")}
+
+
 def hipify(program: Path, sources: Path, folder: Path) -> Path:
     """Translate the GPU sources and all headers into `folder`. What did not change is left as it
     is, so that it is not compiled again."""
-    names = {path.relative_to(sources) for path in sources.glob("*/*") if path.suffix != ".cc"}
-    for old in folder.glob("*/*"):
-        if old.relative_to(folder) not in names:
-            old.unlink()
+    names = _gpu_files(sources)
+    for old in _gpu_files(folder) - names:
+        (folder / old).unlink()
 
     def translate(name: Path) -> None:
         result = subprocess.run([program, sources / name], capture_output=True)

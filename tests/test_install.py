@@ -70,8 +70,8 @@ def test_from_a_wheel_made_from_the_sdist(environment, source, tmp_path):
 
 
 def test_a_syntax_error_fails_the_build_and_is_shown(environment, source):
-    with (source / "csrc/capacity/cpu.cc").open("a") as file:
+    with (source / "csrc/moe/limit_cpu.cc").open("a") as file:
         file.write("planted_mistake(\n")
     output = environment.pip("install", source, succeeds=False)
-    assert "capacity/cpu.cc" in output
+    assert "moe/limit_cpu.cc" in output
     assert "planted_mistake(" in output

@@ -57,4 +57,4 @@ def test_every_gpu_kernel_waits_for_the_one_before():
     """Kernels are launched early, so one without this call would race, and mostly get away."""
     sources = "".join(path.read_text() for path in ROOT.glob("csrc/*/*.cu*"))
     openings = re.findall(r"__global__[^{]*{\s*([^;]*);", sources)
-    assert {line.partition("(")[0] for line in openings} == {"begin_kernel", "gpu::begin_kernel"}
+    assert {line.partition("(")[0] for line in openings} == {"gpu::wait_for_previous_kernel"}

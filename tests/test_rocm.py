@@ -58,6 +58,6 @@ def test_each_architecture_has_every_kernel(source):
 
 
 def test_a_cuda_only_call_fails_the_build(source):
-    path, start = source / "csrc/scatter/gpu_select.cu", "gpu::begin_kernel();"
+    path, start = source / "csrc/scatter/selection_gpu.cu", "gpu::wait_for_previous_kernel();"
     with planted(path, start, start + "__match_any_sync(~0u, 0);"):
         assert "undeclared identifier '__match_any_sync'" in build(source, succeeds=False)

@@ -1,8 +1,8 @@
 #include <cstdlib>
 #include <utility>
 
-#include "common/op_limits.h"
-#include "quantization/op_storage.h"
+#include "quantization/dequantize.h"
+#include "quantization/storage.h"
 
 namespace pco::quantization {
 namespace {
@@ -21,7 +21,7 @@ Shape parse(const Op& op, const std::string& sizes) {
     shape.push_back(size);
   }
   op.check_rank("q.shape", shape);
-  check_size(op, "q.shape", shape);
+  op.check_size("q.shape", shape);
   return shape;
 }
 
@@ -64,7 +64,7 @@ struct Stored {
     Shape selected = *indexes;
     selected.insert(selected.end(), shape.begin() + 1, shape.end());
     op.check_rank("the result for these indexes", selected);
-    check_size(op, "the result for these indexes", selected);
+    op.check_size("the result for these indexes", selected);
     return selected;
   }
 };
@@ -74,7 +74,8 @@ DataType output_dtype(const std::string& name) {
   return name == "bfloat16" ? DataType::BFLOAT16 : DataType::FLOAT32;
 }
 
-// A slice's rows lie end to end if they hold whole groups, and one long row is faster than many.
+// If the rows hold only full groups, a slice's rows can be treated as one long row, which is
+// faster.
 void merge_rows(Dequantize& work) {
   Layout& layout = work.layout;
   if (layout.width % layout.group_size != 0) return;
@@ -135,27 +136,27 @@ Tensors decode(const Tensor& codes, const MaybeTensor& scales, const Tensor* ind
     const bool is_vector = stored.shape.size() < 2;
     const int64_t n_slice = is_vector && !indexes ? 1 : stored.shape[0];
     Slices slices{indexes ? op.integers(picks) : Integers{},
-                  indexes ? picks.tensor.numel() : n_slice, n_slice, nullptr};
+                  indexes ? picks.tensor.numel() : n_slice,
+                  n_slice,
+                  {}};
     if (slices.n_index == 0) return;
-    const int64_t bad =
-        op.find_bad(device, validate, codes.place(), slices.n_index, [&](int64_t* bad_from_end) {
-          slices.bad_from_end = bad_from_end;
-          if (count_of(stored.shape) == 0) {
-            fill_zero(device, data_of(out), bytes_of(out));
-            return for_each(device, bad_from_end ? slices.n_index : 0, CheckIndex{slices});
-          }
-          const Layout places = stored.storage.layout(codes, data_of(scales_argument.tensor));
-          Dequantize work{places,
-                          Codec(stored.storage.format),
-                          op.float_type({"dtype", out}),
-                          slices,
-                          Divisor(is_vector ? 1 : places.n_row / n_slice),
-                          out.data()};
-          if (is_vector && indexes)
-            return for_each(device, slices.n_index, DequantizeElement{work});
-          merge_rows(work);
-          dequantize(device, work);
-        });
+    const int64_t bad = op.find_invalid(device, validate, codes.place(), [&](FirstInvalid invalid) {
+      slices.invalid = invalid;
+      if (count_of(stored.shape) == 0) {
+        fill_zero(device, data_of(out), bytes_of(out));
+        return for_each(device, invalid ? slices.n_index : 0, CheckIndex{slices});
+      }
+      const Layout places = stored.storage.layout(codes, data_of(scales_argument.tensor));
+      Dequantize work{places,
+                      Codec(stored.storage.format),
+                      op.float_type({"dtype", out}),
+                      slices,
+                      Divisor(is_vector ? 1 : places.n_row / n_slice),
+                      out.data()};
+      if (is_vector && indexes) return for_each(device, slices.n_index, SelectElement{work});
+      merge_rows(work);
+      dequantize(device, work);
+    });
     if (bad < 0) return;
     op.fail("indexes must be from 0 to ", n_slice - 1, ", but element ", bad, " is ",
             fetch(device, slices.indexes, bad));

@@ -4,7 +4,7 @@
 #include <cfloat>
 #include <cmath>
 
-#include "common/numbers.h"
+#include "core/numbers.h"
 
 namespace pco::quantization {
 
@@ -45,15 +45,16 @@ void visit_bits(const Format& format, Function function) {
 
 constexpr uint32_t kSignBit = 0x80000000, kExponentBits = 0x7f800000, kQuietNaN = 0x7fc00000;
 
-// Neither direction branches, or on a CPU meets a subnormal float32, which some are slow at.
+// Both directions are free of branches. On a CPU they also avoid subnormal float32s, which are slow
+// on some.
 class Codec {
  public:
   explicit Codec(const Format& format)
       : format(format),
         dropped_(23 - format.mantissa_bits),
         rebias_((128 - (1 << (format.exponent_bits - 1))) << 23),
-        least_normal_(rebias_ + (1 << 23)),
-        to_rounder_((dropped_ << 23) - (least_normal_ >> dropped_)),
+        min_normal_(rebias_ + (1 << 23)),
+        to_rounder_((dropped_ << 23) - (min_normal_ >> dropped_)),
         noise_base_((127 + 23 - 16 - format.mantissa_bits) << 23),
         largest(bit_cast<float>(
             ((low_bits(format.bits() - 1) - format.reserved_codes) << dropped_) + rebias_)) {}
@@ -74,12 +75,12 @@ class Codec {
 #if PCO_PTX
     const float noisy = fmaf(noise, scale, fminf(fabsf(value), largest));  // The product is exact.
 #else
-    const float noisy = noise * scale + lesser(fabsf(value), largest);
+    const float noisy = noise * scale + min(fabsf(value), largest);
 #endif
     return round<kBits>(noisy, binade(value), value);
   }
 
-  // Takes the code in the top bits of a word, whatever is below them. Reserved codes give NaN,
+  // Takes the code from the top bits of a word, and ignores the others. Reserved codes give NaN,
   // unless the caller has ruled them out.
   template <int kBits, bool kMayBeReserved = kBits == 8>
   PCO_HOST_DEVICE float decode(uint32_t top) const {
@@ -94,8 +95,8 @@ class Codec {
     const uint32_t fields = top & (low_bits(kBits - 1) << (32 - kBits));
     const float as_normal = bit_cast<float>((fields >> (8 - format.exponent_bits)) + rebias_);
     // A subnormal was given a leading 1 and half its exponent. Undoing that lowers no other number.
-    const float as_subnormal = as_normal + (as_normal - bit_cast<float>(least_normal_));
-    uint32_t size = lesser(bit_cast<uint32_t>(as_normal), bit_cast<uint32_t>(as_subnormal));
+    const float as_subnormal = as_normal + (as_normal - bit_cast<float>(min_normal_));
+    uint32_t size = min(bit_cast<uint32_t>(as_normal), bit_cast<uint32_t>(as_subnormal));
     if (kMayBeReserved) size |= -static_cast<uint32_t>(as_normal > largest) & kQuietNaN;
     return bit_cast<float>(size | (top & kSignBit));
 #endif
@@ -104,9 +105,10 @@ class Codec {
   Format format;
 
  private:
-  // The power of two from which on the format's step is as it is at `value`, as float32 bits.
+  // The power of two at or below `value`, as float32 bits, but at least the smallest normal number.
+  // It decides the spacing of the codes there.
   PCO_HOST_DEVICE uint32_t binade(float value) const {
-    return greater(bit_cast<uint32_t>(value) & kExponentBits, least_normal_);
+    return max(bit_cast<uint32_t>(value) & kExponentBits, min_normal_);
   }
 
   // Adding a number whose last place is the binade's step does the rounding. That number's lowest
@@ -118,7 +120,7 @@ class Codec {
     const uint32_t sign_bit = bit_cast<uint32_t>(sign) >> (32 - kBits);
     constexpr uint32_t kMagnitude = low_bits(kBits - 1);
 #if PCO_PTX
-    uint32_t code;  // Left alone, nvcc takes two instructions.
+    uint32_t code;  // nvcc would use two instructions for this.
     asm("lop3.b32 %0, %1, %2, %3, 0xe4;" : "=r"(code) : "r"(sum), "r"(sign_bit), "n"(kMagnitude));
     return code;
 #else
@@ -126,9 +128,9 @@ class Codec {
 #endif
   }
 
-  uint32_t dropped_;       // Mantissa bits that float32 has and the format has not.
-  uint32_t rebias_;        // The difference of the two biases, as float32 bits.
-  uint32_t least_normal_;  // As float32 bits.
+  uint32_t dropped_;     // Mantissa bits that float32 has and the format has not.
+  uint32_t rebias_;      // The difference of the two biases, as float32 bits.
+  uint32_t min_normal_;  // As float32 bits.
   uint32_t to_rounder_;
   uint32_t noise_base_;  // A float32 whose last place is 2^-16 of the step at 1.
 
@@ -139,7 +141,7 @@ class Codec {
 // How a group is scaled, given the bits of its largest magnitude. Those of NaN compare highest.
 struct Scaling {
   float scale;
-  float boost = 1;  // Applied first. It is 1 but where the multiplier alone would overflow.
+  float boost = 1;  // Applied first. It is 1 unless the multiplier alone would overflow.
   float multiplier;
   bool is_finite;
 

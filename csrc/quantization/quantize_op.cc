@@ -1,6 +1,6 @@
-#include "common/op_limits.h"
 #include "paddle/phi/core/generator.h"
-#include "quantization/op_storage.h"
+#include "quantization/quantize.h"
+#include "quantization/storage.h"
 
 namespace pco::quantization {
 namespace {
@@ -10,7 +10,7 @@ constexpr Op kQuantize("quantize");
 Shapes quantize_shapes(const Shape& x, const std::string& format, int64_t group_size,
                        const std::string& layout, const std::string&, int64_t, bool) {
   kQuantize.check_rank("x", x);
-  check_size(kQuantize, "x", x);
+  kQuantize.check_size("x", x);
   if (!x.empty() && x.back() < 0) {
     return {layout == "packed" ? Shape{kUnknown, kUnknown} : x, {kUnknown, 1}};
   }
@@ -28,7 +28,7 @@ Tensors quantize_op(const Tensor& x, const std::string& format, int64_t group_si
   enum Rounding { kNearest, kSeeded, kFresh };
   Tensors out;
   kQuantize.run({{"x", x}}, [&](auto device) {
-    check_size(kQuantize, "x", x.shape());
+    kQuantize.check_size("x", x.shape());
     const Storage storage(kQuantize, x.shape(), format, group_size, layout);
     const FloatType type = kQuantize.up_to_float32({"x", x});
     const int rounding =
@@ -46,10 +46,10 @@ Tensors quantize_op(const Tensor& x, const std::string& format, int64_t group_si
                   x.data(),
                   rounding != kNearest,
                   RandomBits(seed),
-                  nullptr};
-    const int64_t bad = kQuantize.find_bad(
-        device, validate, x.place(), work.layout.n_group(), [&](int64_t* bad_from_end) {
-          work.bad_from_end = bad_from_end;
+                  {}};
+    const int64_t bad =
+        kQuantize.find_invalid(device, validate, x.place(), [&](FirstInvalid invalid) {
+          work.invalid = invalid;
           Scratch scratch(x.place());
           quantize(device, work, scratch.take(scratch_bytes(device, work)));
         });

@@ -1,7 +1,7 @@
 // The packed form of a mask, which the CPU and GPU kernels both work from.
 #pragma once
 
-#include "common/broadcast.h"
+#include "core/broadcast.h"
 
 namespace pco::scatter {
 
@@ -17,9 +17,10 @@ struct Selection {
   int64_t n_cell;
   int tile_words;
   int64_t n_tile;
-  uint32_t* words;             // Zero past the last cell, to the end of its tile.
-  int64_t* offsets;            // One for each tile, and then the total.
-  uint16_t* counts = nullptr;  // On the GPU, each tile's set bits.
+  uint32_t* words;               // Zero past the last cell, to the end of its tile.
+  int64_t* offsets;              // One for each tile, and then the total.
+  void* scan_scratch = nullptr;  // On the GPU.
+  size_t scan_bytes = 0;
 
   // `row` is 1, or the length of the mask's innermost axis if that is broadcast.
   Selection(const Broadcast& element_mask, int64_t size, int64_t row, Arena& arena)
@@ -42,27 +43,22 @@ struct Selection {
   // The number of selected elements.
   PCO_HOST_DEVICE int64_t total() const { return offsets[n_tile] * cell_size.value(); }
 
-  // For a selection by rows: the selected ones before a row,
-  PCO_HOST_DEVICE int64_t rows_before(uint64_t row) const {
-    const uint32_t word = words[row / kWordCells];
-    return offsets[row / kWordCells] + popcount(word & low_bits(row % kWordCells));
-  }
-
-  // and the index in `value` of a row's first element, or -1.
+  // For a selection by rows: the index in `value` of a row's first element, or -1 if not selected.
   PCO_HOST_DEVICE int64_t row_source(uint64_t row) const {
-    const int64_t source = rows_before(row) * cell_size.value();
+    const uint32_t earlier = words[row / kWordCells] & low_bits(row % kWordCells);
+    const int64_t source = (offsets[row / kWordCells] + popcount(earlier)) * cell_size.value();
     return is_set(row) ? source : -1;
   }
 
-  // The index of the first selected element that `n_value` values do not reach, or the output's
-  // size.
+  // Where `value` runs out: the index of the first selected element that gets no value. If all get
+  // one, it is the output's size.
   PCO_HOST_DEVICE int64_t cutoff(int64_t n_value) const {
     if (total() <= n_value) return n_cell * cell_size.value();
     const int64_t rank = cell_size.divide(n_value);
     int64_t tile = 0;
-    for (int64_t past = n_tile; past - tile > 1;) {
-      const int64_t middle = (tile + past) / 2;
-      (offsets[middle] <= rank ? tile : past) = middle;
+    for (int64_t end = n_tile; end - tile > 1;) {
+      const int64_t middle = (tile + end) / 2;
+      (offsets[middle] <= rank ? tile : end) = middle;
     }
     int64_t cell = tile * tile_words * kWordCells;
     for (int64_t seen = offsets[tile]; (seen += is_set(cell)) <= rank;) ++cell;

@@ -1,0 +1,129 @@
+// What every *_op.cc includes: errors, argument checks, the choice of device, and registration.
+// Kernels never include this.
+#pragma once
+
+#include <initializer_list>
+#include <sstream>
+#include <string>
+
+#include "binding/tensors.h"
+
+namespace pco {
+
+struct Argument {
+  const char* name;
+  const Tensor& tensor;
+};
+
+// An op's checks. Each message starts with the name that is given here.
+class Op {
+ public:
+  constexpr explicit Op(const char* name) : name_(name) {}
+
+  // Raises ValueError in every mode. Paddle's PD_CHECK and standard exceptions can abort.
+  template <typename... Parts>
+  [[noreturn]] void fail(const Parts&... parts) const {
+    std::ostringstream message;
+    (message << ... << parts);
+    raise_value_error(message.str());
+  }
+
+  void check_shape(const char* name, const Shape& shape, const Shape& expected) const;
+  void check_gradient(const Tensor& grad, const Shape& shape, DataType dtype) const;
+  void check_rank(const char* name, const Shape& shape) const;
+  void check_size(const char* name, const Shape& shape) const;
+  Shape broadcast(const char* a_name, const Shape& a, const char* b_name, const Shape& b) const;
+
+  // Python has raised TypeError by now. These guard the kernels against any other caller.
+  void check_dtype(const Argument& argument, DataType expected) const;
+  FloatType float_type(const Argument& argument) const;
+  FloatType up_to_float32(const Argument& argument) const;
+  Floats floats(const Argument& argument) const;
+  Integers integers(const Argument& argument) const;
+
+  // The position of `value` in `names`.
+  int choose(const char* name, const std::string& value,
+             std::initializer_list<const char*> names) const;
+
+  // Checks that the arguments are dense and share a device, then calls `body` with its tag.
+  template <typename Body>
+  void run(std::initializer_list<Argument> arguments, Body body) const {
+    check_placement(arguments);
+    const Tensor& first = arguments.begin()->tensor;
+    if (first.is_cpu()) return body(Cpu{});
+#ifdef PCO_WITH_GPU
+    try {
+      const GpuScope scope(first.place().GetDeviceId());
+      body(Gpu{current_stream(first)});
+    } catch (const DeviceError& error) {
+      raise_device_error(error.what());
+    }
+#endif
+  }
+
+  // An op that will wait for the device calls this before its first launch.
+  template <typename Device>
+  void check_can_wait(Device device) const {
+    if (is_capturing(device)) fail("pass validate=False while a CUDA graph is being captured");
+  }
+
+  // Calls `body(FirstInvalid)`, and returns the lowest index that its kernels reported, or -1.
+  // Without `validate` it returns -1 at once, and does not wait for the device.
+  template <typename Device, typename Body>
+  int64_t find_invalid(Device device, bool validate, const paddle::Place& place, Body body) const {
+    if (!validate) return body(FirstInvalid{}), -1;
+    check_can_wait(device);
+    Scratch scratch(place);
+    auto* slot = static_cast<int64_t*>(scratch.take(sizeof(int64_t)));
+    fill_zero(device, slot, sizeof(int64_t));
+    body(FirstInvalid{slot});
+    return FirstInvalid::index_from(fetch(device, slot));
+  }
+
+ private:
+  [[noreturn]] void raise_value_error(const std::string& message) const;
+  [[noreturn]] void raise_device_error(const char* message) const;
+  void check_placement(std::initializer_list<Argument> arguments) const;
+
+  const char* name_;
+};
+
+// Stores an error that was met while an op was added to a static program. Python then raises it.
+void defer_error(const char* message);
+
+// The shape inference of an op with `kOutputs` outputs. An exception from it would abort Paddle 3
+// while it builds a program, so the error is deferred. The op raises it again if it is run.
+template <auto kInfer, int kOutputs>
+struct Inference;
+
+template <typename... Arguments, Shapes (*kInfer)(Arguments...), int kOutputs>
+struct Inference<kInfer, kOutputs> {
+  static Shapes shapes(Arguments... arguments) {
+    try {
+      return kInfer(arguments...);
+    } catch (const std::exception& error) {
+      defer_error(error.what());
+      return Shapes(kOutputs, Shape{0});
+    }
+  }
+};
+
+template <const Op& kOp>
+Tensors refuse_double_grad(const Tensor&) {
+  kOp.fail("second derivatives are not implemented");
+}
+
+inline Shapes same_shape(const Shape& shape) { return {shape}; }
+
+}  // namespace pco
+
+// Without a double grad op, Paddle silently takes a second derivative for zero.
+#define PCO_REFUSE_DOUBLE_GRAD(name, op, input, output)    \
+  PD_BUILD_DOUBLE_GRAD_OP(name)                            \
+      .Inputs({paddle::Grad(paddle::Grad(input))})         \
+      .Outputs({paddle::Grad(paddle::Grad(output))})       \
+      .SetKernelFn(PD_KERNEL(pco::refuse_double_grad<op>)) \
+      .SetInferShapeFn(PD_INFER_SHAPE(pco::same_shape))
+
+#define PCO_INFER_SHAPES(function, n_output) \
+  PD_INFER_SHAPE(pco::Inference<function, n_output>::shapes)

@@ -1,0 +1,64 @@
+#include "binding/tensors.h"
+
+#include <algorithm>
+
+#include "paddle/extension.h"
+#include "paddle/phi/core/dense_tensor.h"
+
+namespace pco {
+
+int64_t count_of(const Shape& shape) {
+  int64_t count = 1;
+  for (const int64_t size : shape) {
+    if (size < 0) return kUnknown;
+    count *= size;
+  }
+  return count;
+}
+
+std::ostream& operator<<(std::ostream& stream, const Shape& shape) {
+  stream << '[';
+  for (size_t axis = 0; axis < shape.size(); ++axis) stream << (axis ? ", " : "") << shape[axis];
+  return stream << ']';
+}
+
+Tensor allocate(const Shape& shape, DataType dtype, const paddle::Place& place) {
+  if (count_of(shape) == 0) {
+    // Paddle 2.6 takes an output without memory for a missing one.
+    Tensor tensor = paddle::empty({1}, dtype, place);
+    static_cast<phi::DenseTensor&>(*tensor.impl()).Resize(common::make_ddim(shape));
+    return tensor;
+  }
+  Tensor tensor = paddle::empty(shape, dtype, place);
+  if (tensor.is_cpu()) prefer_huge_pages(tensor.data(), bytes_of(tensor));
+  return tensor;
+}
+
+Tensors allocate(const Shapes& shapes, const Dtypes& dtypes, const paddle::Place& place) {
+  Tensors tensors;
+  for (size_t i = 0; i < shapes.size(); ++i)
+    tensors.push_back(allocate(shapes[i], dtypes[i], place));
+  return tensors;
+}
+
+bool overlap(const Tensor& a, const Tensor& b) {
+  const auto a_begin = reinterpret_cast<uintptr_t>(data_of(a));
+  const auto b_begin = reinterpret_cast<uintptr_t>(data_of(b));
+  return a_begin < b_begin + bytes_of(b) && b_begin < a_begin + bytes_of(a);
+}
+
+Shape shape_token(const Shape& shape) {
+  Shape token(shape.size() + 1, 0);
+  std::copy(shape.begin(), shape.end(), token.begin() + 1);
+  return token;
+}
+
+Shape shape_from_token(const Shape& token) { return Shape(token.begin() + 1, token.end()); }
+
+bool is_too_large(const Shape& shape) {
+  double count = 1;
+  for (const int64_t size : shape) count *= max<int64_t>(size, 1);
+  return count > int64_t{1} << 40;
+}
+
+}  // namespace pco

@@ -1,0 +1,122 @@
+// Launching a kernel, and a thread's place in its grid.
+#pragma once
+
+#include <map>
+#include <utility>
+
+#include "gpu/portability.cuh"
+
+#if defined(PCO_NVIDIA) && CUDART_VERSION >= 12030
+#define PCO_DEPENDENT_LAUNCH
+#endif
+
+namespace pco::gpu {
+
+struct Grid {
+  int64_t blocks;
+  int threads;
+  int shared_bytes = 0;
+};
+
+inline cudaStream_t stream(Gpu device) { return static_cast<cudaStream_t>(device.stream); }
+
+inline void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  static_cast<void>(cudaGetLastError());  // Or the next launch would report it again.
+  throw DeviceError(cudaGetErrorString(status));
+}
+
+inline int current_device() {
+  int device;
+  check(cudaGetDevice(&device));
+  return device;
+}
+
+// Whether the *_sm90.cu files were compiled. Their code runs on Hopper alone, so choose it with
+//
+//   if constexpr (gpu::kBuiltForSm90) {
+//     if (gpu::is_sm90()) return product_sm90(...);
+//   }
+#ifdef PCO_WITH_SM90
+constexpr bool kBuiltForSm90 = true;
+
+inline bool is_sm90() {
+  int major;
+  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, current_device()));
+  return major == 9;
+}
+#else
+constexpr bool kBuiltForSm90 = false;
+
+inline bool is_sm90() { return false; }
+#endif
+
+// Every kernel starts with this call. From Hopper on, `launch` uses programmatic dependent launch:
+// a kernel starts while the previous one still runs, which saves about a microsecond, and so it
+// must wait for that one's results by itself.
+__device__ inline void wait_for_previous_kernel() {
+#if defined(PCO_DEPENDENT_LAUNCH) && PCO_PTX >= 900
+  cudaGridDependencySynchronize();
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
+#ifdef PCO_DEPENDENT_LAUNCH
+// Whether the code that the current GPU runs for this kernel contains that wait. It differs between
+// kernels: on one GPU, some may have code for sm_90 and others only PTX for an older architecture.
+inline bool can_launch_early(const void* kernel) {
+  thread_local std::map<std::pair<const void*, int>, bool> known;
+  const std::pair key(kernel, current_device());
+  if (const auto found = known.find(key); found != known.end()) return found->second;
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, kernel));
+  return known[key] = attributes.ptxVersion >= 90;
+}
+#endif
+
+template <typename... Parameters, typename... Arguments>
+void launch(Gpu device, Grid grid, void (*kernel)(Parameters...), const Arguments&... arguments) {
+  if (grid.blocks > INT32_MAX || grid.blocks * grid.threads > kMaxGridThreads) {
+    throw DeviceError("the tensor is too large for one launch");
+  }
+  const dim3 blocks(grid.blocks), threads(grid.threads);
+  const size_t shared = grid.shared_bytes;
+#ifdef PCO_DEPENDENT_LAUNCH
+  if (can_launch_early(reinterpret_cast<const void*>(kernel))) {
+    cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+    early.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config{blocks, threads, shared, stream(device), &early, 1};
+    return check(cudaLaunchKernelEx(&config, kernel, static_cast<Parameters>(arguments)...));
+  }
+#endif
+  kernel<<<blocks, threads, shared, stream(device)>>>(static_cast<Parameters>(arguments)...);
+  check(cudaGetLastError());
+}
+
+// Raises a kernel's limit of dynamic shared memory as far as still lets two blocks share a
+// multiprocessor, and returns the limit.
+template <typename... Parameters>
+int raise_shared_memory_limit([[maybe_unused]] void (*kernel)(Parameters...)) {
+#ifdef PCO_NVIDIA
+  constexpr int kReservedPerBlock = 1024;
+  int all;
+  check(
+      cudaDeviceGetAttribute(&all, cudaDevAttrMaxSharedMemoryPerMultiprocessor, current_device()));
+  if (const int bytes = all / 2 - kReservedPerBlock; bytes > kSharedBytes) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+    return bytes;
+  }
+#endif
+  return kSharedBytes;
+}
+
+__device__ inline int lane() { return threadIdx.x % kWarp; }
+__device__ inline int warp_in_block() { return threadIdx.x / kWarp; }
+__device__ inline int64_t thread_in_grid() {
+  return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+}
+__device__ inline int64_t warp_in_grid() {
+  return int64_t{blockIdx.x} * (blockDim.x / kWarp) + warp_in_block();
+}
+
+}  // namespace pco::gpu

@@ -1,0 +1,77 @@
+// apply_token_penalties. All arithmetic is in float32, and each result is rounded once.
+#pragma once
+
+#include "core/for_each.h"
+#include "penalties/scaling.h"
+
+namespace pco::penalties {
+
+// One value for each row, or one for all.
+struct PerRow {
+  Floats values;  // With no data, each is `number`.
+  bool is_shared;
+  float number;
+
+  PCO_HOST_DEVICE float operator[](int64_t row) const {
+    return values.data ? values.get<float>(is_shared ? 0 : row) : number;
+  }
+};
+
+// Penalizes, in place, each logit that its row's history names.
+struct TokenPenalties {
+  Floats logits;
+  Integers ids;
+  int64_t n_row, vocabulary, length;  // The last two are below 2^31.
+  PerRow repetition, frequency, presence;
+  Integers prompt_lengths;  // With no data, each is 0.
+
+  struct Row {
+    float repetition, frequency, presence;
+    int64_t prompt_length;
+  };
+
+  PCO_HOST_DEVICE Row row(int64_t r) const {
+    return {repetition[r], frequency[r], presence[r], prompt_lengths.data ? prompt_lengths[r] : 0};
+  }
+
+  PCO_HOST_DEVICE bool is_token(int64_t id) const { return id >= 0 && id < vocabulary; }
+
+  // `count` is how often the token came after the prompt.
+  PCO_HOST_DEVICE static float penalize(const Row& row, float logit, uint32_t count) {
+    const float scaled = scale(logit, logit, row.repetition);
+    return count == 0 ? scaled
+                      : scaled - (row.frequency * static_cast<float>(count) + row.presence);
+  }
+};
+
+// Where the search for an id starts in a hash table of 2^bits slots, for `bits` from 1 to 32.
+PCO_HOST_DEVICE uint32_t first_slot(uint32_t id, int bits) {
+  return id * 0x9e3779b9 >> (32 - bits);
+}
+
+void penalize_history(Cpu, const TokenPenalties&);
+void penalize_history(Gpu, const TokenPenalties&);
+
+// For `for_each`: validates the three penalties of each row and then the ids.
+struct CheckTokenPenalties {
+  TokenPenalties work;
+  FirstInvalid invalid;
+
+  PCO_HOST_DEVICE int64_t count() const { return work.n_row * (3 + work.length); }
+
+  PCO_HOST_DEVICE void operator()(int64_t i) const {
+    const int64_t n = work.n_row;
+    bool good;
+    if (i >= 3 * n) {
+      good = work.ids[i - 3 * n] < work.vocabulary;
+    } else if (i < n) {
+      good = is_scaling_penalty(work.repetition[i]);
+    } else {
+      const float value = i < 2 * n ? work.frequency[i - n] : work.presence[i - 2 * n];
+      good = value >= -FLT_MAX && value <= FLT_MAX;
+    }
+    if (!good) invalid.report(i);
+  }
+};
+
+}  // namespace pco::penalties

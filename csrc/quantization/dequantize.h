@@ -1,0 +1,90 @@
+// dequantize, selective_dequantize and get_scales.
+#pragma once
+
+#include "core/for_each.h"
+#include "quantization/layout.h"
+
+namespace pco::quantization {
+
+// Which slices of the first axis to decode. Without indexes, all of them in order.
+struct Slices {
+  Integers indexes;
+  int64_t n_index;
+  int64_t n_slice;
+  FirstInvalid invalid;  // Gets the position of each index that is out of range.
+
+  // The slice for a position of the output, or -1 for an index out of range, which gives zeros.
+  PCO_HOST_DEVICE int64_t operator[](int64_t position) const {
+    const int64_t index = indexes.data ? indexes[position] : position;
+    if (index >= 0 && index < n_slice) return index;
+    invalid.report(position);
+    return -1;
+  }
+};
+
+struct Dequantize {
+  Layout layout;
+  Codec codec;
+  FloatType type;
+  Slices slices;
+  Divisor slice_rows;
+  void* out;
+
+  PCO_HOST_DEVICE int64_t n_out_row() const { return slices.n_index * slice_rows.value(); }
+
+  // The row that a row of the output decodes, or -1.
+  PCO_HOST_DEVICE int64_t source_row(int64_t out_row) const {
+    const int64_t position = slice_rows.divide(out_row), slice = slices[position];
+    return slice < 0 ? -1 : out_row + (slice - position) * slice_rows.value();
+  }
+};
+
+void dequantize(Cpu, const Dequantize&);
+void dequantize(Gpu, const Dequantize&);
+
+// For `for_each`: validates the indexes of an empty tensor, which has nothing to decode.
+struct CheckIndex {
+  Slices slices;
+
+  PCO_HOST_DEVICE void operator()(int64_t position) const { slices[position]; }
+};
+
+// One element of a group, ready to be rounded to `type`.
+PCO_HOST_DEVICE float decode_element(const Codec& codec, const uint8_t* codes, int64_t index,
+                                     float scale, FloatType type) {
+  const int bits = codec.format.bits();
+  const uint32_t top = code_at(codes, index, bits);
+  // With zeros below it, a code of a format without reserved values decodes as a wider one.
+  const float value = (bits == 8 ? codec.decode<8>(top) : codec.decode<12>(top)) * scale;
+  if (type == FloatType::kFloat16) return saturate<Float16>(value);
+  return type == FloatType::kBFloat16 ? saturate<BFloat16>(value) : saturate<float>(value);
+}
+
+// For `for_each`: selects from a 1-D tensor, whose slices are single elements.
+struct SelectElement {
+  Dequantize work;
+
+  PCO_HOST_DEVICE void operator()(int64_t position) const {
+    const int64_t index = work.slices[position];
+    float value = 0;
+    if (index >= 0) {
+      const Layout::Group group = work.layout.group(0, index / work.layout.group_size);
+      value = decode_element(work.codec, group.codes, index - group.first, load_scale(group.scale),
+                             work.type);
+    }
+    Floats{work.out, work.type}.set(position, value);
+  }
+};
+
+// For `for_each`: the scale at the end of each row of the packed layout.
+struct ExtractScale {
+  const uint8_t* packed;
+  int64_t row_bytes;
+  float* scales;
+
+  PCO_HOST_DEVICE void operator()(int64_t group) const {
+    scales[group] = load_scale(packed + (group + 1) * row_bytes - sizeof(float));
+  }
+};
+
+}  // namespace pco::quantization

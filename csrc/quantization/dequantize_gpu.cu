@@ -1,0 +1,150 @@
+// A thread decodes several 16-byte vectors of the output, with the loads of all their codes and
+// scales in flight at once. Memory bandwidth is the limit. Rows and groups that are not made of
+// full, aligned vectors are decoded element by element.
+#include "gpu/for_each.cuh"
+#include "quantization/codes_gpu.cuh"
+#include "quantization/dequantize.h"
+
+namespace pco::quantization {
+namespace {
+
+// Tuned on an H100.
+constexpr int kThreads = 256;
+constexpr int kVectors = 2;
+
+// A row is divided into tiles. A tile has a warp, or fewer threads if the row is short.
+struct Tiling {
+  Divisor group_vectors;
+  int log_threads;
+  Divisor row_tiles;
+
+  Tiling(const Layout& layout, int vector_size)
+      : group_vectors(layout.group_size / vector_size),
+        log_threads(bit_width(
+            min<int64_t>(ceil_div(layout.width / vector_size, kVectors), gpu::kWarp) - 1)),
+        row_tiles(ceil_div(layout.width / vector_size, kVectors << log_threads)) {}
+};
+
+// Reserved codes and values that overflow T are rare, so one test for the vector guards both.
+template <typename T, int kBits, int kWidth>
+__device__ inline gpu::Vector<T> decode(const Codec& codec, const Codes<kBits, kWidth>& codes,
+                                        float scale) {
+  // Adding the number of reserved codes to a reserved magnitude carries into the sign bit.
+  uint32_t carries = 0;
+#pragma unroll
+  for (int w = 0; kBits == 8 && w < codes.kWords; ++w) {
+    carries |= (codes.words[w] & 0x7f7f7f7f) + codec.format.reserved_codes * 0x01010101u;
+  }
+  float values[kWidth];
+#pragma unroll
+  for (int i = 0; i < kWidth; ++i) values[i] = codec.decode<kBits, false>(codes.top(i)) * scale;
+  if (carries & 0x80808080 || may_overflow<T>(scale, codec.largest)) {
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      if (kBits == 8) values[i] = codec.decode<kBits>(codes.top(i)) * scale;
+      values[i] = saturate<T>(values[i]);
+    }
+  }
+  return gpu::round_to<T>(values);
+}
+
+template <typename T, int kBits>
+__global__ void __launch_bounds__(kThreads) dequantize_kernel(Dequantize work, Tiling tiling) {
+  gpu::wait_for_previous_kernel();
+  constexpr int kWidth = gpu::Vector<T>::kSize;
+  const Layout& layout = work.layout;
+  const int64_t tile = gpu::thread_in_grid() >> tiling.log_threads;
+  const int64_t out_row = tiling.row_tiles.divide(tile);
+  if (out_row >= work.n_out_row()) return;
+  const int64_t row = work.source_row(out_row),
+                tile_in_row = tile - out_row * tiling.row_tiles.value();
+  const int64_t first =
+      (tile_in_row * kVectors << tiling.log_threads) + (threadIdx.x & low_bits(tiling.log_threads));
+  const auto column = [&](int v) { return (first + (v << tiling.log_threads)) * kWidth; };
+  const Layout::Group row_start = layout.group(max<int64_t>(row, 0), 0);
+
+  Codes<kBits, kWidth> codes[kVectors];
+  float scales[kVectors];
+#pragma unroll
+  for (int v = 0; v < kVectors; ++v) {
+    // Past the row's end it loads the first vector, since a branch would serialize the loads.
+    const int64_t vector = column(v) < layout.width ? first + (v << tiling.log_threads) : 0;
+    const int64_t group = tiling.group_vectors.divide(vector);
+    const int64_t in_group = vector - group * tiling.group_vectors.value();
+    codes[v].load(row_start.codes + group * layout.group_stride + in_group * codes[v].kBytes);
+    scales[v] = *reinterpret_cast<const float*>(row_start.scale + group * layout.scale_stride);
+  }
+  T* out = static_cast<T*>(work.out) + out_row * layout.width;
+#pragma unroll
+  for (int v = 0; v < kVectors; ++v) {
+    if (row < 0) codes[v] = {}, scales[v] = 0;
+    gpu::store<true>(out + column(v), decode<T>(work.codec, codes[v], scales[v]),
+                     layout.width - column(v));
+  }
+}
+
+// For `for_each`: a few elements of one group. They are `group_threads` apart, so that a warp's
+// accesses are coalesced.
+struct DequantizeElements {
+  static constexpr int kCount = 8;
+  Dequantize work;
+  Divisor group_threads;
+
+  __device__ void operator()(int64_t thread) const {
+    const Layout& layout = work.layout;
+    const int64_t out_group = group_threads.divide(thread),
+                  out_row = layout.row_groups.divide(out_group);
+    const int64_t in_row = out_group - out_row * layout.row_groups.value(),
+                  row = work.source_row(out_row);
+    const Layout::Group group = layout.group(max<int64_t>(row, 0), in_row);
+    const float scale = load_scale(group.scale);
+    const auto index = [&](int i) { return thread + (i - out_group) * group_threads.value(); };
+    float values[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      values[i] =
+          decode_element(work.codec, group.codes, min(index(i), group.size - 1), scale, work.type);
+    }
+    const int64_t first = out_row * layout.width + in_row * layout.group_size;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (index(i) < group.size)
+        Floats{work.out, work.type}.set(first + index(i), row < 0 ? 0 : values[i]);
+    }
+  }
+};
+
+template <typename T, int kBits>
+void dequantize_as(Gpu device, const Dequantize& work) {
+  const Layout& layout = work.layout;
+  constexpr int kWidth = gpu::Vector<T>::kSize;
+  const auto scales = reinterpret_cast<uintptr_t>(layout.scales) | layout.scale_stride;
+  const auto codes =
+      reinterpret_cast<uintptr_t>(layout.codes) | layout.row_stride | layout.group_stride;
+  if ((layout.width | layout.group_size) % kWidth || scales % sizeof(float) ||
+      codes % Codes<kBits, kWidth>::kLoadBytes) {
+    const Divisor group_threads(ceil_div(layout.group_size, DequantizeElements::kCount));
+    return for_each(device, work.n_out_row() * layout.row_groups.value() * group_threads.value(),
+                    DequantizeElements{work, group_threads});
+  }
+  const Tiling tiling(layout, kWidth);
+  const int64_t threads = work.n_out_row() * tiling.row_tiles.value() << tiling.log_threads;
+  gpu::launch(device, {ceil_div(threads, kThreads), kThreads}, dequantize_kernel<T, kBits>, work,
+              tiling);
+}
+
+}  // namespace
+
+void dequantize(Gpu device, const Dequantize& work) {
+  visit_up_to_float32(work.type, [&](auto element) {
+    visit_bits(work.codec.format, [&](auto bits) {
+      dequantize_as<decltype(element), decltype(bits)::value>(device, work);
+    });
+  });
+}
+
+}  // namespace pco::quantization
+
+template void pco::for_each(Gpu, int64_t, const quantization::SelectElement&);
+template void pco::for_each(Gpu, int64_t, const quantization::ExtractScale&);
+template void pco::for_each(Gpu, int64_t, const quantization::CheckIndex&);
