@@ -7,12 +7,16 @@ ifeq ($(HAS_PADDLE),)
 else
   PY := $(PYTHON)
 endif
-CSRC := $(shell find csrc -type f)
+CSRC := $(shell find csrc tests/build/probe -type f)
 
-.PHONY: install run test test-install check-rocm check-sanitizers bench lint format
+.PHONY: install wheel run test test-install check-cuda check-rocm check-sanitizers bench lint format
 
 install: $(ENVIRONMENT)
 	$(PY) -m pip install -q -e ".[test]"
+
+wheel: install
+	rm -rf dist
+	$(PY) -m pip wheel -q --no-deps -w dist .
 
 run: install
 	$(PY) -m paddle_custom_ops
@@ -22,6 +26,9 @@ test: install
 
 test-install: install
 	$(PY) -m pytest -m install
+
+check-cuda: install
+	bash .ci/cuda $(PY) -m pytest -m cuda
 
 check-rocm: install
 	bash .ci/rocm $(PY) -m pytest -m rocm

@@ -12,7 +12,7 @@ import numpy as np
 import paddle
 
 import paddle_custom_ops as pco
-from paddle_custom_ops import _ops
+from paddle_custom_ops._paddle import ops
 
 ROUNDS, CALLS_A_ROUND = 150, 200
 
@@ -69,11 +69,11 @@ def _inputs(gradients: bool) -> dict[str, Any]:
 
 def _bare(statement: str, names: dict[str, Any]) -> timeit.Timer:
     """Times the custom-op calls that `statement` makes, with the arguments that it gave them."""
-    with mock.patch.object(_ops, "run_bare", wraps=_ops.run_bare) as spy:
+    with mock.patch.object(ops, "run_bare", wraps=ops.run_bare) as spy:
         exec(statement, names)
     recorded = {f"arguments{i}": call.args for i, call in enumerate(spy.call_args_list)}
     replay = "; ".join(f"run(*{name})" for name in recorded)
-    return timeit.Timer(replay, globals={"run": _ops.run_bare, **recorded})
+    return timeit.Timer(replay, globals={"run": ops.run_bare, **recorded})
 
 
 def _timers(statement: str, gradients: bool) -> list[timeit.Timer]:

@@ -13,7 +13,7 @@ import paddle
 import timer
 from harness import HAS_TORCH, Work
 
-FAMILIES = ["scatter", "capacity", "routing", "quantization", "penalties", "decode"]
+FAMILIES = ["scatter", "moe", "quantization", "penalties", "decode"]
 COLUMNS = ["family", "work", "us", "floor_us", "efficiency", "launches", "peers_us"]
 
 

@@ -7,7 +7,7 @@ The public names are those in an `__all__`. The modules that define them may mov
 import zlib  # noqa: F401
 
 from . import moe, quantization
-from .capacity import limit_by_capacity, prune_gate_by_capacity
+from .moe.capacity import limit_by_capacity, prune_gate_by_capacity
 from .moe.indices import assign_pos, number_count, random_routing
 from .penalties import (
     apply_token_penalties,

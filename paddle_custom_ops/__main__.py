@@ -9,25 +9,38 @@ import time
 import numpy as np
 import paddle
 
-from . import __version__, _native
+from . import __version__
+from ._paddle import library
 from ._samples import SAMPLES, Sample
 
 _REPEATS = 20
 
 
 def _devices() -> dict[str, str]:
-    count = paddle.device.cuda.device_count() if _native.BUILD["backend"] != "cpu" else 0
+    count = paddle.device.cuda.device_count() if library.BUILD["backend"] != "cpu" else 0
     gpus = {f"gpu:{i}": paddle.device.cuda.get_device_name(i) for i in range(count)}
     return {"cpu": platform.machine(), **gpus}
+
+
+def _is_right(sample: Sample) -> bool:
+    tensors: dict[int, paddle.Tensor] = {}
+    call = sample.bind(tensors)
+    result = getattr(call(), sample.field) if sample.field else call()
+    pairs = [(result, sample.expected)]
+    if sample.gradient is not None:
+        wrt = tensors[id(sample.differentiable[-1])]
+        wrt.stop_gradient = False
+        pairs.append((paddle.grad(call(), wrt, result)[0], sample.gradient))
+    return all(np.array_equal(actual.numpy(), np.asarray(expected)) for actual, expected in pairs)
 
 
 def _check(sample: Sample, device: str) -> tuple[bool, str]:
     """Whether the op gives the expected result, and its time or what went wrong."""
     try:
         paddle.set_device(device)
-        run, expected = sample()
-        if not np.array_equal(run().numpy(), expected):
+        if not _is_right(sample):
             return False, "wrong result"
+        run = sample.bind({})
         start = time.perf_counter()
         for _ in range(_REPEATS):
             run()
@@ -39,15 +52,17 @@ def _check(sample: Sample, device: str) -> tuple[bool, str]:
 
 
 def main() -> int:
-    print(f"paddle-custom-ops {__version__}, backend {_native.BUILD['backend']}")
+    print(f"paddle-custom-ops {__version__}, backend {library.BUILD['backend']}")
     print(f"Paddle {paddle.__version__}, Python {platform.python_version()}")
     failures = 0
     for device, description in _devices().items():
         print(f"\n{device} ({description})")
         for name, sample in SAMPLES.items():
+            if sample.expected is None:
+                continue
             passed, detail = _check(sample, device)
             failures += not passed
-            print(f"  {'ok' if passed else 'FAILED':6} {name:28} {detail}")
+            print(f"  {'ok' if passed else 'FAILED':6} {name:34} {detail}")
     print(f"\n{failures} failed" if failures else "\nAll ops work.")
     return 1 if failures else 0
 

@@ -17,8 +17,8 @@ from paddle import Tensor
 from paddle.base import framework
 from paddle.base.dygraph.base import in_to_static_mode
 
-from ._dtypes import BY_IDENTITY, name_of
-from ._modes import SYMBOL_TYPES, TENSOR_TYPES, in_dynamic_mode
+from ._paddle.dtypes import BY_IDENTITY, name_of
+from ._paddle.modes import SYMBOL_TYPES, TENSOR_TYPES, in_dynamic_mode
 
 INT64_MAX = 2**63 - 1
 
@@ -64,14 +64,14 @@ def may_equal(a: Sequence[int], b: Sequence[int]) -> bool:
     return len(a) == len(b) and all(m == n or min(m, n) < 0 for m, n in zip(a, b))
 
 
-def integer(op: str, name: str, value: int, least: int, most: int = INT64_MAX) -> int:
+def integer(op: str, name: str, value: int, minimum: int, maximum: int = INT64_MAX) -> int:
     """Return the value as a Python int."""
     if type(value) is not int:
         if not isinstance(value, np.integer):
             raise wrong_type(op, name, "an int", value)
         value = operator.index(value)
-    if not least <= value <= most:
-        bound = f"at least {least}" if value < least else f"at most {most}"
+    if not minimum <= value <= maximum:
+        bound = f"at least {minimum}" if value < minimum else f"at most {maximum}"
         raise wrong_number(op, name, bound, value)
     return value
 

@@ -1,118 +1,190 @@
-"""For `python -m paddle_custom_ops`: a call of each op on the current device, and its result."""
+"""The one table of sample calls. `python -m paddle_custom_ops` checks each against its result.
+
+The tests in tests/contracts read it too. An op that is listed here is tested in every mode, on
+another stream, under `paddle.inference`, and with wrong arguments.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 from functools import partial
-from typing import Callable
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 import paddle
-from numpy.typing import ArrayLike
-from paddle import Tensor, to_tensor
+from numpy.typing import NDArray
 
 import paddle_custom_ops as pco
 
-Call = tuple[Callable[[], Tensor], ArrayLike]
-Sample = Callable[[], Call]
+Array = NDArray[Any]
 
 
-def _scatter(scatter: Callable[..., Tensor]) -> Call:
-    random = np.random.default_rng(0)
-    x, value = random.standard_normal((2, 256, 1024), np.float32)
-    mask = random.random(x.shape) < 0.5
-    inputs = [to_tensor(array) for array in (x, mask, value)]
-    expected = x.copy()
-    expected[mask] = value.ravel()[: mask.sum()]
-    return lambda: scatter(*inputs), expected
+@dataclasses.dataclass(eq=False)
+class Sample:
+    """A call of a public function.
+
+    Attributes:
+        function: Its name in the package, such as "moe.route".
+        arguments: An array stands for a tensor, and another `Sample` for its result.
+        expected: The result, computed with NumPy. A variant of another sample may have none.
+        field: If the result is an object, the attribute that `expected` is.
+        differentiable: The arrays, also those of nested samples, that the result has a gradient in.
+        gradient: The gradient in the last of those, if the result's own gradient is `expected`.
+    """
+
+    function: str
+    arguments: dict[str, Any]
+    expected: Array | None = None
+    field: str = ""
+    differentiable: tuple[Array, ...] = ()
+    gradient: Array | None = None
+
+    def bind(self, tensors: dict[int, paddle.Tensor]) -> partial[Any]:
+        """The call, on the current device. `tensors` collects each array's tensor, by its id."""
+
+        def convert(value: Any) -> Any:
+            if isinstance(value, np.ndarray):
+                tensor = paddle.to_tensor(value)
+                return tensors.setdefault(id(value), tensor)
+            return value.bind(tensors)() if isinstance(value, Sample) else value
+
+        arguments = {name: convert(value) for name, value in self.arguments.items()}
+        return partial(attrgetter(self.function)(pco), **arguments)
 
 
-def _scatter_gradient() -> Call:
-    random = np.random.default_rng(0)
-    grad = random.standard_normal((256, 1024), np.float32)
-    mask = random.random(grad.shape) < 0.5
-    value, seed = to_tensor(grad[mask], stop_gradient=False), to_tensor(grad)
-    out = pco.masked_scatter(seed, to_tensor(mask), value)
-    return lambda: paddle.grad(out, value, seed, retain_graph=True)[0], grad[mask]
+# Enough tokens for several GPU blocks. The tests also run on the first few of them alone.
+TOKENS, HIDDEN, EXPERTS, CAPACITY = 1100, 64, 4, 500
+
+_random = np.random.default_rng(0)
+_X, _VALUE = _random.standard_normal((2, TOKENS, HIDDEN), np.float32)
 
 
-def _limit() -> Call:
-    asked = np.random.default_rng(0).integers(0, 100, (64, 64))
-    inputs = to_tensor(asked), to_tensor(np.full(64, 3000))
-    expected = np.diff(np.minimum(asked.cumsum(0), 3000), axis=0, prepend=0)
-    return lambda: pco.limit_by_capacity(*inputs, 64), expected
+def _scatter(function: str, mask: Array) -> Sample:
+    selected = np.broadcast_to(mask, _X.shape)
+    used = np.arange(_VALUE.size).reshape(_VALUE.shape) < selected.sum()
+    expected = _X.copy()
+    expected[selected] = _VALUE[used]
+    sample = Sample(function, {"x": _X, "mask": mask, "value": _VALUE}, expected)
+    if function.endswith("_"):
+        return sample
+    return dataclasses.replace(sample, differentiable=(_X, _VALUE), gradient=_VALUE * used)
 
 
-def _prune() -> Call:
-    ids = np.random.default_rng(0).integers(0, 16, 65536)
-    inputs = to_tensor(ids), to_tensor(np.full(16, 4000))
-    arrival = np.cumsum(ids[:, None] == np.arange(16), 0)[np.arange(ids.size), ids]
-    return lambda: pco.prune_gate_by_capacity(*inputs, 16, 1), np.where(arrival <= 4000, ids, -1)
-
-
-def _moe() -> Call:
-    """With tied logits every token halves itself between experts 0 and 1, until they are full."""
-    x = np.random.default_rng(0).standard_normal((1024, 256), np.float32)
-    tokens, logits = to_tensor(x), to_tensor(np.zeros((1024, 16), np.float32))
-
-    def run() -> Tensor:
-        routing = pco.moe.route(logits, 2, capacity=100)
-        return pco.moe.combine(pco.moe.dispatch(tokens, routing), routing)
-
-    return run, np.where(np.arange(1024)[:, None] < 100, x, 0)
-
-
-def _indices(op: str) -> Call:
-    random = np.random.default_rng(0)
-    ids, weights, draws = (
-        random.integers(0, 16, (4096, 2)),
-        random.random((4096, 2)),
-        random.random(4096),
-    )
+def _moe() -> dict[str, Sample]:
+    logits = _random.standard_normal((TOKENS, EXPERTS), np.float32)
+    ids = np.argsort(-logits)[:, :2].copy()
+    weights, draws = _random.random(ids.shape, np.float32), _random.random(TOKENS, np.float32)
+    asked, capacity = _random.integers(0, 100, (2, 3)), np.full(3, 80)
     counts = np.bincount(ids.ravel())
-    kept = np.where((2 * weights < draws[:, None]) & [False, True], -1, ids)
-    arguments, expected = {
-        "number_count": ([16], counts),
-        "assign_pos": ([to_tensor(counts.cumsum())], np.argsort(ids, axis=None, kind="stable")),
-        "random_routing": ([to_tensor(weights), to_tensor(draws)], kept),
-    }[op]
-    return partial(getattr(pco, op), to_tensor(ids), *arguments), expected
+    arrivals = np.cumsum(ids.reshape(-1, 1) == np.arange(EXPERTS), axis=0)
+    slots = arrivals[np.arange(ids.size), ids.ravel()].reshape(ids.shape) - 1
+    fits = slots < CAPACITY
+    buffer = np.zeros((EXPERTS, CAPACITY, HIDDEN), np.float32)
+    buffer[ids[fits], slots[fits]] = _X[np.nonzero(fits)[0]]
+
+    by_score = {"logits": logits, "k": 2, "capacity": CAPACITY, "priority": "score"}
+    route = Sample("moe.route", by_score, counts, "requested")
+    dropless = Sample("moe.route", {"logits": logits, "k": 2, "score": "sigmoid"})
+    given = {"experts": ids, "weights": weights, "n_expert": EXPERTS, "capacity": CAPACITY}
+    assign = Sample("moe.assign", given, np.where(fits, slots, -1), "slots")
+
+    def round_trip(routing: Sample, gate: Array, expected: Array | None = None) -> Sample:
+        y = Sample("moe.dispatch", {"x": _X, "routing": routing})
+        return Sample("moe.combine", {"y": y, "routing": routing}, expected, "", (_X, gate))
+
+    return {
+        "limit_by_capacity": Sample(
+            "limit_by_capacity",
+            {"expert_count": asked, "capacity": capacity, "n_worker": 2},
+            np.diff(np.minimum(asked.cumsum(0), capacity), axis=0, prepend=0),
+        ),
+        "prune_gate_by_capacity": Sample(
+            "prune_gate_by_capacity",
+            {"gate_idx": ids, "expert_count": np.full(4, CAPACITY), "n_expert": 2, "n_worker": 2},
+            np.where(fits, ids, -1),
+        ),
+        "number_count": Sample("number_count", {"gate_idx": ids, "n_expert": EXPERTS}, counts),
+        "assign_pos": Sample(
+            "assign_pos",
+            {"gate_idx": ids, "cum_count": counts.cumsum()},
+            np.argsort(ids, axis=None, kind="stable"),
+        ),
+        "random_routing": Sample(
+            "random_routing",
+            {"topk_idx": ids, "topk_value": weights, "prob": draws},
+            np.where((2 * weights < draws[:, None]) & [False, True], -1, ids),
+        ),
+        "route": route,
+        "assign": assign,
+        "dispatch": Sample("moe.dispatch", {"x": _X, "routing": assign}, buffer, "", (_X,)),
+        "combine": round_trip(assign, weights, ((weights * fits)[..., None] * _X[:, None]).sum(1)),
+        "combine after route": round_trip(route, logits),
+        "combine without a capacity": round_trip(dropless, logits),
+    }
 
 
-def _quantization(selective: bool) -> Call:
-    """Numbers that fp4 holds exactly, times a power of two for each row."""
-    random = np.random.default_rng(0)
-    x = random.choice([0, 0.5, -1, 1.5, 2, -3, 4], (256, 1024)).astype(np.float32)
-    x[:, ::128] = 6
-    x *= 2.0 ** random.integers(-9, 9, (256, 1))
-    original, rows = to_tensor(x), random.integers(0, 256, 32)
-    if selective:
-        q = pco.quantize(original, "fp4_e2m1", layout="packed")
-        return partial(pco.selective_dequantize, q, to_tensor(rows)), x[rows]
-    return lambda: pco.dequantize(pco.quantize(original, "fp4_e2m1")), x
+def _quantization() -> dict[str, Sample]:
+    """Its input holds numbers that fp4 has exactly, times a power of two for each row."""
+    scales = np.ldexp(np.float32(1), _random.integers(-9, 9, (TOKENS, 1), np.int32))
+    x = _random.choice([0, 0.5, -1, 1.5, 2, -3, 4], (TOKENS, HIDDEN)).astype(np.float32)
+    x[:, ::16] = 6
+    x *= scales
+    rows = np.array([5, 0, 5])
+    options = {"x": x, "format": "fp4_e2m1", "group_size": 16}
+    planar = Sample("quantize", options, scales.repeat(HIDDEN // 16, axis=0), "scales")
+    seeded = {"stochastic_rounding": True, "seed": 2**40}
+    packed = Sample("quantize", {**options, **seeded, "group_size": None, "layout": "packed"})
+    return {
+        "quantize": planar,
+        "dequantize": Sample("dequantize", {"q": planar}, x),
+        "dequantize, packed": Sample("dequantize", {"q": packed}),
+        "selective_dequantize": Sample(
+            "selective_dequantize",
+            {"q": planar, "indexes": rows, "dtype": "float16"},
+            x[rows].astype(np.float16),
+        ),
+        "get_scales": Sample("get_scales", {"q": packed}, scales),
+    }
 
 
-def _penalties(sparse: bool) -> Call:
-    logits = np.random.default_rng(0).standard_normal((8, 32768), np.float32)
-    scaled = np.where(logits > 0, logits / 2, logits * 2)
-    if not sparse:
-        return partial(pco.sampling_scaling_penalties, to_tensor(logits), 2), scaled
-    history = to_tensor(np.arange(8 * 500).reshape(8, 500) % 100)
-    expected = np.where(np.arange(32768) < 100, scaled - 5, logits)
-    return partial(
-        pco.apply_token_penalties, to_tensor(logits), history, repetition=2, frequency=1
-    ), expected
+def _penalties() -> dict[str, Sample]:
+    factors = 1 + _random.random(HIDDEN, np.float32)
+    by_token = {"logits": _X, "scaling_penalties": factors}
+    scaled = np.where(_X > 0, _X / factors, _X * factors)
+    halved = np.where(_X > 0, _X / 2, _X * 2)
+
+    ids = _random.integers(0, HIDDEN, (TOKENS, 3))
+    occurs = ids[..., None] == np.arange(HIDDEN)
+    after_prompt = occurs[:, 1:].sum(1, np.float32)
+    history = {
+        "logits": _X,
+        "token_ids": ids,
+        "repetition": np.full(TOKENS, 2, np.float32),
+        "frequency": 0.5,
+        "presence": np.ones(TOKENS, np.float32),
+        "prompt_lengths": np.ones(TOKENS, np.int64),
+    }
+    penalized = np.where(occurs.any(1), halved - (after_prompt / 2 + (after_prompt > 0)), _X)
+
+    scaling, token = "sampling_scaling_penalties", "apply_token_penalties"
+    return {
+        scaling: Sample(scaling, by_token, scaled, "", (_X,)),
+        f"{scaling}, number": Sample(
+            scaling, {**by_token, "scaling_penalties": 2}, halved, "", (_X,)
+        ),
+        f"{scaling}_": Sample(f"{scaling}_", by_token, scaled),
+        token: Sample(token, history, penalized),
+        f"{token}_": Sample(f"{token}_", history, penalized),
+    }
 
 
-SAMPLES: dict[str, Sample] = {
-    "masked_scatter": lambda: _scatter(pco.masked_scatter),
-    "masked_scatter_": lambda: _scatter(pco.masked_scatter_),
-    "masked_scatter's gradient": _scatter_gradient,
-    "limit_by_capacity": _limit,
-    "prune_gate_by_capacity": _prune,
-    **{op: partial(_indices, op) for op in ("number_count", "assign_pos", "random_routing")},
-    "route, dispatch and combine": _moe,
-    "quantize and dequantize": partial(_quantization, False),
-    "selective_dequantize": partial(_quantization, True),
-    "sampling_scaling_penalties": partial(_penalties, False),
-    "apply_token_penalties": partial(_penalties, True),
+# Each function has a sample under its own name. Any other entry is a variant.
+SAMPLES = {
+    "masked_scatter": _scatter("masked_scatter", _X > 0),
+    "masked_scatter, rows": _scatter("masked_scatter", _X[:, :1] > 0),
+    "masked_scatter_": _scatter("masked_scatter_", _X > 0),
+    **_moe(),
+    **_quantization(),
+    **_penalties(),
 }

@@ -7,12 +7,13 @@ from typing import Any, Union
 import numpy as np
 from paddle import Tensor
 
-from . import _checks, _dtypes, _inplace, _modes, _ops, _tracing
+from . import _checks
+from ._paddle import dtypes, inplace, modes, ops, tracing
 
 Penalty = Union[float, Tensor]
 
 _FLOAT32_MAX = 3.4028234663852886e38
-# The least value of a penalty that scales, and of one that is subtracted.
+# The smallest allowed value of a penalty that scales, and of one that is subtracted.
 _SCALING = 2.0**-149
 _SUBTRACTED = -_FLOAT32_MAX
 
@@ -23,45 +24,47 @@ _OR_FLOAT32 = {
 }
 
 
-def _optional(op: str, name: str, value: Tensor, logits: Tensor, dtypes: tuple[str, ...]) -> Tensor:
-    dtype = _checks.tensor(op, name, value, dtypes)
+def _optional(
+    op: str, name: str, value: Tensor, logits: Tensor, allowed: tuple[str, ...]
+) -> Tensor:
+    dtype = _checks.tensor(op, name, value, allowed)
     # The op would take an empty tensor, or one whose data was released, for none at all.
     if not all(value.shape):
         if all(logits.shape):
             raise ValueError(f"{op}: {name} must not be empty, but has shape {list(value.shape)}")
     elif issubclass(type(value), Tensor) and not value._is_initialized():
         raise ValueError(f"{op}: {name} holds no data")
-    if not value.stop_gradient and dtype in _dtypes.FLOAT and _modes.is_grad_enabled():
+    if not value.stop_gradient and dtype in dtypes.FLOAT and modes.is_grad_enabled():
         raise ValueError(f"{op}: {name} has no gradient, so it must have stop_gradient set")
     return value
 
 
 def _penalty(
-    op: str, name: str, value: Any, logits: Tensor, dtypes: tuple[str, ...], least: float
+    op: str, name: str, value: Any, logits: Tensor, allowed: tuple[str, ...], minimum: float
 ) -> tuple[Tensor | None, float]:
     """The penalty as the op takes it: a tensor, or None and a number."""
     if type(value) is not float and type(value) is not int:
-        if isinstance(value, _modes.TENSOR_TYPES):
-            return _optional(op, name, value, logits, dtypes), 1.0
+        if isinstance(value, modes.TENSOR_TYPES):
+            return _optional(op, name, value, logits, allowed), 1.0
         if not _checks.is_number(value):
             raise _checks.wrong_type(op, name, "a number or a Tensor", value)
         if isinstance(value, np.floating):
             value = float(value)  # NumPy would round the bounds to its dtype.
-    if not least <= value <= _FLOAT32_MAX:
-        kind = "finite and positive" if least > 0 else "finite"
+    if not minimum <= value <= _FLOAT32_MAX:
+        kind = "finite and positive" if minimum > 0 else "finite"
         raise _checks.wrong_number(op, name, f"{kind} in float32", value)
     return None, float(value)
 
 
-def _dense_arguments(
+def _scaling_arguments(
     op: str, logits: Tensor, penalties: Penalty, validate: bool
 ) -> tuple[Any, ...]:
-    dtypes = _OR_FLOAT32[_checks.tensor(op, "logits", logits, _dtypes.UP_TO_FLOAT32)]
-    tensor, number = _penalty(op, "scaling_penalties", penalties, logits, dtypes, _SCALING)
+    allowed = _OR_FLOAT32[_checks.tensor(op, "logits", logits, dtypes.UP_TO_FLOAT32)]
+    tensor, number = _penalty(op, "scaling_penalties", penalties, logits, allowed, _SCALING)
     return tensor, number, _checks.flag(op, "validate", validate)
 
 
-@_tracing.traced_whole
+@tracing.traced_whole
 def sampling_scaling_penalties(
     logits: Tensor, scaling_penalties: Penalty, *, validate: bool = True
 ) -> Tensor:
@@ -80,21 +83,23 @@ def sampling_scaling_penalties(
         >>> sampling_scaling_penalties(paddle.to_tensor([2.0, -2.0]), 2).tolist()
         [1.0, -4.0]
     """
-    arguments = _dense_arguments("sampling_scaling_penalties", logits, scaling_penalties, validate)
-    return _ops.call("pco_scaling_penalties", logits, *arguments)[0]
+    arguments = _scaling_arguments(
+        "sampling_scaling_penalties", logits, scaling_penalties, validate
+    )
+    return ops.call("pco_scaling_penalties", logits, *arguments)[0]
 
 
-@_tracing.traced_whole
+@tracing.traced_whole
 def sampling_scaling_penalties_(
     logits: Tensor, scaling_penalties: Penalty, *, validate: bool = True
 ) -> Tensor:
     """The in-place form of `sampling_scaling_penalties`. If it raises, nothing has changed."""
     op = "sampling_scaling_penalties_"
-    arguments = _dense_arguments(op, logits, scaling_penalties, validate)
-    return _inplace.update(op, "pco_scaling_penalties", logits, arguments, has_gradient=False)
+    arguments = _scaling_arguments(op, logits, scaling_penalties, validate)
+    return inplace.update(op, "pco_scaling_penalties", logits, arguments, has_gradient=False)
 
 
-def _sparse_arguments(
+def _token_arguments(
     op: str,
     logits: Tensor,
     token_ids: Tensor,
@@ -104,20 +109,20 @@ def _sparse_arguments(
     prompt_lengths: Tensor | None,
     validate: bool,
 ) -> tuple[Any, ...]:
-    _checks.tensor(op, "logits", logits, _dtypes.UP_TO_FLOAT32)
-    _checks.tensor(op, "token_ids", token_ids, _dtypes.INDEX)
-    repetitions, r = _penalty(op, "repetition", repetition, logits, _dtypes.FLOAT, _SCALING)
-    frequencies, f = _penalty(op, "frequency", frequency, logits, _dtypes.FLOAT, _SUBTRACTED)
-    presences, p = _penalty(op, "presence", presence, logits, _dtypes.FLOAT, _SUBTRACTED)
+    _checks.tensor(op, "logits", logits, dtypes.UP_TO_FLOAT32)
+    _checks.tensor(op, "token_ids", token_ids, dtypes.INDEX)
+    repetitions, r = _penalty(op, "repetition", repetition, logits, dtypes.FLOAT, _SCALING)
+    frequencies, f = _penalty(op, "frequency", frequency, logits, dtypes.FLOAT, _SUBTRACTED)
+    presences, p = _penalty(op, "presence", presence, logits, dtypes.FLOAT, _SUBTRACTED)
     if prompt_lengths is not None:
-        _optional(op, "prompt_lengths", prompt_lengths, logits, _dtypes.INDEX)
-        if not prompt_lengths.shape:  # Which a static program takes for none until it runs.
+        _optional(op, "prompt_lengths", prompt_lengths, logits, dtypes.INDEX)
+        if not prompt_lengths.shape:  # A static program would take it for no tensor.
             raise ValueError(f"{op}: prompt_lengths must have shape [batch], but has []")
     validate = _checks.flag(op, "validate", validate)
     return token_ids, repetitions, frequencies, presences, prompt_lengths, [r, f, p], validate
 
 
-@_tracing.traced_whole
+@tracing.traced_whole
 def apply_token_penalties(
     logits: Tensor,
     token_ids: Tensor,
@@ -140,7 +145,8 @@ def apply_token_penalties(
         repetition: Finite and positive.
         frequency: Finite.
         presence: Finite.
-        prompt_lengths: `[batch]`. So many first places of each row count for repetition only.
+        prompt_lengths: `[batch]`. The length of each row's prompt, including padding. Prompt
+            tokens get only the repetition penalty.
         validate: Whether an id past the vocabulary or a bad penalty in a tensor raises
             `ValueError`, which waits for the device. If not, the id is ignored and the penalty is
             applied as it is.
@@ -151,13 +157,13 @@ def apply_token_penalties(
         [[0.5, -5.0, 4.0]]
     """
     op = "apply_token_penalties"
-    arguments = _sparse_arguments(
+    arguments = _token_arguments(
         op, logits, token_ids, repetition, frequency, presence, prompt_lengths, validate
     )
-    return _ops.call("pco_token_penalties", logits, *arguments)[0]
+    return ops.call("pco_token_penalties", logits, *arguments)[0]
 
 
-@_tracing.traced_whole
+@tracing.traced_whole
 def apply_token_penalties_(
     logits: Tensor,
     token_ids: Tensor,
@@ -170,7 +176,7 @@ def apply_token_penalties_(
 ) -> Tensor:
     """The in-place form of `apply_token_penalties`, which touches only the logits that it names."""
     op = "apply_token_penalties_"
-    arguments = _sparse_arguments(
+    arguments = _token_arguments(
         op, logits, token_ids, repetition, frequency, presence, prompt_lengths, validate
     )
-    return _inplace.update(op, "pco_token_penalties", logits, arguments, has_gradient=False)
+    return inplace.update(op, "pco_token_penalties", logits, arguments, has_gradient=False)

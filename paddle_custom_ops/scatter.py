@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from paddle import Tensor
 
-from . import _checks, _dtypes, _inplace, _ops, _tracing
+from . import _checks
+from ._paddle import dtypes, inplace, ops, tracing
 
 
 def _check(op: str, x: Tensor, mask: Tensor, value: Tensor, validate: bool) -> bool:
-    dtype = _checks.tensor(op, "x", x, _dtypes.ANY)
-    _checks.tensor(op, "mask", mask, _dtypes.BOOL)
-    value_dtype = _checks.tensor(op, "value", value, _dtypes.ANY)
+    dtype = _checks.tensor(op, "x", x, dtypes.ANY)
+    _checks.tensor(op, "mask", mask, dtypes.BOOL)
+    value_dtype = _checks.tensor(op, "value", value, dtypes.ANY)
     if value_dtype != dtype:
         raise TypeError(f"{op}: value must be {dtype} like x, but is {value_dtype}")
     return _checks.flag(op, "validate", validate)
 
 
-@_tracing.traced_whole
+@tracing.traced_whole
 def masked_scatter(x: Tensor, mask: Tensor, value: Tensor, *, validate: bool = True) -> Tensor:
     """Replace the elements of `x` that `mask` selects with successive elements of `value`.
 
@@ -40,10 +41,10 @@ def masked_scatter(x: Tensor, mask: Tensor, value: Tensor, *, validate: bool = T
         [[1, 2], [0, 0], [3, 4]]
     """
     validate = _check("masked_scatter", x, mask, value, validate)
-    return _ops.call("pco_masked_scatter", x, value, mask, validate)[0]
+    return ops.call("pco_masked_scatter", x, value, mask, validate)[0]
 
 
-@_tracing.traced_whole
+@tracing.traced_whole
 def masked_scatter_(x: Tensor, mask: Tensor, value: Tensor, *, validate: bool = True) -> Tensor:
     """The in-place form of `masked_scatter`, which returns `x`.
 
@@ -58,4 +59,4 @@ def masked_scatter_(x: Tensor, mask: Tensor, value: Tensor, *, validate: bool = 
     """
     op = "masked_scatter_"
     validate = _check(op, x, mask, value, validate)
-    return _inplace.update(op, "pco_masked_scatter", x, (value, mask, validate))
+    return inplace.update(op, "pco_masked_scatter", x, (value, mask, validate))

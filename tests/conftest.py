@@ -2,6 +2,7 @@ import os
 
 # Make SOT compile even the smallest graph, and fail where it would fall back to dygraph.
 os.environ.update(MIN_GRAPH_SIZE="0", STRICT_MODE="1", COST_MODEL="False")
+os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # Compare float32 products at float32's precision.
 os.environ.setdefault("OMP_NUM_THREADS", "3")
 os.environ.update(OMP_WAIT_POLICY="passive", KMP_BLOCKTIME="0")  # There may be fewer cores.
 
@@ -10,7 +11,8 @@ import numpy as np
 import paddle
 import pytest
 
-import support
+pytest.register_assert_rewrite("support")
+import support  # noqa: E402
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -28,25 +30,31 @@ def _cpu_by_default():
     paddle.set_device("cpu")
 
 
-@pytest.fixture(params=support.DEVICES)
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.fixturenames:
+            item.add_marker(pytest.mark.gpu)
+        if item.get_closest_marker("gpu") and not support.HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU and a build for it"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def device(request, _cpu_by_default):
-    """Runs the test once for each kind of device present, as the current one."""
+    """Runs the test once for each kind of device, as the current one."""
     paddle.set_device(request.param)
     return request.param
 
 
 @pytest.fixture
 def gpu(_cpu_by_default):
-    if "gpu" not in support.DEVICES:
-        pytest.skip("needs a GPU and a CUDA build")
     paddle.set_device("gpu")
 
 
 @pytest.fixture
 def builtins(device):
     """The same as `device`, for a test that also needs Paddle's own kernels."""
-    if not support.builtins_work(device):
-        pytest.skip("this Paddle has no built-in kernels for this GPU")
+    support.require_builtins(device)
     return device
 
 

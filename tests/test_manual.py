@@ -11,12 +11,10 @@ import pytest
 from paddle import nn
 from paddle.distributed.communication.group import Group
 
-import manual
 import paddle_custom_ops as pco
-import reference
-from support import assert_same_bits, tensor
+from support import assert_same_bits, manual, reference, tensor
 
-TESTS = "".join(path.read_text() for path in manual.ROOT.glob("tests/*.py"))
+TESTS = "".join(path.read_text() for path in manual.ROOT.glob("tests/**/*.py"))
 
 
 def test_docstring_examples():
@@ -57,7 +55,7 @@ def test_a_training_step_reaches_the_gate_through_the_balance():
 
 
 def test_making_a_layer_on_a_rank(monkeypatch):
-    """As the first of two ranks. test_routing_layer_parallel.py has real ones."""
+    """As the first of two ranks. test_expert_parallel.py has real ones."""
     monkeypatch.setattr(paddle.distributed, "init_parallel_env", lambda: Group(0, 1, [0, 1]))
     names = {"Expert": lambda: nn.Linear(8, 8), "n_expert": 6, "gate": nn.Linear(8, 6)}
     layer = manual.run("moe-layer.md", "init_parallel_env", paddle=paddle, pco=pco, **names)[

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from paddle import Tensor
 
-from .. import _checks, _dtypes, _ops, _tracing
+from .. import _checks
+from .._paddle import dtypes, ops, tracing
 
 
-@_tracing.traced_whole
+@tracing.traced_whole
 def number_count(gate_idx: Tensor, n_expert: int, *, validate: bool = True) -> Tensor:
     """Count the tokens of each expert, as int64 of shape `[n_expert]`.
 
@@ -22,13 +23,13 @@ def number_count(gate_idx: Tensor, n_expert: int, *, validate: bool = True) -> T
         [2, 0, 1, 0]
     """
     op = "number_count"
-    _checks.tensor(op, "gate_idx", gate_idx, _dtypes.INDEX)
+    _checks.tensor(op, "gate_idx", gate_idx, dtypes.INDEX)
     n_expert = _checks.integer(op, "n_expert", n_expert, 0)
     validate = _checks.flag(op, "validate", validate)
-    return _ops.call("pco_number_count", gate_idx, n_expert, validate)[0]
+    return ops.call("pco_number_count", gate_idx, n_expert, validate)[0]
 
 
-@_tracing.traced_whole
+@tracing.traced_whole
 def assign_pos(gate_idx: Tensor, cum_count: Tensor) -> Tensor:
     """List the flat indices of `gate_idx`, grouped by expert and in order within each.
 
@@ -44,12 +45,12 @@ def assign_pos(gate_idx: Tensor, cum_count: Tensor) -> Tensor:
         >>> assign_pos(paddle.to_tensor([[0, 2], [0, -1]]), paddle.to_tensor([2, 2, 3])).tolist()
         [0, 2, 1, -1]
     """
-    _checks.tensor("assign_pos", "gate_idx", gate_idx, _dtypes.INDEX)
-    _checks.tensor("assign_pos", "cum_count", cum_count, _dtypes.INDEX)
-    return _ops.call("pco_assign_pos", gate_idx, cum_count)[0]
+    _checks.tensor("assign_pos", "gate_idx", gate_idx, dtypes.INDEX)
+    _checks.tensor("assign_pos", "cum_count", cum_count, dtypes.INDEX)
+    return ops.call("pco_assign_pos", gate_idx, cum_count)[0]
 
 
-@_tracing.traced_whole
+@tracing.traced_whole
 def random_routing(topk_idx: Tensor, topk_value: Tensor, prob: Tensor) -> Tensor:
     """GShard's rule: drop a token's second choice if twice its weight is below the token's draw.
 
@@ -68,7 +69,7 @@ def random_routing(topk_idx: Tensor, topk_value: Tensor, prob: Tensor) -> Tensor
         [[0, -1], [2, 3]]
     """
     op = "random_routing"
-    _checks.tensor(op, "topk_idx", topk_idx, _dtypes.INDEX)
-    _checks.tensor(op, "topk_value", topk_value, _dtypes.FLOAT)
-    _checks.tensor(op, "prob", prob, _dtypes.FLOAT)
-    return _ops.call("pco_random_routing", topk_idx, topk_value, prob)[0]
+    _checks.tensor(op, "topk_idx", topk_idx, dtypes.INDEX)
+    _checks.tensor(op, "topk_value", topk_value, dtypes.FLOAT)
+    _checks.tensor(op, "prob", prob, dtypes.FLOAT)
+    return ops.call("pco_random_routing", topk_idx, topk_value, prob)[0]

@@ -12,15 +12,16 @@ import paddle
 from paddle import Tensor, nn
 from paddle.distributed.communication.group import Group
 
-from .. import _checks, _dtypes, _modes, _tracing
-from ..capacity import limit_by_capacity, prune_gate_by_capacity
+from .. import _checks
+from .._paddle import dtypes, modes, tracing
 from . import parallel
+from .capacity import limit_by_capacity, prune_gate_by_capacity
 from .indices import assign_pos
-from .movement import _combine, _dispatch, combine, dispatch
-from .routing import MOST_CHOICES, MOST_GATE_EXPERTS, SCORES, _route, assign
+from .permute import _combine, _dispatch, combine, dispatch
+from .routing import MAX_CHOICES, MAX_GATE_EXPERTS, SCORES, _route, assign
 
 _OP = "MoELayer"
-_MOST_TOKENS = 2**31
+_MAX_TOKENS = 2**31
 # As in `route`, NaN counts as -inf, and the infinities as finite. Differences must not overflow.
 _LARGEST_LOGIT = 1e30
 
@@ -65,9 +66,9 @@ class MoELayer(nn.Layer):
         self.gate = _check_layer("gate", gate)
         self._group = _check_group(group)
         n_rank = self._group.nranks if self._group else 1
-        self.experts = _check_experts(experts, MOST_GATE_EXPERTS // n_rank)
+        self.experts = _check_experts(experts, MAX_GATE_EXPERTS // n_rank)
         self._n_expert = len(self.experts) * n_rank
-        self._k = _checks.integer(_OP, "k", k, 1, min(self._n_expert, MOST_CHOICES))
+        self._k = _checks.integer(_OP, "k", k, 1, min(self._n_expert, MAX_CHOICES))
         self._share = _check_share(capacity_factor, self._k, self._n_expert)
         _checks.one_of(_OP, "score", score, SCORES)
         self._score = score
@@ -76,7 +77,7 @@ class MoELayer(nn.Layer):
             for parameter in self.experts.parameters():
                 parameter.no_sync = True  # Or DataParallel overwrites it with the first rank's.
 
-    @_tracing.traced_forward
+    @tracing.traced_forward
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         tokens = _as_rows(x)
         logits = self.gate(tokens)
@@ -101,12 +102,12 @@ class MoELayer(nn.Layer):
             outputs.append(expert(batches[i]))
         return _combine(_join(outputs, batches), weights, rows, sources)
 
-    @_tracing.traced_inside
+    @tracing.traced_inside
     def _run_on_ranks(
         self, tokens: Tensor, choices: Tensor, weights: Tensor, load: Tensor, group: Group
     ) -> tuple[Tensor, Tensor]:
         """Returns this rank's output, and the load from all ranks."""
-        if not _modes.in_dynamic_mode():
+        if not modes.in_dynamic_mode():
             raise ValueError(f"{_OP}: a layer with a group runs only in dygraph")
         n_rank, n_local = group.nranks, len(self.experts)
         granted = parallel.gather(load, group)
@@ -134,13 +135,13 @@ def _check_layer(name: str, layer: nn.Layer) -> nn.Layer:
     return layer
 
 
-def _check_experts(experts: Iterable[nn.Layer], most: int) -> nn.LayerList:
+def _check_experts(experts: Iterable[nn.Layer], maximum: int) -> nn.LayerList:
     if not isinstance(experts, Iterable):
         raise _checks.wrong_type(_OP, "experts", "a list of Layers", experts)
     layers = []
     for i, expert in enumerate(experts):
-        if i == most:
-            raise ValueError(f"{_OP}: experts must have at most {most} Layers, but has more")
+        if i == maximum:
+            raise ValueError(f"{_OP}: experts must have at most {maximum} Layers, but has more")
         layers.append(_check_layer(f"experts[{i}]", expert))
     if not layers:
         raise ValueError(f"{_OP}: experts must have at least one Layer, but is empty")
@@ -165,17 +166,18 @@ def _check_share(factor: float | None, k: int, n_expert: int) -> tuple[int, int,
     if factor is None:
         return None
     share = min(_checks.factor(_OP, "capacity_factor", factor) * k / n_expert, Fraction(1))
-    # No m / n lies between the two, so they round up alike unless n * near is whole.
-    near = share.limit_denominator(_MOST_TOKENS)
+    # No fraction m / n lies between `share` and `near`, so n times either rounds up to the same
+    # integer, unless n * near is an integer itself. `b` handles that case.
+    near = share.limit_denominator(_MAX_TOKENS)
     return near.numerator, near.denominator - (near >= share), near.denominator
 
 
 def _is_empty(x: Tensor) -> bool:
-    """Few of Paddle's kernels take an empty tensor, so a blank token with no choices stands in."""
-    return _modes.in_dynamic_mode() and 0 in x.shape
+    """Few of Paddle's kernels take an empty tensor, so a zero token with no choices stands in."""
+    return modes.in_dynamic_mode() and 0 in x.shape
 
 
-class _Blank(paddle.autograd.PyLayer):
+class _ZerosFrom(paddle.autograd.PyLayer):
     """Zeros of any shape that depend on `x`, so that the backward pass goes on to the exchanges."""
 
     @staticmethod
@@ -188,30 +190,30 @@ class _Blank(paddle.autograd.PyLayer):
         return paddle.zeros(*context.like)
 
 
-@_tracing.traced_whole
+@tracing.traced_whole
 def _as_rows(x: Tensor) -> Tensor:
-    _checks.tensor(_OP, "x", x, _dtypes.FLOAT)
+    _checks.tensor(_OP, "x", x, dtypes.FLOAT)
     if len(x.shape) == 0 or x.shape[-1] < 1:
         raise ValueError(
             f"{_OP}: x must be [..., hidden] with a fixed, positive hidden, but is {list(x.shape)}"
         )
-    return _Blank.apply(x, [1, x.shape[-1]]) if _is_empty(x) else x.reshape([-1, x.shape[-1]])
+    return _ZerosFrom.apply(x, [1, x.shape[-1]]) if _is_empty(x) else x.reshape([-1, x.shape[-1]])
 
 
-@_tracing.traced_whole
+@tracing.traced_whole
 def _shaped_like(x: Tensor, y: Tensor) -> Tensor:
     if _is_empty(x):
-        return _Blank.apply(y, [*x.shape[:-1], y.shape[1]])
+        return _ZerosFrom.apply(y, [*x.shape[:-1], y.shape[1]])
     leading = [paddle.shape(x)[i] if size < 0 else size for i, size in enumerate(x.shape[:-1])]
     return y.reshape([*leading, y.shape[1]])
 
 
-@_tracing.traced_whole
+@tracing.traced_whole
 def _choose(
     x: Tensor, tokens: Tensor, logits: Tensor, n_expert: int, k: int, score: str, normalize: bool
 ) -> list[Tensor]:
     """Each token's experts and their weights, and each expert's load."""
-    _checks.tensor(_OP, "the output of gate", logits, _dtypes.FLOAT)
+    _checks.tensor(_OP, "the output of gate", logits, dtypes.FLOAT)
     if list(logits.shape[1:]) != [n_expert] or not _checks.may_equal(
         logits.shape[:1], tokens.shape[:1]
     ):
@@ -224,14 +226,14 @@ def _choose(
     return [choices, weights, load]
 
 
-@_tracing.traced_whole
+@tracing.traced_whole
 def _capacity(load: Tensor, k: int, share: tuple[int, int, int]) -> Tensor:
     # As tensors, because Paddle passes a Python int through a float.
     k, a, b, c = (paddle.assign(np.full(load.shape, n, np.int64)) for n in (k, *share))
     return (load.sum() // k * a + b) // c
 
 
-@_tracing.traced_whole
+@tracing.traced_whole
 def _sort_by_expert(
     tokens: Tensor, choices: Tensor, weights: Tensor, n_expert: int
 ) -> list[Tensor]:
@@ -247,16 +249,16 @@ def _sort_by_expert(
     rows = routing.rows + shifts.reshape([-1, choices.shape[1]]) * (choices >= 0).astype("int64")
     spare = paddle.full([n_expert], -1, "int64")
     sources = assign_pos(paddle.concat([choices.flatten(), spare]), sizes.cumsum())[: sizes.sum()]
-    sections = sizes.tolist() if _modes.in_dynamic_mode() else sizes.split(n_expert)
+    sections = sizes.tolist() if modes.in_dynamic_mode() else sizes.split(n_expert)
     batches = _dispatch(tokens, rows, sources).split(sections)
-    if not _modes.in_dynamic_mode():
+    if not modes.in_dynamic_mode():
         batches = [batch.reshape([-1, tokens.shape[1]]) for batch in batches]
     return [rows, sources, *batches]
 
 
-@_tracing.traced_whole
+@tracing.traced_whole
 def _join(outputs: list[Tensor], batches: list[Tensor]) -> Tensor:
-    allowed: tuple[str, ...] = _dtypes.FLOAT
+    allowed: tuple[str, ...] = dtypes.FLOAT
     for i, (output, batch) in enumerate(zip(outputs, batches)):
         # The first one's dtype is the only one allowed for the others.
         allowed = (_checks.tensor(_OP, f"the output of experts[{i}]", output, allowed),)
@@ -269,10 +271,10 @@ def _join(outputs: list[Tensor], batches: list[Tensor]) -> Tensor:
     return paddle.concat(outputs)
 
 
-@_tracing.traced_whole
+@tracing.traced_whole
 def _balance_loss(x: Tensor, logits: Tensor, load: Tensor, k: int, score: str) -> Tensor:
     """The part of `n_expert * sum(share of choices * mean probability)` due to these tokens."""
-    dtype = "float64" if _dtypes.name_of(logits.dtype) == "float64" else "float32"
+    dtype = "float64" if dtypes.name_of(logits.dtype) == "float64" else "float32"
     legacy = isinstance(logits, paddle.static.Variable)  # Such a program refuses auto_cast.
     with contextlib.nullcontext() if legacy else paddle.amp.auto_cast(enable=False):
         logits, load = logits.astype(dtype), load.astype(dtype)

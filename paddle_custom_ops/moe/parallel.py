@@ -8,7 +8,7 @@ import paddle
 from paddle import Tensor, distributed
 from paddle.distributed.communication.group import Group
 
-from .. import _modes
+from .._paddle import modes
 
 
 def gather(values: Tensor, group: Group) -> Tensor:
@@ -24,7 +24,7 @@ def exchange(rows: Tensor, traffic: Any, group: Group, n_row: int) -> Tensor:
     Rows leave and arrive in the order of the ranks. Any after the last one sent are ignored, and
     zeros follow the last that arrives, up to `n_row`. So the caller needs no empty tensor.
     """
-    if rows.stop_gradient and _modes.is_grad_enabled():
+    if rows.stop_gradient and modes.is_grad_enabled():
         # A peer may need its gradient, and would wait for ever if this rank recorded nothing.
         rows = rows.detach()
         rows.stop_gradient = False

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from paddle import Tensor
 
-from .. import _checks, _dtypes, _ops, _tracing
+from .. import _checks
+from .._paddle import dtypes, ops, tracing
 
 # The ops check these limits too. They are here to be refused sooner, or under the caller's name.
-MOST_CHOICES = 32
-MOST_GATE_EXPERTS = 2048
-_MOST_EXPERTS = 2**24
-_MOST_SLOTS = 2**28
+MAX_CHOICES = 32
+MAX_GATE_EXPERTS = 2048
+_MAX_EXPERTS = 2**24
+_MAX_SLOTS = 2**28
 
 SCORES = ("softmax", "sigmoid")
 _PRIORITIES = ("token", "choice", "score")
@@ -53,10 +54,10 @@ def _check_slots(op: str, n_expert: int, capacity: int | None, priority: str) ->
     _checks.one_of(op, "priority", priority, _PRIORITIES)
     if capacity is None:
         return _NO_CAPACITY
-    return _checks.integer(op, "capacity", capacity, 0, _MOST_SLOTS // (n_expert or 1))
+    return _checks.integer(op, "capacity", capacity, 0, _MAX_SLOTS // (n_expert or 1))
 
 
-@_tracing.traced_inside
+@tracing.traced_inside
 def route(
     logits: Tensor,
     k: int,
@@ -89,32 +90,30 @@ def route(
 
 
 # SOT passes only plain containers to and from a function that it takes whole.
-@_tracing.traced_whole
+@tracing.traced_whole
 def _route(
     logits: Tensor, k: int, capacity: int | None, score: str, normalize: bool, priority: str
 ) -> list[Tensor]:
     op = "route"
-    _checks.tensor(op, "logits", logits, _dtypes.FLOAT)
+    _checks.tensor(op, "logits", logits, dtypes.FLOAT)
     k = _checks.integer(op, "k", k, 1)
     _checks.one_of(op, "score", score, SCORES)
     normalize = _checks.flag(op, "normalize", normalize)
     shape = logits.shape
     n_expert = shape[1] if len(shape) == 2 else -1
-    if not 0 < n_expert <= MOST_GATE_EXPERTS:
+    if not 0 < n_expert <= MAX_GATE_EXPERTS:
         raise ValueError(
             f"{op}: logits must have shape [tokens, experts], with a fixed number of experts from "
-            f"1 to {MOST_GATE_EXPERTS}, but has {list(shape)}"
+            f"1 to {MAX_GATE_EXPERTS}, but has {list(shape)}"
         )
     limit = _check_slots(op, n_expert, capacity, priority)
-    weights, experts, scores = _ops.call("pco_moe_top_k", logits, k, score, normalize)
+    weights, experts, scores = ops.call("pco_moe_top_k", logits, k, score, normalize)
     scores.stop_gradient = True
     ranked_by = scores if priority == "score" else None
-    return _ops.call(
-        "pco_moe_assign", experts, weights, ranked_by, n_expert, limit, priority, False
-    )
+    return ops.call("pco_moe_assign", experts, weights, ranked_by, n_expert, limit, priority, False)
 
 
-@_tracing.traced_inside
+@tracing.traced_inside
 def assign(
     experts: Tensor,
     weights: Tensor,
@@ -143,7 +142,7 @@ def assign(
     return _as_routing(_assign(experts, weights, n_expert, capacity, priority, validate))
 
 
-@_tracing.traced_whole
+@tracing.traced_whole
 def _assign(
     experts: Tensor,
     weights: Tensor,
@@ -153,15 +152,15 @@ def _assign(
     validate: bool,
 ) -> list[Tensor]:
     op = "assign"
-    _checks.tensor(op, "experts", experts, _dtypes.INDEX)
-    _checks.tensor(op, "weights", weights, _dtypes.FLOAT)
-    n_expert = _checks.integer(op, "n_expert", n_expert, 0, _MOST_EXPERTS)
+    _checks.tensor(op, "experts", experts, dtypes.INDEX)
+    _checks.tensor(op, "weights", weights, dtypes.FLOAT)
+    n_expert = _checks.integer(op, "n_expert", n_expert, 0, _MAX_EXPERTS)
     limit = _check_slots(op, n_expert, capacity, priority)
     validate = _checks.flag(op, "validate", validate)
-    return _ops.call("pco_moe_assign", experts, weights, None, n_expert, limit, priority, validate)
+    return ops.call("pco_moe_assign", experts, weights, None, n_expert, limit, priority, validate)
 
 
-@_tracing.traced_inside
+@tracing.traced_inside
 def expert_capacity(n_token: int, n_expert: int, k: int, factor: float = 1.0) -> int:
     """`ceil(n_token * k * factor / n_expert)`, with `factor` as the decimal that it prints as.
 

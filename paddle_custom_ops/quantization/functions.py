@@ -9,14 +9,15 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from .. import _checks, _dtypes, _ops, _tracing
+from .. import _checks
+from .._paddle import dtypes, ops, tracing
 from .tensor import FORMATS, LAYOUTS, QuantizedTensor, dtype_name
 
-# Tells apart the calls that draw afresh, which a static program would otherwise merge.
+# Makes each unseeded stochastic call distinct, so that a static program does not merge two.
 _call_numbers = itertools.count()
 
 
-@_tracing.traced_inside
+@tracing.traced_inside
 def quantize(
     x: Tensor,
     format: str = "fp8_e4m3",
@@ -65,7 +66,7 @@ def quantize(
     )
 
 
-@_tracing.traced_whole
+@tracing.traced_whole
 def _quantize(
     x: Tensor,
     format: str,
@@ -76,7 +77,7 @@ def _quantize(
     validate: bool,
 ) -> list[Tensor]:
     op = "quantize"
-    _checks.tensor(op, "x", x, _dtypes.UP_TO_FLOAT32)
+    _checks.tensor(op, "x", x, dtypes.UP_TO_FLOAT32)
     _checks.one_of(op, "format", format, FORMATS)
     size = (
         _checks.INT64_MAX
@@ -93,7 +94,7 @@ def _quantize(
         rounding, number = "fresh", next(_call_numbers)
     else:
         rounding, number = "seeded", seed - (seed >> 63 << 64)  # The same bits, as an int64.
-    codes, scales = _ops.call("pco_quantize", x, format, size, layout, rounding, number, validate)
+    codes, scales = ops.call("pco_quantize", x, format, size, layout, rounding, number, validate)
     scales.stop_gradient = True
     return [codes, scales]
 
@@ -103,7 +104,7 @@ def _check_quantized(op: str, q: QuantizedTensor) -> None:
         raise _checks.wrong_type(op, "q", "a QuantizedTensor", q)
 
 
-@_tracing.traced_inside
+@tracing.traced_inside
 def dequantize(q: QuantizedTensor, dtype: Any = None) -> Tensor:
     """Each code times its group's scale, in float32, and then rounded to `dtype`.
 
@@ -120,7 +121,7 @@ def dequantize(q: QuantizedTensor, dtype: Any = None) -> Tensor:
     )
 
 
-@_tracing.traced_inside
+@tracing.traced_inside
 def selective_dequantize(
     q: QuantizedTensor, indexes: Tensor, dtype: Any = None, *, validate: bool = True
 ) -> Tensor:
@@ -160,7 +161,7 @@ def _attributes(
 _remembered_attributes = functools.lru_cache(maxsize=1024, typed=True)(_attributes)
 
 
-@_tracing.traced_whole
+@tracing.traced_whole
 def _decode(
     op: str,
     codes: Tensor,
@@ -173,29 +174,29 @@ def _decode(
     dtype: Any,
     validate: bool,
 ) -> Tensor:
-    _checks.tensor(op, "q.codes", codes, _dtypes.UINT8)
+    _checks.tensor(op, "q.codes", codes, dtypes.UINT8)
     if scales is not None:
-        _checks.tensor(op, "q.scales", scales, _dtypes.FLOAT32)
+        _checks.tensor(op, "q.scales", scales, dtypes.FLOAT32)
     if not isinstance(shape, (list, tuple)):
         raise _checks.wrong_type(op, "q.shape", "a list", shape)
     try:
         stored = _remembered_attributes(op, format, group_size, layout, *shape)
-    except TypeError:  # Perhaps only the cache's, which does not name what it cannot hash.
+    except TypeError:  # It may come from the cache, whose message does not name the argument.
         stored = _attributes(op, format, group_size, layout, *shape)
     dtype = dtype_name(op, "dtype", dtype)
     if op == "dequantize":
-        (out,) = _ops.call("pco_dequantize", codes, scales, *stored, dtype)
+        (out,) = ops.call("pco_dequantize", codes, scales, *stored, dtype)
     else:
-        _checks.tensor(op, "indexes", indexes, _dtypes.INDEX)
+        _checks.tensor(op, "indexes", indexes, dtypes.INDEX)
         validate = _checks.flag(op, "validate", validate)
-        (out,) = _ops.call(
+        (out,) = ops.call(
             "pco_selective_dequantize", codes, scales, indexes, *stored, dtype, validate
         )
     out.stop_gradient = True
     return out
 
 
-@_tracing.traced_inside
+@tracing.traced_inside
 def get_scales(q: QuantizedTensor) -> Tensor:
     """The groups' scales, in either layout, as float32 of shape `[n_group, 1]`.
 
@@ -208,10 +209,10 @@ def get_scales(q: QuantizedTensor) -> Tensor:
     return _scales(q.codes, q.scales)
 
 
-@_tracing.traced_whole
+@tracing.traced_whole
 def _scales(codes: Tensor, scales: Tensor | None) -> Tensor:
     if scales is not None:
-        _checks.tensor("get_scales", "q.scales", scales, _dtypes.FLOAT32)
+        _checks.tensor("get_scales", "q.scales", scales, dtypes.FLOAT32)
         return paddle.assign(scales)
-    _checks.tensor("get_scales", "q.codes", codes, _dtypes.UINT8)
-    return _ops.call("pco_get_scales", codes)[0]
+    _checks.tensor("get_scales", "q.codes", codes, dtypes.UINT8)
+    return ops.call("pco_get_scales", codes)[0]

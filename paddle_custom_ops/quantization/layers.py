@@ -8,7 +8,8 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
-from .. import _checks, _dtypes, _modes, _tracing
+from .. import _checks
+from .._paddle import dtypes, modes, tracing
 from .functions import dequantize, quantize
 from .tensor import FORMATS, QuantizedTensor
 
@@ -43,9 +44,9 @@ class QuantizedLinear(nn.Layer):
         check_options(op, format, group_size)
         if not isinstance(linear, nn.Linear):
             raise _checks.wrong_type(op, "linear", "an nn.Linear", linear)
-        if not _modes.in_dynamic_mode():
+        if not modes.in_dynamic_mode():
             raise ValueError(f"{op}: linear has values only in dygraph, so make the layer there")
-        _checks.tensor(op, "linear.weight", linear.weight, _dtypes.UP_TO_FLOAT32)
+        _checks.tensor(op, "linear.weight", linear.weight, dtypes.UP_TO_FLOAT32)
         self.in_features, self.out_features = linear.weight.shape
         self.format = format
         self.group_size = max(int(min(group_size or self.in_features, self.in_features)), 1)
@@ -71,7 +72,7 @@ class QuantizedLinear(nn.Layer):
             codes, scales, shape, self._weight_dtype, self.format, self.group_size, "planar"
         )
 
-    @_tracing.traced_forward
+    @tracing.traced_forward
     def forward(self, x: Tensor) -> Tensor:
         """From `[..., in_features]` to `[..., out_features]`."""
         codes, scales = getattr(self, self._codes_name), getattr(self, self._scales_name)
@@ -98,7 +99,7 @@ def check_options(op: str, format: str, group_size: int | None) -> None:
         _checks.integer(op, "group_size", group_size, 1)
 
 
-@_tracing.traced_whole
+@tracing.traced_whole
 def _linear(
     x: Tensor,
     codes: Tensor,
@@ -109,11 +110,11 @@ def _linear(
     group_size: int,
 ) -> Tensor:
     op = "QuantizedLinear"
-    _checks.tensor(op, "x", x, _dtypes.UP_TO_FLOAT32)
+    _checks.tensor(op, "x", x, dtypes.UP_TO_FLOAT32)
     if not x.shape or x.shape[-1] not in (shape[1], -1):
         raise ValueError(f"{op}: x must have shape [..., {shape[1]}], but has {list(x.shape)}")
     weight = QuantizedTensor(codes, scales, shape, x.dtype, format, group_size, "planar")
-    if _modes.in_dynamic_mode() and _modes.is_grad_enabled() and not x.stop_gradient:
+    if modes.in_dynamic_mode() and modes.is_grad_enabled() and not x.stop_gradient:
         y = _Product.apply(x, weight)
     else:
         y = _product(x, weight, transpose=True)

@@ -12,7 +12,8 @@ import paddle
 from paddle import Tensor
 from paddle.base import core
 
-from .. import _checks, _dtypes
+from .. import _checks
+from .._paddle import dtypes
 
 FORMAT_BITS = {
     "fp8_e4m3": 8,
@@ -30,7 +31,7 @@ DTYPES = {"float32": paddle.float32, "float16": paddle.float16, "bfloat16": padd
 
 _VERSION = 1
 _SCALE_BYTES = 4
-_MOST_AXES = 8
+_MAX_AXES = 8
 _PLACES = (core.Place, core.CPUPlace, core.CUDAPlace, core.CUDAPinnedPlace)
 
 
@@ -111,8 +112,8 @@ class QuantizedTensor:
 def dtype_name(op: str, name: str, dtype: Any) -> str:
     """The name of a dtype that can be quantized, given by name or as Paddle's or NumPy's."""
     found = dtype
-    if type(dtype) in _dtypes.ENUMS:
-        found = _dtypes.name_of(dtype)
+    if type(dtype) in dtypes.ENUMS:
+        found = dtypes.name_of(dtype)
     elif isinstance(dtype, np.dtype) or dtype is np.float32 or dtype is np.float16:
         found = np.dtype(dtype).name
     if not isinstance(found, str):
@@ -158,8 +159,8 @@ def _read_fields(op: str, state: Mapping[str, Any]) -> dict[str, Any]:
     _checks.one_of(op, "layout", state["layout"], LAYOUTS)
     if not isinstance(state["shape"], (list, tuple)):
         raise ValueError(f"{op}: shape must be a list, but is {type(state['shape']).__name__}")
-    if len(state["shape"]) > _MOST_AXES:
-        raise ValueError(f"{op}: shape must have at most {_MOST_AXES} axes, but has more")
+    if len(state["shape"]) > _MAX_AXES:
+        raise ValueError(f"{op}: shape must have at most {_MAX_AXES} axes, but has more")
     fields = {
         "scales": None,
         "shape": [_checks.integer(op, "shape", size, 0) for size in state["shape"]],

@@ -8,7 +8,7 @@ import paddle
 import pytest
 
 import record
-from support import PADDLE_VERSION, numpy, tensor
+from support import PADDLE_VERSION, numpy, predictor, tensor
 
 HERE = Path(__file__).parent
 RELEASES = sorted(path.parent for path in HERE.glob("*/ops.json"))
@@ -20,30 +20,39 @@ each_model = pytest.mark.parametrize(
 )
 
 
-def assert_gives_the_recorded_outputs(model, path):
+def inputs_of(path):
     inputs = np.load(path.with_name("inputs.npz"))
-    results = model(*(tensor(inputs[key]) for key in record.input_names(record.MODELS[path.name])))
+    return {key: inputs[key] for key in record.input_names(record.MODELS[path.name])}
+
+
+def run(model, path):
+    return [numpy(result) for result in model(*map(tensor, inputs_of(path).values()))]
+
+
+def assert_as_recorded(results, path):
     expected = list(np.load(f"{path}-outputs.npz").values())
     assert len(results) == len(expected)
     tolerance = 0 if path.name == "Ops" else 1e-5  # The layers' products depend on the BLAS.
-    for result, right in zip(map(numpy, results), expected):
+    for result, right in zip(results, expected):
         assert (result.shape, result.dtype) == (right.shape, right.dtype)
         np.testing.assert_allclose(result, right, tolerance, tolerance)
 
 
 @each_model
-def test_a_saved_program_runs(device, path):
+def test_a_saved_program_runs_and_is_served(builtins, path, tmp_path):
     saved_by = tuple(map(int, path.parent.name.removeprefix("paddle-").split(".")[:2]))
     if saved_by[0] != PADDLE_VERSION[0] or saved_by > PADDLE_VERSION:
         pytest.skip("Paddle loads no programs from a later Paddle, or from another major version")
-    assert_gives_the_recorded_outputs(paddle.jit.load(str(path)), path)
+    assert_as_recorded(run(paddle.jit.load(str(path)), path), path)
+    (served,) = predictor.predict({path: [inputs_of(path)]}, builtins, tmp_path)[path]
+    assert_as_recorded(served, path)
 
 
 @each_model
-def test_a_state_loads_and_the_same_calls_give_the_same_results(device, path):
+def test_a_state_loads_and_the_same_calls_give_the_same_results(builtins, path):
     model = record.MODELS[path.name]()
     assert model.set_state_dict(paddle.load(f"{path}-state.pdparams")) == ([], [])
-    assert_gives_the_recorded_outputs(model, path)
+    assert_as_recorded(run(model, path), path)
 
 
 @each_release

@@ -10,7 +10,7 @@ from collections.abc import Collection
 
 from paddle import nn
 
-from ...moe.routing import MOST_CHOICES
+from ...moe.routing import MAX_CHOICES
 from . import _blocks
 from ._gate import policy_obstacle
 
@@ -65,8 +65,8 @@ def obstacle(block: nn.Layer) -> str | None:
     if _splits_sequence(block, stand_in):
         return "it uses sequence parallelism"
     k = getattr(block.gate, "top_k", None) or getattr(block, "top_k", 0)
-    if k > MOST_CHOICES:
-        return f"it picks {k} experts for a token, and at most {MOST_CHOICES} are supported"
+    if k > MAX_CHOICES:
+        return f"it picks {k} experts for a token, and at most {MAX_CHOICES} are supported"
     return _gate_obstacle(block.gate) if stand_in is _blocks.DenseMaskLayer else None
 
 

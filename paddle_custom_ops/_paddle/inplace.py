@@ -1,0 +1,98 @@
+"""Gives an op's in-place form the same meaning in each of Paddle's modes.
+
+An op `name` that updates its first input is registered twice, as `name` and `name_inplace`. Only
+dygraph calls the second. A static program computes a new tensor and assigns it. Paddle's static
+autograd gets that silently wrong (it adds the gradients of both versions), so it is made to raise.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.base import framework
+from paddle.base.dygraph.base import in_to_static_mode
+
+from .. import _checks
+from . import modes, ops
+
+
+def update(
+    op: str, name: str, x: Tensor, arguments: tuple[Any, ...], has_gradient: bool = True
+) -> Tensor:
+    """Store in `x` what the registered op `name` makes of `x` and `arguments`.
+
+    `has_gradient` is false if `name_inplace` has no grad op, because that would need the old `x`.
+    """
+    tracked = not x.stop_gradient
+    for argument in arguments:
+        tracked = tracked or not getattr(argument, "stop_gradient", True)
+    if not modes.in_dynamic_mode():
+        return _update_in_program(op, name, x, arguments, tracked)
+    # The op would update a copy of any other view, and 2.6 refuses an empty tensor.
+    is_writable = x.is_contiguous() and all(x.shape)
+    if is_writable and not tracked:
+        ops.run_bare(name + "_inplace", x, *arguments)
+        return x
+    tracked = tracked and paddle.is_grad_enabled()
+    if tracked and x.is_leaf and not x.stop_gradient:
+        # Paddle raises this too, but only after the kernel has run.
+        raise ValueError(f"{op}: cannot update a leaf tensor that needs a gradient")
+    if tracked and not has_gradient:
+        paddle.assign(_compute(op, name, x.clone(), arguments), x)
+    elif is_writable:
+        result = ops.call(name + "_inplace", x, *arguments)[0]
+        if tracked:
+            x._inplace_assign(result)  # The same memory, but only `result` has the history.
+    else:
+        paddle.assign(_compute(op, name, x, arguments), x)
+    return x
+
+
+def _update_in_program(
+    op: str, name: str, x: Tensor, arguments: tuple[Any, ...], tracked: bool
+) -> Tensor:
+    # Gradients stop at such an x, so the backward pass would never reach pco_forward_only's error.
+    if tracked and x.stop_gradient and modes.is_grad_enabled():
+        raise ValueError(
+            f"{op}: a static program cannot differentiate an in-place update. "
+            "Call the plain form, or run under paddle.no_grad()."
+        )
+    if modes.in_control_flow():
+        raise ValueError(
+            f"{op}: a static program loses in-place updates inside a branch or loop. "
+            f"Write x = {op[:-1]}(x, ...)."
+        )
+    result = _compute(op, name, x, arguments)
+    if tracked:
+        (result,) = ops.call("pco_forward_only", result, op)
+    paddle.assign(result, x)
+    if in_to_static_mode():
+        _redirect_reads(x, result)  # Or jit.save would prune the assignment.
+    return result
+
+
+def _compute(op: str, name: str, x: Tensor, arguments: tuple[Any, ...]) -> Tensor:
+    result = ops.call(name, x, *arguments)[0]
+    old, new = list(x.shape), list(result.shape)
+    if not _checks.may_equal(old, new):
+        # Of the ops that come here, only masked_scatter can give another shape.
+        raise ValueError(f"{op}: mask must broadcast to x's shape {old}, but widens it to {new}")
+    return result
+
+
+def _redirect_reads(old: Tensor, new: Tensor) -> None:
+    """Under `full_graph=True`, make later reads of `old` see `new`, as `x[i] = y` does."""
+    program = paddle.static.default_main_program()
+    if isinstance(old, framework.Variable):
+        paddle.jit.api.ProgramTranslator.get_instance()._inplace_map.add(
+            program, old.desc.id(), new
+        )
+    else:
+        try:
+            from paddle.jit.dy2static.parameter_recorder import _global_inplace_map
+        except ImportError:  # Where Paddle 3.0 to 3.2 keep it.
+            from paddle.jit.pir_dy2static.parameter_recorder import _global_inplace_map
+
+        _global_inplace_map.add(program, old, new)

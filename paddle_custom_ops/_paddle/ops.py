@@ -1,0 +1,91 @@
+"""Calls a registered op in any of Paddle's modes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.base import core, framework
+from paddle.base.layer_helper import LayerHelper
+
+from .dtypes import is_float
+from .library import take_deferred_error
+from .modes import PADDLE_3, in_dynamic_mode, is_grad_enabled
+
+# Paddle's own call. In dygraph it is all that is needed, if no argument needs a gradient.
+run_bare = paddle._C_ops._run_custom_op if PADDLE_3 else core.eager._run_custom_op
+
+
+def call(*arguments: Any) -> list[Tensor]:
+    """Run or record an op. Give its name, its inputs and then its attributes, none left out."""
+    if not in_dynamic_mode():
+        return _record(arguments[0], arguments[1:])
+    for argument in arguments:
+        if not getattr(argument, "stop_gradient", True):
+            return _run_tracked(arguments)
+    return run_bare(*arguments)
+
+
+def _record(name: str, arguments: tuple[Any, ...]) -> list[Tensor]:
+    take_deferred_error()
+    if PADDLE_3 and framework.in_pir_mode():
+        outputs = _stop_integer_gradients(run_bare(name, *arguments))
+    else:
+        outputs = _append_to_legacy_program(name, arguments)
+    if error := take_deferred_error():
+        raise ValueError(error.decode().strip())
+    return outputs
+
+
+def _run_tracked(arguments: tuple[Any, ...]) -> list[Tensor]:
+    """Paddle records a custom op even under `no_grad`. And it waits for a gradient for each input
+    that asks for one, so an integer that does would silently stall the backward pass."""
+    enabled = is_grad_enabled()
+    kept = [
+        a if getattr(a, "stop_gradient", True) or (enabled and is_float(a)) else a.detach()
+        for a in arguments
+    ]
+    outputs = run_bare(*kept)
+    return _stop_integer_gradients(outputs) if enabled else outputs
+
+
+def _stop_integer_gradients(outputs: list[Tensor]) -> list[Tensor]:
+    for output in outputs:
+        if not is_float(output):
+            output.stop_gradient = True
+    return outputs
+
+
+def _append_to_legacy_program(name: str, arguments: tuple[Any, ...]) -> list[Tensor]:
+    if not PADDLE_3:
+        # SOT would translate the program to PIR, which in 2.6 aborts the process on a custom op.
+        paddle.set_flags({"FLAGS_enable_pir_with_pt_in_dy2st": False})
+    protos = framework.OpProtoHolder.instance().op_proto_map
+    if name not in protos:
+        protos.update({proto.type: proto for proto in framework.get_all_op_protos()})
+    proto = protos[name]
+    given = iter(arguments)
+    inputs = {slot.name: value for slot, value in zip(proto.inputs, given) if value is not None}
+    tracked = any(is_float(v) and not v.stop_gradient for v in inputs.values())
+    if tracked:
+        inputs = {slot: _with_gradient(value) for slot, value in inputs.items()}
+    attributes = {slot.name: value for slot, value in zip(proto.attrs, given)}
+    helper = LayerHelper(name)
+    outputs = {slot.name: helper.create_variable(dtype="float32") for slot in proto.outputs}
+    helper.append_op(type=name, inputs=inputs, outputs=outputs, attrs=attributes)
+    for output in outputs.values():
+        output.stop_gradient = not (tracked and is_float(output))
+    if core.has_grad_op_maker(name):
+        return list(outputs.values())
+    # to_static asks the last op before each result for its grad op, even if nothing needs it.
+    return [paddle.assign(output) for output in outputs.values()]
+
+
+def _with_gradient(value: Tensor) -> Tensor:
+    """A legacy program cannot leave out any output of a grad op, so ask for every gradient."""
+    if not value.stop_gradient or not is_float(value):
+        return value
+    copy = paddle.assign(value)
+    copy.stop_gradient = False
+    return copy

@@ -1,0 +1,65 @@
+"""Decorators that tell `to_static` how to treat the package's functions."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import paddle
+from paddle.base import core
+
+from .modes import PADDLE_3
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_HAS_MARKER = hasattr(paddle.jit, "marker")  # Paddle 3.0 has none.
+_OLD_SOT = not PADDLE_3 and sys.version_info < (3, 12)  # On later Pythons, 2.6 has no SOT.
+
+if _OLD_SOT:
+    # That SOT fails on much of the code here. It already skips files whose path starts like
+    # Paddle's, as an installed package's does. This makes it skip an editable install too.
+    core.eval_frame_skip_file_prefix((f"{Path(__file__).parents[1]}/",))
+
+
+def traced_whole(function: _Function) -> _Function:
+    """Make `to_static` treat a function like one of Paddle's own: one node, and no graph break."""
+    if _HAS_MARKER:
+        return paddle.jit.marker.unified(function)
+    from paddle.jit.sot.utils import paddle_api_config
+
+    paddle_api_config.paddle_api_list.append(function)
+    return paddle.jit.not_to_static(function)
+
+
+def traced_inside(function: _Function) -> _Function:
+    """For a function that takes or returns an object, around one that is `traced_whole`.
+
+    SOT steps into it. In 2.6 SOT fails on such objects, so there it breaks the graph at the call.
+    """
+    if _HAS_MARKER:
+        return paddle.jit.marker.unified(function, for_sot=False)
+    if not _OLD_SOT:
+        return paddle.jit.not_to_static(function)
+    from paddle.jit.sot.utils import paddle_api_config
+
+    # Without this, SOT would start a trace in any outside code that the function calls.
+    @functools.wraps(function)
+    def untraced(*arguments: Any, **options: Any) -> Any:
+        tracer = core.set_eval_frame(None)
+        try:
+            return function(*arguments, **options)
+        finally:
+            core.set_eval_frame(tracer)
+
+    paddle_api_config.add_break_graph_apis([untraced])
+    return traced_whole(cast(_Function, untraced))
+
+
+def traced_forward(function: _Function) -> _Function:
+    """For a layer's `forward`, the one place in the package where SOT in 2.6 may start a trace."""
+    if _OLD_SOT:
+        core.eval_frame_no_skip_codes((function.__code__,))
+    return function

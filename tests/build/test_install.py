@@ -1,0 +1,75 @@
+"""Real installs into new environments. `make test` covers the editable one."""
+
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from support.checkout import copy_into, run
+
+pytestmark = pytest.mark.install
+
+
+class Environment:
+    def __init__(self, folder):
+        self.folder = folder
+        run(sys.executable, "-m", "venv", "venv", cwd=folder)
+
+    def python(self, *arguments, **options):
+        return run(self.folder / "venv/bin/python", *arguments, cwd=self.folder, **options)
+
+    def pip(self, *arguments, **options):
+        return self.python("-m", "pip", *arguments, **options)
+
+    def check_install(self, what):
+        self.pip("uninstall", "-y", "paddle-custom-ops")
+        self.pip("install", what)
+        assert "All ops work." in self.python("-m", "paddle_custom_ops")
+        paddles = [line for line in self.pip("freeze").split() if line.startswith("paddlepaddle")]
+        assert paddles == ["paddlepaddle==3.3.1"]
+
+
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory):
+    """It starts with no Paddle, and the first install brings one."""
+    return Environment(tmp_path_factory.mktemp("environment"))
+
+
+@pytest.fixture(autouse=True)
+def _unoptimized(monkeypatch):
+    """Optimizing the kernels for each install would take most of the time."""
+    monkeypatch.setenv("PCO_EXTRA_FLAGS", "-O0")
+
+
+@pytest.fixture
+def source(tmp_path):
+    return copy_into(tmp_path)
+
+
+def test_from_git(environment, source):
+    """pip clones it, and then installs that folder."""
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "Add the sources"]):
+        run("git", *arguments, cwd=source)
+    environment.check_install(f"git+file://{source}")
+
+
+def test_from_a_wheel_made_from_the_sdist(environment, source, tmp_path):
+    environment.pip("install", "build", "paddlepaddle==3.3.1")
+    environment.python("-m", "build", "--sdist", "--outdir", tmp_path, source)
+    environment.pip("wheel", "--no-deps", "-w", tmp_path, *tmp_path.glob("*.tar.gz"))
+    (wheel,) = tmp_path.glob("*.whl")
+    names = [Path(name) for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name]
+    assert {name.parts[0] for name in names} == {"paddle_custom_ops"}
+    assert {n.name for n in names if n.suffix != ".py"} == {"_lib.so", "_build.json", "py.typed"}
+    environment.check_install(wheel)
+
+
+def test_a_syntax_error_fails_the_build_and_is_shown(environment, source):
+    for path in source.glob("csrc/**/*.cc"):  # They would only take time.
+        path.unlink()
+    (source / "csrc/moe/limit_cpu.cc").write_text("planted_mistake(\n")
+    output = environment.pip("install", source, succeeds=False)
+    assert "moe/limit_cpu.cc" in output
+    assert "planted_mistake(" in output

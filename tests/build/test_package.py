@@ -1,0 +1,60 @@
+"""The package as a whole: its self-check and the guard at import."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import paddle
+import pytest
+
+import paddle_custom_ops as pco
+from paddle_custom_ops import __main__ as self_check
+from paddle_custom_ops._paddle import library
+from support import tensor
+from support.checkout import ROOT
+
+
+def python(*arguments, cwd):
+    return subprocess.run([sys.executable, *arguments], cwd=cwd, capture_output=True, text=True)
+
+
+def test_self_check_passes(tmp_path):
+    result = python("-m", "paddle_custom_ops", cwd=tmp_path)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert f"Paddle {paddle.__version__}" in result.stdout
+    assert "prune_gate_by_capacity" in result.stdout
+
+
+def test_self_check_notices_a_wrong_result(monkeypatch, capsys):
+    monkeypatch.setattr(pco, "limit_by_capacity", lambda *_: tensor([0]))
+    assert self_check.main() == 1
+    assert "FAILED limit_by_capacity" in capsys.readouterr().out
+
+
+def test_import_under_another_paddle_names_both_and_the_cure(tmp_path):
+    copy = shutil.copytree(Path(pco.__file__).parent, tmp_path / "paddle_custom_ops")
+    record = json.loads((copy / "_build.json").read_text())
+    (copy / "_build.json").write_text(json.dumps({**record, "paddle": "2.5.9"}))
+    message = python("-c", "import paddle_custom_ops", cwd=tmp_path).stderr.splitlines()[-1]
+    assert message.startswith("ImportError")
+    for part in ("Paddle 2.5.9", f"Paddle {paddle.__version__}", "pip install --force-reinstall"):
+        assert part in message
+
+
+@pytest.mark.parametrize(("rocm", "backend"), [(True, "rocm"), (False, "cuda")])
+def test_a_rocm_paddle_is_told_from_a_cuda_one(monkeypatch, rocm, backend):
+    monkeypatch.setattr(paddle, "is_compiled_with_cuda", lambda: True)
+    monkeypatch.setattr(paddle, "is_compiled_with_rocm", lambda: rocm)
+    monkeypatch.setattr(paddle, "__version__", "2.5.9")
+    with pytest.raises(ImportError, match=rf"but Paddle 2.5.9 \({backend}, "):
+        library._load()
+
+
+def test_every_gpu_kernel_waits_for_the_one_before():
+    """Kernels are launched early, so one without this call would race, and mostly get away."""
+    sources = "".join(path.read_text() for path in ROOT.glob("csrc/**/*.cu*"))
+    openings = re.findall(r"__global__[^{]*{\s*([^;]*);", sources)
+    assert {line.partition("(")[0] for line in openings} == {"gpu::wait_for_previous_kernel"}

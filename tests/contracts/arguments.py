@@ -1,0 +1,313 @@
+"""For each public function, a good value and wrong ones for each of its arguments.
+
+An op's good values are its sample's, and most of its wrong ones follow from their annotations.
+`PARTICULAR` adds those that only this op refuses. A name such as "q.codes" is a field of `q`.
+"""
+
+import itertools
+from functools import partial
+from operator import methodcaller
+from typing import Callable, NamedTuple
+
+import numpy as np
+import paddle
+from paddle import nn
+from paddle.distributed.communication.group import Group
+
+import paddle_custom_ops as pco
+import wrong_values
+from paddle_custom_ops._samples import CAPACITY, EXPERTS, HIDDEN, SAMPLES, Sample
+from paddle_custom_ops._samples import TOKENS as N
+from paddle_custom_ops.integrations.paddlenlp import TokenPenaltyProcessor, accelerate
+from paddle_custom_ops.quantization import QuantizedLinear, quantize_model
+from sample_functions import signature_of
+from support import numpy
+from wrong_values import HUGE, NINE_AXES, Argument, choice, flag, integer, ones, tensor
+
+
+class Entry(NamedTuple):
+    function: Callable
+    arguments: dict
+    op: str = ""  # What the messages start with, if that is not the function's name.
+    static: bool = True
+
+
+also = partial(methodcaller, "also")
+
+
+def shapes(*wrong, dtypes=()):
+    return also(shapes=wrong, dtypes=dtypes)
+
+
+def up_to_float32(*wrong):
+    return shapes(*wrong, dtypes=[np.float64])
+
+
+def bounds(minimum, maximum=2**63 - 1, *others):
+    return also(minimum - 1, maximum + 1, *others)
+
+
+def penalty(is_scaling, *wrong, dtypes=()):
+    not_positive = [0, -1, 1e-60, np.float16(0)] if is_scaling else []
+    return also(1e39, -1e39, *not_positive, shapes=[(0,), *wrong], dtypes=dtypes)
+
+
+def scatter(*wrong_masks):
+    return {
+        "x": shapes((N, HIDDEN + 1)),
+        "mask": shapes((N,), (0, HIDDEN), (2**45, 0, 1, 1), *wrong_masks),
+        "value": also(dtypes=[np.float64, np.int32]),
+    }
+
+
+MISTYPED = [2**40, 2**63 - 1]
+DTYPE = also(types=["int8", paddle.float64, np.int32, [], HUGE])
+SLOTS = bounds(0, 2**28 // EXPERTS)
+ROUTING = {
+    "routing.rows": shapes((), (2 * N,), (N, 33), dtypes=[np.int32]),
+    "routing.sources": shapes((), (EXPERTS, CAPACITY, 1), dtypes=[np.int32]),
+}
+QUANTIZED = {
+    "q.codes": shapes((), (N * HIDDEN // 2,), (N, 3)),
+    "q.scales": also(None, shapes=[(), (N * HIDDEN // 16,), (4, 1)], dtypes=[np.float64]),
+    "q.shape": also(
+        *([N, 3], [-2, HIDDEN], [N, -1], list(NINE_AXES), [2**62, 2**62], [0, 2**41], [2**63, 2]),
+        types=[None, 5, "52", [float(N), HIDDEN], [True, HIDDEN], [[N], HIDDEN], [None, HIDDEN]],
+    ),
+    "q.format": also(),
+    "q.group_size": bounds(1),
+    "q.layout": also(),
+}
+SCALING = {
+    "logits": up_to_float32((N, 3)),
+    "scaling_penalties": penalty(True, (N,), (2, N, HIDDEN), dtypes=[np.float16]),
+}
+TOKEN_PENALTIES = {
+    "logits": up_to_float32((), (N,), (0, 2**31), (2**31, 0)),
+    "token_ids": shapes((), (N,), (4, 3)),
+    "repetition": penalty(True, (4,), (N, 2)),
+    "frequency": penalty(False, (4,), (N, 2)),
+    "presence": penalty(False, (4,), (N, 2)),
+    "prompt_lengths": shapes((), (0,), (1,), (4,)),
+}
+PARTICULAR = {
+    "masked_scatter": scatter(),
+    "masked_scatter_": scatter((4, N, HIDDEN), (1, N, HIDDEN)),
+    "limit_by_capacity": {
+        "expert_count": shapes((), (5,), (3, 2)),
+        "capacity": shapes((), (1, 3)),
+        "n_worker": bounds(1, (2**31 - 1) // 3, 3, *MISTYPED),
+    },
+    "prune_gate_by_capacity": {
+        "expert_count": shapes((), (3,), (4, 1)),
+        "n_expert": bounds(0, (2**31 - 1) // 2, 4, *MISTYPED),
+        "n_worker": bounds(1, (2**31 - 1) // 2, 3, *MISTYPED),
+    },
+    "number_count": {"n_expert": bounds(0, 2**24, 2**31 - 1, 2**40)},
+    "assign_pos": {"cum_count": shapes((), (1, 3))},
+    "random_routing": {
+        "topk_idx": shapes((), (2 * N,), (N, 3)),
+        "topk_value": shapes((), (N,), (4, 2)),
+        "prob": shapes((), (4,), (N, 1)),
+    },
+    "route": {
+        "logits": shapes((), (5,), (5, 0), (1, 2049)),
+        "k": bounds(1, EXPERTS, 2**32 + 1),
+        "capacity": SLOTS,
+    },
+    "assign": {
+        "experts": shapes((), (2 * N,), (N, 33)),
+        "weights": shapes((), (2, N)),
+        "n_expert": bounds(0, 2**24, 2**31 - 1, 2**40),
+        "capacity": SLOTS,
+    },
+    "dispatch": {"x": shapes((), (N,), (4, 2)), **ROUTING},
+    "combine": {
+        "y": shapes((), (EXPERTS * CAPACITY, 2), (CAPACITY, EXPERTS, 2)),
+        "routing.weights": shapes((), (2 * N,), (2, N)),
+        **ROUTING,
+    },
+    "quantize": {
+        "x": up_to_float32((0, 2**41)),
+        "group_size": bounds(1),
+        "seed": bounds(0, 2**64 - 1),
+    },
+    "dequantize": {**QUANTIZED, "dtype": DTYPE},
+    "selective_dequantize": {**QUANTIZED, "indexes": shapes((1,) * 8, (0, 2**40)), "dtype": DTYPE},
+    "get_scales": {
+        "q.codes": shapes((), (30,), (5, 4)),
+        "q.scales": also(types=[[1], ones((5, 1), np.int64)]),
+    },
+    "sampling_scaling_penalties": SCALING,
+    "sampling_scaling_penalties_": SCALING,
+    "apply_token_penalties": TOKEN_PENALTIES,
+    "apply_token_penalties_": TOKEN_PENALTIES,
+}
+
+
+def _as_array(value):
+    return numpy(value) if isinstance(value, paddle.Tensor) else value
+
+
+def _entry_of(name):
+    sample, particular, arguments = SAMPLES[name], PARTICULAR.get(name, {}), {}
+    for key, parameter in signature_of(sample).parameters.items():
+        good = sample.arguments.get(key, parameter.default)
+        good = _as_array(good.bind({})() if isinstance(good, Sample) else good)
+        arguments[key] = wrong_values.for_annotation(parameter.annotation, good)
+        if type(good) not in RECORDS.values():
+            continue
+        # An op need not read every field, so only those that PARTICULAR names get wrong values.
+        for field, annotation in type(good).__annotations__.items():
+            value = _as_array(getattr(good, field))
+            annotation = getattr(annotation, "__forward_arg__", annotation)
+            arguments[f"{key}.{field}"] = (
+                wrong_values.for_annotation("" if value is None else annotation, value)
+                if f"{key}.{field}" in particular
+                else Argument(value, [], [])
+            )
+    arguments |= {key: extend(arguments[key]) for key, extend in particular.items()}
+    return Entry(sample.bind({}).func, arguments)
+
+
+# They only hold their fields, which are checked by the functions that take them.
+RECORDS = {"routing": pco.moe.Routing, "q": pco.QuantizedTensor}
+OPS = {name: _entry_of(name) for name in SAMPLES if SAMPLES[name].function.split(".")[-1] == name}
+
+# The rest of this file is about the public functions that are not ops.
+
+FACTOR = Argument(1.5, [None, "2", True, 1j, ones(())], [0, -1, np.nan, np.inf, 10**400, HUGE])
+FORMAT = choice("fp8_e4m3")
+GROUP_SIZE = bounds(1)(integer(2)).optional()
+LINEAR = partial(nn.Linear, 2, 2)
+LAYER = Argument(LINEAR, [None, -1, nn.Linear, ones((2, 2))], [])
+
+PROCESSOR = dict(OPS["apply_token_penalties"].arguments)
+PROCESSOR["input_ids"] = PROCESSOR.pop("token_ids")._replace(alias="token_ids")
+
+# Whatever is wrong inside a state is a ValueError.
+STATE = {
+    "state": Argument(None, [None, -1, [], "state"], []),
+    **{
+        name.replace("q.", "state."): Argument(
+            field.good,
+            [],
+            [v for v in field.type_errors + field.value_errors if not isinstance(v, partial)],
+        )
+        for name, field in {
+            **OPS["dequantize"].arguments,
+            "q.dtype": OPS["selective_dequantize"].arguments["dtype"].also(None),
+            "q.version": bounds(1, 1)(integer(1)),
+        }.items()
+        if name.startswith("q.")
+    },
+}
+STATE["state.codes"] = STATE["state.codes"].also(partial(np.array, [None]), partial(np.array, "a"))
+
+MOE_LAYER = {
+    "gate": LAYER,
+    "experts": Argument(
+        partial(lambda: [LINEAR(), LINEAR()]),
+        [None, -1, LINEAR, [None], "ab"],
+        [[], [nn.Identity()] * 2049, itertools.repeat(nn.Identity())],
+    ),
+    "k": bounds(1, 2)(integer(2)),
+    "capacity_factor": FACTOR.optional(),
+    "score": choice("sigmoid"),
+    "normalize": flag(True),
+    "group": Argument(None, [-1, [0, 1], "world"], [Group(-1, 1, [1, 2])]),
+}
+TOKENS = {"x": tensor(ones((5, 2)))._replace(value_errors=[ones(()), ones((5, 0))])}
+QUANTIZED_LINEAR = QuantizedLinear(LINEAR())
+
+
+def not_finite():
+    linear = LINEAR()
+    linear.weight.set_value(np.full((2, 2), np.nan, np.float32))
+    return linear
+
+
+def in_float64():
+    linear = LINEAR()
+    linear.to(dtype="float64")
+    return linear
+
+
+def holding(make):
+    return partial(lambda: nn.Sequential(make()))
+
+
+class Block(nn.Layer):
+    """Enough of a model for the integrations' checks."""
+
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.LayerList()
+
+    def get_logits_processor(self):
+        return []
+
+
+def process(input_ids, logits, **fields):
+    return TokenPenaltyProcessor(**fields)(input_ids, logits)
+
+
+def apply_to(model):
+    with TokenPenaltyProcessor().applied_to(model):
+        return model
+
+
+ENTRIES = {
+    **OPS,
+    "expert_capacity": Entry(
+        pco.moe.expert_capacity,
+        {
+            "n_token": bounds(0)(integer(5)),
+            "n_expert": bounds(1)(integer(4)),
+            "k": bounds(1)(integer(2)),
+            "factor": FACTOR,
+        },
+    ),
+    "MoELayer": Entry(pco.moe.MoELayer, MOE_LAYER),
+    "MoELayer.forward": Entry(
+        lambda x: pco.moe.MoELayer(LINEAR(), [LINEAR(), LINEAR()], 2)(x), TOKENS, "MoELayer"
+    ),
+    "QuantizedTensor.from_state_dict": Entry(pco.QuantizedTensor.from_state_dict, STATE),
+    "QuantizedTensor.to": Entry(
+        lambda device: QUANTIZED_LINEAR.quantized_weight().to(device),
+        {"device": Argument("cpu", [None, -1, HUGE, ["cpu"]], ["", "other", "gpu:-1", "gpu:999"])},
+        static=False,
+    ),
+    "QuantizedLinear": Entry(
+        QuantizedLinear,
+        {
+            "linear": LAYER.also(partial(not_finite), types=[nn.ReLU(), partial(in_float64)]),
+            "format": FORMAT,
+            "group_size": GROUP_SIZE,
+        },
+        static=False,
+    ),
+    "QuantizedLinear.forward": Entry(
+        lambda x: QUANTIZED_LINEAR(x),
+        {"x": up_to_float32((), (5, 3), (2, 0))(tensor(ones((5, 2))))},
+        "QuantizedLinear",
+        static=False,
+    ),
+    "quantize_model": Entry(
+        quantize_model,
+        {
+            "model": LAYER._replace(good=holding(LINEAR)).also(
+                LINEAR, holding(not_finite), types=[holding(in_float64)]
+            ),
+            "format": FORMAT,
+            "group_size": GROUP_SIZE,
+            "skip": Argument([], [None, -1, "0", [0], [None], LINEAR], [["other"]]),
+        },
+        static=False,
+    ),
+    "TokenPenaltyProcessor": Entry(process, PROCESSOR, "apply_token_penalties"),
+    "TokenPenaltyProcessor.applied_to": Entry(
+        apply_to, {"model": Argument(partial(Block), [None, -1, LINEAR], [])}
+    ),
+    "accelerate": Entry(accelerate, {"model": LAYER._replace(good=partial(Block)).also(LINEAR)}),
+}

@@ -1,0 +1,462 @@
+"""`accelerate` against the stock models of PaddleNLP or paddleformers, whichever is installed."""
+
+import copy
+import importlib
+import importlib.util
+import pickle
+import re
+import warnings
+
+import numpy as np
+import paddle
+import pytest
+
+import paddle_custom_ops as pco
+from paddle_custom_ops.integrations.paddlenlp import accelerate
+from support import manual, tensor
+
+INSTALLED = [name for name in ("paddlenlp", "paddleformers") if importlib.util.find_spec(name)]
+if not INSTALLED:
+    pytest.skip("needs paddlenlp or paddleformers: see .ci/integrations", allow_module_level=True)
+
+HIDDEN, EXPERTS, VOCABULARY, LENGTH = 16, 8, 50, 12
+SMALL = dict(
+    vocab_size=VOCABULARY,
+    hidden_size=HIDDEN,
+    intermediate_size=24,
+    moe_intermediate_size=12,
+    num_hidden_layers=2,
+    num_attention_heads=2,
+    num_key_value_heads=2,
+    num_experts_per_tok=2,
+    max_position_embeddings=64,
+    seq_length=LENGTH,
+    pad_token_id=0,
+    bos_token_id=1,
+    eos_token_id=2,
+)
+QWEN = dict(num_experts=EXPERTS, shared_expert_intermediate_size=20)
+GROUPED = dict(
+    n_routed_experts=EXPERTS,
+    n_shared_experts=1,
+    n_group=4,
+    topk_group=2,
+    num_experts_per_tok=3,
+    routed_scaling_factor=2.5,
+    first_k_dense_replace=0,
+)
+DEEPSEEK = dict(
+    GROUPED,
+    kv_lora_rank=8,
+    q_lora_rank=8,
+    qk_rope_head_dim=4,
+    qk_nope_head_dim=4,
+    v_head_dim=8,
+    rope_scaling=dict(type="yarn", factor=2.0, original_max_position_embeddings=32),
+)
+V2 = dict(DEEPSEEK, topk_method="group_limited_greedy")
+V3 = dict(DEEPSEEK, topk_method="noaux_tc", scoring_func="sigmoid", norm_topk_prob=True)
+MODELS = {
+    "paddlenlp.qwen2": ("Qwen2Moe", QWEN),
+    "paddlenlp.deepseek_v2": ("DeepseekV2", V2),
+    "paddlenlp.deepseek_v2_top1": (
+        "DeepseekV2",
+        dict(V2, topk_method="greedy", num_experts_per_tok=1, norm_topk_prob=True, seq_aux=False),
+    ),
+    "paddlenlp.deepseek_v3": ("DeepseekV3", V3),
+    "paddlenlp.mixtral": ("Mixtral", dict(num_local_experts=EXPERTS)),
+    "paddleformers.qwen2": ("Qwen2Moe", QWEN),
+    "paddleformers.qwen3": ("Qwen3Moe", dict(QWEN, norm_topk_prob=True, head_dim=8)),
+    "paddleformers.deepseek_v2": ("DeepseekV2", V2),
+    "paddleformers.deepseek_v3": ("DeepseekV3", V3),
+    "paddleformers.glm4": ("Glm4Moe", dict(GROUPED, head_dim=8)),
+}
+DENSE_MASK = [name for name in MODELS if re.match(r"paddlenlp\.(qwen|deepseek)", name)]
+
+every_model = pytest.mark.parametrize("name", [n for n in MODELS if n.split(".")[0] in INSTALLED])
+every_package = pytest.mark.parametrize("package", INSTALLED)
+both_modes = pytest.mark.parametrize("mode", ["train", "eval"])
+
+
+def needs(package):
+    return pytest.mark.skipif(package not in INSTALLED, reason=f"needs {package}")
+
+
+def stock(package, module=""):
+    return importlib.import_module(f"{package}.transformers.{module}".rstrip("."))
+
+
+def randomize(layer):
+    """Large enough weights for every expert, and the gate's choice, to show in the output."""
+    rng = np.random.default_rng(1)
+    for key, value in layer.state_dict().items():
+        if "norm" not in key:
+            value.set_value(rng.normal(0, 0.25, value.shape).astype(np.float32))
+    return layer
+
+
+def build(name, *, random=True, **changes):
+    family, settings = MODELS[name]
+    classes = stock(name.split(".")[0])
+    paddle.seed(0)
+    config = getattr(classes, f"{family}Config")(**{**SMALL, **settings, **changes})
+    # paddleformers' DeepseekV2ForCausalLM fails on a misnamed attribute, so its body is tested.
+    head = "Model" if name == "paddleformers.deepseek_v2" else "ForCausalLM"
+    model = getattr(classes, family + head)(config)
+    return randomize(model) if random else model
+
+
+def blocks(model):
+    return [layer for layer in model.sublayers(include_self=True) if hasattr(layer, "experts")]
+
+
+def switched(layer):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert accelerate(layer) is layer
+    return layer
+
+
+def pair(make, mode="train"):
+    """Two equal layers, the second accelerated."""
+    layers = make(), switched(make())
+    for layer in layers:
+        getattr(layer, mode)()
+    return layers
+
+
+def with_dropping(model, factor=0.75):
+    for block in blocks(model):
+        block.gate.drop_tokens, block.gate.drop_policy = True, "position"
+        block.gate.capacity_factor = factor
+    return model
+
+
+def token_ids(length=LENGTH):
+    return tensor(np.random.default_rng(2).integers(3, VOCABULARY, (2, length)))
+
+
+def hidden(batch=2, length=LENGTH):
+    return np.random.default_rng(3).normal(size=(batch, length, HIDDEN)).astype(np.float32)
+
+
+def as_tuple(result):
+    return tuple(result) if isinstance(result, (tuple, list)) else (result,)
+
+
+def observe(model):
+    """The logits, and all that each block returns: its output, and its loss or router logits."""
+    seen = []
+    for block in blocks(model):
+        block.register_forward_post_hook(lambda _, __, result: seen.extend(as_tuple(result)))
+        if hasattr(block.gate, "topkgating"):  # Its last three: counts, auxiliary loss and z loss.
+            block.gate.register_forward_post_hook(lambda _, __, result: seen.extend(result[3:]))
+    return [as_tuple(model(token_ids()))[0], *seen]
+
+
+def assert_close(actual, expected):
+    assert len(actual) == len(expected) > 0
+    for ours, theirs in zip(actual, expected):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=0, atol=1e-5, equal_nan=False)
+
+
+def assert_gradients_match_differences(plain, fast):
+    """The accelerated block's gradients, against differences of the stock block's output."""
+    rng = np.random.default_rng(4)
+    x = tensor(hidden(), grad=True)
+    probe = rng.normal(size=x.shape).astype(np.float32)
+    (as_tuple(fast(x))[0] * tensor(probe)).sum().backward()
+
+    def loss_at(target, value):
+        target.set_value(value.astype(np.float32))
+        return (as_tuple(plain(x))[0].numpy().astype(np.float64) * probe).sum()
+
+    step = 5e-4  # The gates compute in float32. A longer step would change some token's experts.
+    parameters = [
+        (theirs, ours)
+        for (key, theirs), ours in zip(plain.named_parameters(), fast.parameters())
+        if "correction_bias" not in key  # It only picks experts, so the output jumps with it.
+    ]
+    for target, ours in [(x, x), *parameters]:
+        start, direction = target.numpy(), rng.normal(size=target.shape)
+        ahead, behind = (loss_at(target, start + s * direction) for s in (step, -step))
+        target.set_value(start)
+        slope = 0 if ours.grad is None else (ours.grad.numpy() * direction).sum()
+        assert slope == pytest.approx((ahead - behind) / (2 * step), rel=2e-3, abs=1e-2)
+
+
+@every_model
+@both_modes
+@pytest.mark.parametrize("random", [True, False], ids=["random", "new"])
+def test_same_logits_and_losses(name, mode, random):
+    plain, fast = pair(lambda: build(name, random=random), mode)
+    assert_close(observe(fast), observe(plain))
+
+
+@every_model
+@both_modes
+def test_same_experts_when_all_scores_tie(name, mode):
+    plain, fast = pair(lambda: build(name), mode)
+    for block in blocks(plain) + blocks(fast):
+        for value in block.gate.state_dict().values():
+            value.set_value(paddle.zeros_like(value))
+    assert_close(observe(fast), observe(plain))
+
+
+@every_model
+def test_every_block_runs_on_our_ops(name, monkeypatch):
+    model, calls, combine = switched(build(name)), [], pco.moe.combine
+    monkeypatch.setattr(pco.moe, "combine", lambda *given: calls.append(1) or combine(*given))
+    model(token_ids())
+    assert len(calls) == SMALL["num_hidden_layers"]
+
+
+@every_model
+@both_modes
+def test_gradients(name, mode):
+    # With aux_loss_alpha, DeepSeek adds a gradient that belongs to no output.
+    plain, fast = pair(lambda: blocks(build(name, aux_loss_alpha=0.0))[0], mode)
+    assert_gradients_match_differences(plain, fast)
+
+
+@every_model
+def test_idle_experts_get_zeros_or_nothing_as_before(name):
+    gradients = []
+    for block in pair(lambda: blocks(build(name))[0]):
+        as_tuple(block(tensor(hidden(1, 2), grad=True)))[0].sum().backward()
+        gradients.append([parameter.grad for parameter in block.experts.parameters()])
+    expected, actual = gradients
+    assert any(g is None or not g.numpy().any() for g in expected)
+    assert [g is None for g in actual] == [g is None for g in expected]
+    assert_close(*([g for g in found if g is not None] for found in gradients))
+
+
+@every_model
+def test_one_token_without_gradients(name):
+    plain, fast = pair(lambda: blocks(build(name))[0], "eval")
+    with paddle.no_grad():
+        x = tensor(hidden(1, 1))
+        assert_close(as_tuple(fast(x)), as_tuple(plain(x)))
+
+
+@every_model
+def test_parameters_stay_the_same_objects(name):
+    model = build(name)
+    before = dict(model.state_dict())
+    after = switched(model).state_dict()
+    assert list(after) == list(before)
+    assert all(after[key] is value for key, value in before.items())
+
+
+@every_package
+def test_a_checkpoint_loads_into_a_stock_model(package, tmp_path):
+    fast = switched(build(f"{package}.qwen2"))
+    fast.save_pretrained(str(tmp_path))
+    plain = type(fast).from_pretrained(str(tmp_path), dtype="float32")
+    assert not type(blocks(plain)[0]).__module__.startswith("paddle_custom_ops")
+    plain.eval()
+    fast.eval()
+    assert_close(observe(fast), observe(plain))
+
+
+@every_package
+def test_generation(package):
+    mask = paddle.ones([2, 4], "int64")
+    expected, actual = (
+        model.generate(token_ids(4), attention_mask=mask, max_new_tokens=5)[0].tolist()
+        for model in pair(lambda: build(f"{package}.qwen2"), "eval")
+    )
+    assert actual == expected
+
+
+@every_package
+def test_recompute_gives_the_same_gradients(package):
+    from paddle.distributed.fleet.utils import recompute
+
+    gradients = []
+    for call in (lambda block, x: block(x), recompute):
+        block, x = switched(blocks(build(f"{package}.qwen2"))[0]), tensor(hidden(), grad=True)
+        call(block, x)[0].sum().backward()
+        gradients.append([x.grad, *(parameter.grad for parameter in block.parameters())])
+    assert_close(*gradients)
+
+
+@every_package
+@pytest.mark.parametrize("clone", [copy.deepcopy, switched])
+def test_copies_and_second_calls_keep_a_block_accelerated(package, clone):
+    plain, fast = pair(lambda: blocks(build(f"{package}.qwen2"))[0])
+    kind, again = type(fast), clone(fast)
+    assert type(again) is kind is not type(plain)
+    assert isinstance(again, type(plain)) and kind.__name__ == type(plain).__name__
+    assert_close(again(tensor(hidden())), plain(tensor(hidden())))
+
+
+def assert_refused(model, reason):
+    classes = [type(layer) for layer in model.sublayers(include_self=True)]
+    with pytest.warns(UserWarning, match=reason) as caught:
+        accelerate(model)
+    assert len(caught) == 1
+    assert [type(layer) for layer in model.sublayers(include_self=True)] == classes
+
+
+@every_package
+class TestRefusals:
+    def test_no_block(self, package):
+        with pytest.raises(ValueError, match="Qwen2MoeForCausalLM has no MoE block"):
+            accelerate(build(f"{package}.qwen2", num_experts=0))
+
+    def test_another_release(self, package, monkeypatch):
+        model = build(f"{package}.qwen2")
+        monkeypatch.setattr(importlib.import_module(package), "__version__", "9.0")
+        assert_refused(model, rf"layers\.0\.mlp and 1 more alone: {package} is at 9\.0")
+
+    def test_too_many_choices(self, package):
+        assert_refused(
+            build(f"{package}.qwen2", num_experts=40, num_experts_per_tok=33), "picks 33"
+        )
+
+    def test_experts_on_other_processes(self, package):
+        block = blocks(build(f"{package}.qwen2"))[0]
+        block.experts[1] = None
+        assert_refused(block, "several processes")
+
+    def test_a_subclass_with_its_own_forward(self, package):
+        model = build(f"{package}.qwen2")
+        first, second = blocks(model)
+
+        class Doubled(type(first)):
+            def forward(self, x):
+                return super().forward(2 * x)
+
+        first.__class__ = Doubled
+        with pytest.warns(UserWarning, match=r"Doubled at \S*layers\.0\.mlp alone: its forward"):
+            accelerate(model)
+        assert type(first) is Doubled
+        assert type(second).__module__.startswith("paddle_custom_ops")
+
+    def test_a_wrapped_forward(self, package):
+        block = blocks(build(f"{package}.qwen2"))[0]
+        assert_refused(paddle.jit.to_static(block), "its forward")
+
+
+@needs("paddlenlp")
+class TestOnlyPaddleNLP:
+    @pytest.mark.parametrize("name", DENSE_MASK)
+    @both_modes
+    @pytest.mark.parametrize("random", [True, False], ids=["random", "new"])
+    def test_same_tokens_dropped(self, name, mode, random):
+        plain, fast = pair(lambda: with_dropping(build(name, random=random)), mode)
+        assert_close(observe(fast), observe(plain))
+        x = tensor(hidden())
+        kept = blocks(plain)[0].gate(x)[2].numpy().any(axis=2)
+        routing = blocks(fast)[0].gate(x)[1]
+        ours = (routing.experts.numpy()[:, :, None] == np.arange(EXPERTS)).any(axis=1)
+        np.testing.assert_array_equal(ours, kept)
+        assert 0 < kept.sum() < routing.experts.size
+
+    @pytest.mark.parametrize("limits", [dict(min_capacity=30), dict(max_capacity=2)], ids=str)
+    def test_limits_on_the_capacity(self, limits):
+        plain, fast = pair(lambda: with_dropping(build("paddlenlp.qwen2")))
+        for block in blocks(plain) + blocks(fast):
+            vars(block.gate).update(limits)
+        assert_close(observe(fast), observe(plain))
+
+    @pytest.mark.parametrize("name", DENSE_MASK)
+    def test_gradients_with_dropping(self, name):
+        plain, fast = pair(lambda: blocks(with_dropping(build(name, aux_loss_alpha=0.0)))[0])
+        assert_gradients_match_differences(plain, fast)
+
+    @pytest.mark.parametrize("name", DENSE_MASK)
+    def test_same_gradients_of_the_losses(self, name):
+        gradients = []
+        for block in pair(lambda: blocks(build(name))[0]):
+            x = tensor(hidden(), grad=True)
+            paddle.add_n(list(block.gate(x)[-2:])).backward()
+            gradients.append([x.grad, block.gate.weight.grad])
+        assert gradients[0][1].numpy().any()
+        assert_close(*gradients)
+
+    def test_mixtral_reports_the_same_losses(self):
+        options = dict(labels=token_ids(), output_router_logits=True, return_dict=True)
+        results = [m(token_ids(), **options) for m in pair(lambda: build("paddlenlp.mixtral"))]
+        expected, actual = ([result.loss, result.aux_loss] for result in results)
+        assert float(expected[1]) > 0
+        assert_close(actual, expected)
+
+    def test_deepseek_still_injects_its_loss(self):
+        gradients = []
+        for block in pair(lambda: blocks(build("paddlenlp.deepseek_v2", aux_loss_alpha=0.5))[0]):
+            (0 * block(tensor(hidden(), grad=True))).sum().backward()
+            gradients.append([block.gate.weight.grad])
+        assert gradients[0][0].numpy().any()
+        assert_close(*gradients)
+
+    def test_dropping_by_probability(self):
+        plain, fast = pair(lambda: build("paddlenlp.qwen2"))
+        for block in blocks(plain) + blocks(fast):
+            block.gate.drop_tokens = True
+        assert_refused(plain, "drop_policy='probs'")
+        with pytest.raises(ValueError, match="drop_policy='probs'"):
+            fast(token_ids())
+
+    def test_a_gate_with_its_own_priority(self):
+        block = blocks(build("paddlenlp.qwen2"))[0]
+        block.gate._priority = lambda chosen, capacity: None
+        assert_refused(block, "its gate's _priority")
+
+    def test_an_unknown_block(self):
+        config = stock("paddlenlp").JambaConfig(**SMALL)
+        block = stock("paddlenlp", "jamba.modeling").JambaSparseMoeBlock(config)
+        assert_refused(block, "not one of the supported blocks")
+
+    def test_the_example_in_the_manual(self):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "accelerate")
+            names = manual.run("paddlenlp.md", "accelerate(")
+        assert names["logits"].shape == [1, 3, 100]
+
+
+@needs("paddleformers")
+class TestOnlyPaddleformers:
+    @staticmethod
+    def layer(factor):
+        """No model of paddleformers drops tokens, but its `MoELayer` does."""
+        qwen = stock("paddleformers", "qwen2_moe.modeling")
+        config = qwen.Qwen2MoeConfig(**SMALL, **QWEN)
+        dropping = dict(moe_expert_capacity_factor=factor, moe_token_drop_policy="position")
+        gate = qwen.Qwen2MoeGate(config, EXPERTS, HIDDEN, norm_topk_prob=True, **dropping)
+        make = stock("paddleformers", "moe_layer").MoELayer
+        return randomize(make(config, EXPERTS, qwen.Qwen2MoeMLP, {"config": config}, gate))
+
+    @both_modes
+    @pytest.mark.parametrize("factor", [0.0, 0.75], ids=["keeping", "dropping"])
+    def test_moe_layer(self, mode, factor):
+        plain, fast = pair(lambda: self.layer(factor), mode)
+        x = tensor(hidden())
+        assert plain.gate(x)[3].numpy().all() == (factor == 0)
+        assert_close(fast(x), plain(x))
+        assert_gradients_match_differences(plain, fast)
+
+    @pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+    def test_same_balancing_loss(self, family):
+        loss = stock("paddleformers", f"{family}_moe.modeling").load_balancing_loss_func
+        expected, actual = (
+            loss(tuple(block(tensor(hidden()))[1] for block in blocks(model)), EXPERTS)
+            for model in pair(lambda: build(f"paddleformers.{family}"))
+        )
+        assert float(expected) > 0
+        assert_close([actual], [expected])
+
+    def test_pickling(self):
+        """On PaddleNLP's Paddle, no layer with parameters can be pickled."""
+        plain, fast = pair(lambda: blocks(build("paddleformers.qwen2"))[0])
+        again = pickle.loads(pickle.dumps(fast))
+        assert type(again) is type(fast)
+        assert_close(again(tensor(hidden())), plain(tensor(hidden())))
+
+    def test_sequence_parallelism(self):
+        qwen = stock("paddleformers", "qwen2_moe.modeling")
+        config = qwen.Qwen2MoeConfig(**SMALL, **QWEN)
+        config.sequence_parallel = True
+        assert_refused(qwen.Qwen2MoeSparseMoeBlock(config), "sequence parallelism")
