@@ -13,7 +13,8 @@ void fill_zero(Gpu, void* memory, int64_t bytes);
 void copy_bytes(Cpu, void* to, const void* from, int64_t bytes);
 void copy_bytes(Gpu, void* to, const void* from, int64_t bytes);
 
-// Waits for the device.
+// For single values, up to kMaxBytesToHost. It waits for the device.
+constexpr int kMaxBytesToHost = 8;
 void copy_to_host(Cpu, void* to, const void* from, int64_t bytes);
 void copy_to_host(Gpu, void* to, const void* from, int64_t bytes);
 

@@ -1,10 +1,34 @@
 #include "core/memory.h"
 
-#include <memory>
+#include <cstring>
+#include <map>
 
 #include "gpu/launch.cuh"
 
 namespace pco {
+namespace {
+
+// What a thread needs to read a value back from one GPU. Making these for each call, or copying to
+// pageable memory, would add to the host's time while the GPU may be idle.
+struct Waiter {
+  cudaEvent_t event = nullptr;
+  void* pinned = nullptr;
+
+  ~Waiter() {
+    if (event) static_cast<void>(cudaEventDestroy(event));
+    if (pinned) static_cast<void>(cudaFreeHost(pinned));
+  }
+};
+
+Waiter& waiter() {
+  thread_local std::map<int, Waiter> by_device;
+  Waiter& own = by_device[gpu::current_device()];
+  if (!own.event) gpu::check(cudaEventCreateWithFlags(&own.event, cudaEventDisableTiming));
+  if (!own.pinned) gpu::check(cudaHostAlloc(&own.pinned, kMaxBytesToHost, 0));
+  return own;
+}
+
+}  // namespace
 
 void fill_zero(Gpu device, void* memory, int64_t bytes) {
   if (bytes > 0) gpu::check(cudaMemsetAsync(memory, 0, bytes, gpu::stream(device)));
@@ -16,16 +40,15 @@ void copy_bytes(Gpu device, void* to, const void* from, int64_t bytes) {
 }
 
 void copy_to_host(Gpu device, void* to, const void* from, int64_t bytes) {
-  gpu::check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, gpu::stream(device)));
+  void* pinned = waiter().pinned;
+  gpu::check(cudaMemcpyAsync(pinned, from, bytes, cudaMemcpyDeviceToHost, gpu::stream(device)));
   gpu::check(cudaStreamSynchronize(gpu::stream(device)));
+  std::memcpy(to, pinned, bytes);
 }
 
 void copy_to_host(Gpu device, void* to, const void* from, int64_t bytes,
                   const std::function<void()>& meanwhile) {
-  cudaEvent_t written;
-  gpu::check(cudaEventCreateWithFlags(&written, cudaEventDisableTiming));
-  const std::unique_ptr<std::remove_pointer_t<cudaEvent_t>, decltype(&cudaEventDestroy)> owner(
-      written, cudaEventDestroy);
+  const cudaEvent_t written = waiter().event;
   gpu::check(cudaEventRecord(written, gpu::stream(device)));
   meanwhile();
   gpu::check(cudaStreamWaitEvent(gpu::per_thread_stream(), written, 0));

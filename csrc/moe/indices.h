@@ -11,8 +11,8 @@ namespace pco::moe {
 void count_keys(Cpu, const Keys&, Integers ids, int64_t* counts);
 void count_keys(Gpu, const Keys&, Integers ids, int64_t* counts);
 
-// A visitor for `rank_keys`.
-// An expert's tokens fill the places from the previous expert's end to its own, as far as they fit.
+// A visitor for `rank_keys`. An expert's tokens fill the places from the previous expert's end to
+// its own, as far as they fit.
 struct AssignPos {
   static constexpr bool kTotals = false;
 

@@ -40,7 +40,7 @@ def python(source, *arguments, **variables):
 
 
 @pytest.mark.parametrize(
-    ("archs", "on_hopper"), [("8.0", [800, 0]), ("8.0;9.0", [0x90A, 1]), ("8.9;10.7", [890, 0])]
+    ("archs", "on_hopper"), [("8.0", [800, 0]), ("8.0;9.0", [0x90A, 1]), ("8.5;8.9", [890, 0])]
 )
 def test_a_file_for_hopper_is_built_and_chosen_only_for_hopper(source, archs, on_hopper):
     python(source, "setup.py", "build_ext", "--inplace", PADDLE_CUDA_ARCH_LIST=archs)

@@ -353,7 +353,7 @@ def test_the_scan_is_cubs(gpu, tmp_path, mask_shape, backward):
         return pco.masked_scatter(value, mask, value)
 
     with support.captured(run) as replay:
-        replay.graph.print_to_dot_files(tmp_path, flags=1)
+        replay.graph.print_to_dot_files(str(tmp_path), flags=1)
     assert "DeviceScanKernel" in "".join(path.read_text() for path in tmp_path.glob("*.dot"))
 
 

@@ -83,14 +83,16 @@ def static_program():
 
 def static(function, arrays, wrt, seed, folder):
     """With the first axis of each input left open."""
-    feed = {f"input{i}": array for i, array in enumerate([*arrays, seed] if wrt else arrays)}
+    feed = {f"input{i}": array for i, array in enumerate(arrays)}
     with static_program():
         inputs = [paddle.static.data(n, _open_shape(a), a.dtype.name) for n, a in feed.items()]
         for i in wrt:
             inputs[i].stop_gradient = False
-        results = _listed(function(*inputs[: len(arrays)]))
+        results = _listed(function(*inputs))
         if wrt:
-            results += paddle.static.gradients(results[0], [inputs[i] for i in wrt], inputs[-1])
+            feed["seed"] = seed
+            given = paddle.static.data("seed", results[0].shape, seed.dtype.name)
+            results += paddle.static.gradients(results[0], [inputs[i] for i in wrt], given)
         executor = paddle.static.Executor(paddle.device.get_device())
         return [np.asarray(result) for result in executor.run(feed=feed, fetch_list=results)]
 
