@@ -17,6 +17,7 @@ ARCH_VARIABLE = "PADDLE_CUDA_ARCH_LIST"
 OLDEST_ARCH = 70
 # Volta to Blackwell. Code for 8.0 also runs on 8.6 and 8.9.
 DEFAULT_ARCHS = (70, 75, 80, 90, 100, 120)
+_JETSON_ARCHS = (72, 87, 101, 110)  # Never a stand-in for another: their code is for Jetsons.
 SM90_FLAGS = ["-gencode=arch=compute_90a,code=sm_90a"]
 
 _OR_CPU = "or set PCO_CPU_ONLY=1 to build without GPU kernels."
@@ -38,7 +39,9 @@ def find_toolkit() -> Toolkit:
     roots = [*map(Path, re.findall(r"\bTOP=(.+)", plan.stderr)), nvcc.parents[1]]
     header = _find_file(roots, ["include"], "cuda_runtime.h")
     runtime = _find_file(roots, ["lib64", "lib", "lib/*-linux-gnu"], "libcudart_static.a")
-    return Toolkit(nvcc.parents[1], header.parent, runtime)
+    # Paddle runs <home>/bin/nvcc. A wrapper such as ccache's may be in a folder of another name.
+    here = nvcc.parent if nvcc.parent.name == "bin" else re.findall(r"_HERE_=(.+)", plan.stderr)[0]
+    return Toolkit(Path(here).parent, header.parent, runtime)
 
 
 def _find_nvcc() -> Path:
@@ -105,7 +108,10 @@ def arch_flags(archs: set[int], supported: Sequence[int]) -> list[str]:
 
     One that nvcc does not know gets both for the nearest older one that it does.
     """
-    known = {arch: max(s for s in supported if s <= arch) for arch in archs}
+    known = {
+        arch: max(s for s in supported if s == arch or (s < arch and s not in _JETSON_ARCHS))
+        for arch in archs
+    }
     ptx = {known[arch] for arch in archs if known[arch] != arch or arch == max(archs)}
     return [
         *(f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in sorted({*known.values()})),

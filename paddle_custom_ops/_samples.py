@@ -57,7 +57,9 @@ class Sample:
 TOKENS, HIDDEN, EXPERTS, CAPACITY = 1100, 64, 4, 500
 
 _random = np.random.default_rng(0)
-_X, _VALUE = _random.standard_normal((2, TOKENS, HIDDEN), np.float32)
+_X = _random.standard_normal((TOKENS, HIDDEN), np.float32)
+# Smaller than the output, so that masked_scatter has to validate its size.
+_VALUE = _random.standard_normal((TOKENS, HIDDEN - 4), np.float32)
 
 
 def _scatter(function: str, mask: Array) -> Sample:
@@ -85,9 +87,10 @@ def _moe() -> dict[str, Sample]:
 
     by_score = {"logits": logits, "k": 2, "capacity": CAPACITY, "priority": "score"}
     route = Sample("moe.route", by_score, counts, "requested")
-    dropless = Sample("moe.route", {"logits": logits, "k": 2, "score": "sigmoid"})
+    tied = Sample("moe.route", {"logits": np.zeros_like(logits), "k": 2, "score": "sigmoid"})
     given = {"experts": ids, "weights": weights, "n_expert": EXPERTS, "capacity": CAPACITY}
     assign = Sample("moe.assign", given, np.where(fits, slots, -1), "slots")
+    dropless = Sample("moe.assign", {**given, "capacity": None})
 
     def round_trip(routing: Sample, gate: Array, expected: Array | None = None) -> Sample:
         y = Sample("moe.dispatch", {"x": _X, "routing": routing})
@@ -120,7 +123,8 @@ def _moe() -> dict[str, Sample]:
         "dispatch": Sample("moe.dispatch", {"x": _X, "routing": assign}, buffer, "", (_X,)),
         "combine": round_trip(assign, weights, ((weights * fits)[..., None] * _X[:, None]).sum(1)),
         "combine after route": round_trip(route, logits),
-        "combine without a capacity": round_trip(dropless, logits),
+        "combine after route, no capacity": round_trip(tied, tied.arguments["logits"], _X),
+        "combine after assign, no capacity": round_trip(dropless, weights),
     }
 
 
@@ -138,7 +142,10 @@ def _quantization() -> dict[str, Sample]:
     return {
         "quantize": planar,
         "dequantize": Sample("dequantize", {"q": planar}, x),
-        "dequantize, packed": Sample("dequantize", {"q": packed}),
+        "dequantize, packed": Sample("dequantize", {"q": packed}, x),
+        "dequantize, fp6": Sample(
+            "dequantize", {"q": Sample("quantize", {"x": _X, "format": "fp6_e3m2"})}
+        ),
         "selective_dequantize": Sample(
             "selective_dequantize",
             {"q": planar, "indexes": rows, "dtype": "float16"},
@@ -161,21 +168,25 @@ def _penalties() -> dict[str, Sample]:
         "logits": _X,
         "token_ids": ids,
         "repetition": np.full(TOKENS, 2, np.float32),
-        "frequency": 0.5,
+        "frequency": np.full(TOKENS, 0.5, np.float32),
         "presence": np.ones(TOKENS, np.float32),
         "prompt_lengths": np.ones(TOKENS, np.int64),
     }
     penalized = np.where(occurs.any(1), halved - (after_prompt / 2 + (after_prompt > 0)), _X)
 
     scaling, token = "sampling_scaling_penalties", "apply_token_penalties"
+    numbers = {"logits": _X, "token_ids": ids, "repetition": 1.3, "frequency": 0.5}
+    halve = Sample(f"{scaling}_", {"logits": _X, "scaling_penalties": 2})
     return {
         scaling: Sample(scaling, by_token, scaled, "", (_X,)),
         f"{scaling}, number": Sample(
             scaling, {**by_token, "scaling_penalties": 2}, halved, "", (_X,)
         ),
         f"{scaling}_": Sample(f"{scaling}_", by_token, scaled),
+        f"{token}, numbers": Sample(token, numbers),
         token: Sample(token, history, penalized),
         f"{token}_": Sample(f"{token}_", history, penalized),
+        "two updates in place": Sample(f"{token}_", {**numbers, "logits": halve}),
     }
 
 

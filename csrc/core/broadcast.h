@@ -132,10 +132,9 @@ inline IndexMap broadcast_map(const Shape& from, const Shape& to) {
   return map;
 }
 
-// A contiguous array of `size` elements, and the map that broadcasts it to a larger shape.
+// A contiguous array, and the map that broadcasts it to a larger shape.
 struct Broadcast {
   const void* data;
-  int64_t size;
   IndexMap map;
 };
 

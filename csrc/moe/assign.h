@@ -20,7 +20,7 @@ struct Assign {
 
   Integers chosen;
   IndexMap order;         // From a place in the queue to its choice.
-  const int64_t* sorted;  // Unless null, the same as a table, which is used instead.
+  const int64_t* sorted;  // If not null, a table that replaces `order`.
   int64_t capacity;
 
   int64_t* experts;

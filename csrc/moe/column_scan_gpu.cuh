@@ -3,6 +3,9 @@
 // A block takes a strip of 8 columns, so that its accesses fill 32-byte sectors, and goes down it
 // in steps. In a step, each thread adds up a few rows of one column. The sums are transposed
 // through shared memory, and one warp scans those of each column. Latency is the limit.
+//
+// cub has no scan down columns. A cub::BlockScan for each column reads one count from each sector,
+// and made `route` a fifth slower at 16384 tokens, 256 experts and k = 8.
 #pragma once
 
 #include "gpu/warp.cuh"

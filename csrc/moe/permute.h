@@ -42,7 +42,7 @@ void unpermute(Gpu, const Unpermute&);
 // scaled by weights[t, j], and dots[t, j] is the dot product of tokens[t] and
 // expert_outputs[rows[t, j]].
 struct Permute : Permutation {
-  const int64_t* sources;  // [n_row]. Of each row that a choice names, it must be that choice.
+  const int64_t* sources;  // [n_row]. For each used row, the choice that points to it.
   const void* tokens;
   void* by_row;
   const void* expert_outputs;

@@ -16,8 +16,7 @@ using gpu::Vector;
 constexpr int kMaxThreads = 128;
 constexpr int kCopyThreads = 256;
 constexpr int kVectors = 2;
-// Without this bound, the kernels take so many registers that occupancy keeps too few loads in
-// flight.
+// Caps the registers. Without it, occupancy is too low to hide the memory's latency.
 constexpr int kMinBlocks = 7;
 
 // The columns that a block takes in one step, and this thread's vectors among them.
@@ -151,7 +150,7 @@ int64_t zeroing_blocks(const Permute& work, int threads) {
   return ceil_div(warps * kWarp, threads);
 }
 
-// Unused rows are adjacent, at the end of each expert's, so adjacent rows go to different warps.
+// Unused rows cluster at the end of each expert's rows, so adjacent rows go to different warps.
 template <typename T, bool kAligned>
 __device__ inline void zero_unused_rows(const Permute& work, int64_t n_block) {
   constexpr int kWidth = Vector<T>::kSize;

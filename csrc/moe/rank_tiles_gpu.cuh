@@ -14,13 +14,15 @@ struct TileRanking : Tiles {
   static constexpr int kMaxKeys = 1024;
   static constexpr int kSharedBytesPerKey = 2 * sizeof(int64_t) + kWarps * sizeof(uint16_t);
   static_assert(kMaxKeys * kSharedBytesPerKey <= gpu::kSharedBytes);
+  // One block would take longer to prefill more than the other two launches take.
+  static constexpr int kMaxOneLaunchPrefill = 4 * kSize;
 
   bool is_one_launch;
   int64_t* scanned;  // [n_tile + 1, n_key]: each key's items in the earlier tiles.
 
   TileRanking(const Keys& keys, Arena& arena)
       : Tiles(keys, arena),
-        is_one_launch(n_tile == 1 && keys.n_prefill <= 4 * kSize),
+        is_one_launch(n_tile == 1 && keys.n_prefill <= kMaxOneLaunchPrefill),
         scanned(arena.take<int64_t>((n_tile + 1) * keys.n_key)) {}
 
   // For `scan_columns`.

@@ -16,7 +16,7 @@ struct Gate {
   int64_t n_token;  // Not 0.
   int n_expert;
   int k;
-  bool softmax;  // Or sigmoid.
+  bool softmax;  // If false, sigmoid.
   bool normalize;
 
   template <typename T>

@@ -79,7 +79,7 @@ gpu::Grid grid_for(const Gate& gate) {
   return {ceil_div(gate.n_token * kWarp, kThreads), kThreads};
 }
 
-// The kernel with the fewest registers that hold the experts. float64 only has the largest.
+// The kernel with the fewest registers that hold the experts. float64 always takes the largest.
 template <typename Logit, int kPerLane = std::is_same_v<Logit, double> ? 64 : 2>
 auto kernel_for(int n_expert) {
   if constexpr (kPerLane * kWarp < kMaxGateExperts) {

@@ -22,7 +22,7 @@ struct Scaling {
   const void* values;
   const void* logits;      // Null if they are the values.
   Broadcast penalties;     // With no data, each is `number`.
-  bool float32_penalties;  // Or they are of `type`.
+  bool float32_penalties;  // If false, they are of `type`.
   float number;
   void* out;
   // If set, the same pass does `check_all`. That needs penalties of the logits' size, and no

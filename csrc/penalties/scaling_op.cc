@@ -34,7 +34,7 @@ Tensor apply(const Tensor& values, const Tensor* logits, const MaybeTensor& give
     if (values.numel() == 0) return;
     if (given) penalties = copy_if_overlapping(device, penalties, out);
     const auto write = [&](FirstInvalid invalid) {
-      const Broadcast broadcast{given ? penalties.data() : nullptr, penalties.numel(),
+      const Broadcast broadcast{given ? penalties.data() : nullptr,
                                 broadcast_map(penalties.shape(), shape)};
       scale_all(device, {type, values.numel(), values.data(), logits ? logits->data() : nullptr,
                          broadcast, in_float32, number, out.data(), invalid});

@@ -11,10 +11,12 @@
 namespace pco::quantization {
 namespace {
 
-// A thread takes fragments of consecutive elements. In any format, a fragment's codes fill words.
+// A thread takes fragments of consecutive elements. In every format, a fragment's codes are a whole
+// number of 32-bit words.
 constexpr int kFragmentSize = 16;
 constexpr int kFragments = 2;
-constexpr int kUsualThreads = 128;  // A block has as many tiles as fit in these, and at least one.
+// A block holds as many tiles as fit in this many threads, and at least one.
+constexpr int kTargetThreads = 128;
 constexpr int kMaxThreads = 512;
 constexpr int kMaxTileSize = kMaxThreads * kFragments * kFragmentSize;
 
@@ -33,7 +35,7 @@ struct Tiling {
     const Layout& layout = work.layout;
     const int64_t threads = ceil_div(layout.group_size, kFragmentSize * kFragments);
     tile_threads = Divisor(min<int64_t>(threads, kMaxThreads));
-    block_tiles = max<int>(kUsualThreads / tile_threads.value(), 1);
+    block_tiles = max<int>(kTargetThreads / tile_threads.value(), 1);
     group_tiles = Divisor(ceil_div(threads, kMaxThreads));
     uniform = group_tiles.value() == 1 && layout.width % layout.group_size == 0;
     // Codes can be stored by words, but fp8 has instructions to spare, and staging is faster there.
@@ -118,7 +120,7 @@ struct Fragments {
 // The maximum over a tile's threads. All threads of the block call it. A tile has any number of
 // threads and may straddle warps, so they meet in shared memory.
 __device__ inline uint32_t tile_max(uint32_t value, const Tiling& tiling) {
-  __shared__ uint32_t maxima[kUsualThreads];
+  __shared__ uint32_t maxima[kTargetThreads];
   if (threadIdx.x < tiling.block_tiles) maxima[threadIdx.x] = 0;
   __syncthreads();
   atomicMax(&maxima[tiling.tile_in_block()], value);

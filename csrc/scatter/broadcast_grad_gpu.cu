@@ -24,7 +24,7 @@ struct Slicing {
   bool sums_inner_axis;
   int64_t inner_size;
   bool contiguous_warps;  // Whether that axis has a vector for each lane of a warp.
-  Divisor inner_vectors;  // If it has, rounded up to full warps.
+  Divisor inner_vectors;  // Its vectors, padded to a multiple of 32 if `contiguous_warps`.
   IndexMap kept, summed;  // Without the innermost axis.
   int slice_threads;      // Threads for a slice: 1 or a warp.
   int64_t n_sum;          // Elements of x.

@@ -12,7 +12,8 @@ struct Problem {
   int element_bytes;
   Broadcast mask;
   int64_t n_value;
-  // Whether 16-byte vectors tile `value` and the innermost axis of x, and the inputs are aligned.
+  // Whether x and `value` are 16-byte aligned, and `value` and x's innermost axis are multiples of
+  // 16 bytes.
   bool vector_aligned;
 };
 

@@ -1,5 +1,5 @@
 // Pass 2 for a mask of single elements. A warp takes a chunk of 2 KiB of the output. The values
-// that the chunk needs are contiguous, and pass inclusive shared memory, where each lane finds its
+// that the chunk needs are contiguous, and pass through shared memory, where each lane finds its
 // own by the ranks of its mask bits. So global memory sees 16-byte accesses, and its bandwidth is
 // the limit.
 #include "gpu/warp.cuh"

@@ -22,7 +22,7 @@ void check_keeps_shape(const Shape& x, const Shape& value, const Shape& mask) {
 }
 
 Broadcast broadcast_to(const Tensor& tensor, const Shape& shape) {
-  return {data_of(tensor), tensor.numel(), broadcast_map(tensor.shape(), shape)};
+  return {data_of(tensor), broadcast_map(tensor.shape(), shape)};
 }
 
 // `shape` is the output's, and is not empty. `input` is x, or in the backward pass the output

@@ -6,7 +6,7 @@
 namespace pco::scatter {
 
 // One bit for each cell of the output, and for each tile of cells the number of set bits before it.
-// A cell is a whole row where the mask is constant along rows, and otherwise one element.
+// A cell is a row if `plan` chose rows, and otherwise one element.
 struct Selection {
   static constexpr int kWordCells = 32;
   static constexpr int kElementTileWords = 32;

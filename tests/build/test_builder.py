@@ -50,6 +50,11 @@ def test_unusable_architectures(requested, visible):
         cuda.choose_archs(requested, visible, SUPPORTED)
 
 
+def test_a_jetsons_code_is_no_stand_in():
+    flags = cuda.arch_flags({103}, [90, 100, 101, 120])
+    assert [flag.rpartition("code=")[2] for flag in flags] == ["sm_100", "compute_100"]
+
+
 def test_a_v100_with_a_toolkit_that_has_dropped_it():
     with pytest.raises(SystemExit, match="needs CUDA 12 or older"):
         cuda.choose_archs("", [70], [75, 80])
@@ -86,6 +91,17 @@ def test_each_layout_of_the_toolkit(monkeypatch, tmp_path, top, include, lib):
         cuda.find_toolkit()
     runtime = script(tmp_path / lib / "libcudart_static.a", "")
     assert cuda.find_toolkit() == (tmp_path, tmp_path / include, runtime)
+
+
+def test_a_wrapper_leads_to_its_toolkit(monkeypatch, tmp_path):
+    home = tmp_path / "cuda"
+    for name in ("include/cuda_runtime.h", "lib64/libcudart_static.a"):
+        script(home / name, "")
+    script(tmp_path / "ccache/nvcc", f"echo '#$ _HERE_={home}/bin\n#$ TOP={home}' >&2")
+    monkeypatch.delenv("CUDA_HOME", raising=False)
+    monkeypatch.delenv("CUDA_PATH", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path / "ccache"))
+    assert cuda.find_toolkit().home == home
 
 
 def test_a_toolkit_from_pypi_needs_no_setting(monkeypatch, tmp_path):

@@ -56,7 +56,8 @@ def test_a_file_for_hopper_is_built_and_chosen_only_for_hopper(source, archs, on
 def test_the_bindings_compile_against_paddles_gpu_declarations():
     """The build hides these declarations from all files but one. Here every binding sees them.
 
-    They need the headers of cuBLAS, cuDNN, cuFFT, cuRAND, cuSOLVER and cuSPARSE on CPATH.
+    They need the headers of cuBLAS, cuDNN, cuFFT, cuRAND, cuSOLVER and cuSPARSE, whose folders
+    .ci/cuda lists in NVIDIA_HEADERS.
     """
     include = paddle.sysconfig.get_include()
     command = [
@@ -68,7 +69,10 @@ def test_the_bindings_compile_against_paddles_gpu_declarations():
         f"-I{include}/third_party",
     ]
     command += ["-Icsrc", "-DPADDLE_NO_PYTHON", "-DPCO_WITH_GPU", "-DPADDLE_WITH_CUDA"]
+    headers = os.environ["NVIDIA_HEADERS"]
     bindings = {*ROOT.glob("csrc/binding/*.cc"), *ROOT.glob("csrc/**/*_op.cc")}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        outputs = list(pool.map(lambda path: run(*command, path, cwd=ROOT), bindings))
+        outputs = list(
+            pool.map(lambda path: run(*command, path, cwd=ROOT, CPATH=headers), bindings)
+        )
     assert set(outputs) == {""}

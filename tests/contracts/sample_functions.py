@@ -60,7 +60,8 @@ class _Source:
         first = next(iter(signature.parameters))
         in_place = sample.function.endswith("_")
         if in_place:  # Update a copy, and then read that rather than what the op returns.
-            self.lines.append(f"updated = {arguments[first]}.clone()")
+            if not isinstance(sample.arguments[first], Sample):
+                self.lines.append(f"updated = {arguments[first]}.clone()")
             arguments[first] = "updated"
         listed = ", ".join(f"{key}={value}" for key, value in arguments.items())
         self.lines.append(f"{name} = pco.{sample.function}({listed})")

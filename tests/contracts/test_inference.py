@@ -60,7 +60,12 @@ def served(tmp_path_factory):
             for n, batch in zip(BATCHES, batches[path]):
                 expected[name, n] = [numpy(t) for t in model(*map(tensor, batch.values()))]
             specs = [
-                paddle.static.InputSpec([-1, *a.shape[1:]], a.dtype.name, key, stop_gradient=True)
+                paddle.static.InputSpec(
+                    [-1, *a.shape[1:]],
+                    a.dtype.name,
+                    key,
+                    stop_gradient=not key.startswith(("x", "logits")),
+                )
                 for key, a in inputs.items()
             ]
             manual.run(

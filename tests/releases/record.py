@@ -102,6 +102,11 @@ def input_names(kind):
     return list(inspect.signature(kind.forward).parameters)[1:]
 
 
+def save_program(model, path):
+    specs = [SPECS[key] for key in input_names(type(model))]
+    paddle.jit.save(paddle.jit.to_static(model, specs, full_graph=True), str(path))
+
+
 def public_signatures():
     """The parameters of each public function, class and method, as [name, kind, default]."""
     found = {}
@@ -174,8 +179,7 @@ def record(root):
         outputs = model(*(paddle.to_tensor(inputs[key]) for key in input_names(kind)))
         np.savez_compressed(folder / f"{name}-outputs", *(output.numpy() for output in outputs))
         paddle.save(model.state_dict(), str(folder / f"{name}-state.pdparams"))
-        specs = [SPECS[key] for key in input_names(kind)]
-        paddle.jit.save(paddle.jit.to_static(model, specs, full_graph=True), str(folder / name))
+        save_program(model, folder / name)
     for path in folder.glob("*.pdmodel"):
         _drop_call_stacks(path)
 

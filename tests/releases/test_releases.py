@@ -55,6 +55,15 @@ def test_a_state_loads_and_the_same_calls_give_the_same_results(builtins, path):
     assert_as_recorded(run(model, path), path)
 
 
+@each_model
+def test_the_same_model_saved_by_this_release_is_served(builtins, path, tmp_path):
+    model = record.MODELS[path.name]()
+    model.set_state_dict(paddle.load(f"{path}-state.pdparams"))
+    record.save_program(model, tmp_path / "model")
+    batches = {tmp_path / "model": [inputs_of(path)]}
+    assert_as_recorded(predictor.predict(batches, builtins, tmp_path)[tmp_path / "model"][0], path)
+
+
 @each_release
 def test_the_saved_programs_call_every_op(release):
     """The in-place ops are left out: only dygraph calls them."""
