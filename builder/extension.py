@@ -150,7 +150,7 @@ class BuildLibrary(cpp_extension.BuildExtension):
         extension = _configure(plain, folder)
         commands = {s: _adapt(self._compile_line(s, extension), s) for s in extension.sources}
         # Reading Paddle's headers is most of the time that a binding takes.
-        headers = {s: _SOURCES / "binding/op.h" for s in commands if s.endswith("_op.cc")}
+        headers = {s: _SOURCES / "binding/register.h" for s in commands if s.endswith("_op.cc")}
         target = Path(self.get_ext_fullpath(plain.name))
         # Paddle's stamp file would slip into the wheel.
         target.with_name("version.txt").unlink(missing_ok=True)

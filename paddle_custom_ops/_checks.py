@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 import numbers
-import operator
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
@@ -67,9 +66,9 @@ def may_equal(a: Sequence[int], b: Sequence[int]) -> bool:
 def integer(op: str, name: str, value: int, minimum: int, maximum: int = INT64_MAX) -> int:
     """Return the value as a Python int."""
     if type(value) is not int:
-        if not isinstance(value, np.integer):
+        if not isinstance(value, (int, np.integer)) or isinstance(value, bool):
             raise wrong_type(op, name, "an int", value)
-        value = operator.index(value)
+        value = int(value)
     if not minimum <= value <= maximum:
         bound = f"at least {minimum}" if value < minimum else f"at most {maximum}"
         raise wrong_number(op, name, bound, value)

@@ -8,13 +8,20 @@ from . import _checks
 from ._paddle import dtypes, inplace, ops, tracing
 
 
-def _check(op: str, x: Tensor, mask: Tensor, value: Tensor, validate: bool) -> bool:
+def _arguments(
+    op: str, x: Tensor, mask: Tensor, value: Tensor, validate: bool
+) -> tuple[Tensor, Tensor, bool]:
+    """All but x, as the op takes them."""
     dtype = _checks.tensor(op, "x", x, dtypes.ANY)
     _checks.tensor(op, "mask", mask, dtypes.BOOL)
     value_dtype = _checks.tensor(op, "value", value, dtypes.ANY)
+    validate = _checks.flag(op, "validate", validate)
     if value_dtype != dtype:
-        raise TypeError(f"{op}: value must be {dtype} like x, but is {value_dtype}")
-    return _checks.flag(op, "validate", validate)
+        if dtype not in dtypes.FLOAT or value_dtype not in dtypes.FLOAT:
+            expected = "a float tensor" if dtype in dtypes.FLOAT else dtype
+            raise TypeError(f"{op}: value must be {expected} like x, but is {value_dtype}")
+        value = value.astype(dtype)
+    return value, mask, validate
 
 
 @tracing.traced_whole
@@ -26,8 +33,8 @@ def masked_scatter(x: Tensor, mask: Tensor, value: Tensor, *, validate: bool = T
     Args:
         x: A tensor of any real or bool dtype.
         mask: A bool tensor. It and `x` broadcast against each other.
-        value: A tensor of x's dtype and any shape. The selected positions take its elements in
-            row-major order, and a surplus is ignored.
+        value: A tensor of any shape. The selected positions take its elements in row-major order,
+            and a surplus is ignored. It has x's dtype, or both are floats, and it is cast to x's.
         validate: Whether too short a `value` raises `ValueError`, which may wait for the device.
             If not, the positions that it does not reach keep `x`.
 
@@ -40,8 +47,8 @@ def masked_scatter(x: Tensor, mask: Tensor, value: Tensor, *, validate: bool = T
         >>> masked_scatter(x, rows, paddle.to_tensor([1, 2, 3, 4, 5])).tolist()
         [[1, 2], [0, 0], [3, 4]]
     """
-    validate = _check("masked_scatter", x, mask, value, validate)
-    return ops.call("pco_masked_scatter", x, value, mask, validate)[0]
+    arguments = _arguments("masked_scatter", x, mask, value, validate)
+    return ops.call("pco_masked_scatter", x, *arguments)[0]
 
 
 @tracing.traced_whole
@@ -58,5 +65,4 @@ def masked_scatter_(x: Tensor, mask: Tensor, value: Tensor, *, validate: bool = 
         [7, 0, 8]
     """
     op = "masked_scatter_"
-    validate = _check(op, x, mask, value, validate)
-    return inplace.update(op, "pco_masked_scatter", x, (value, mask, validate))
+    return inplace.update(op, "pco_masked_scatter", x, _arguments(op, x, mask, value, validate))

@@ -1,7 +1,6 @@
 #include "binding/op.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "paddle/phi/core/enforce.h"
 
@@ -13,17 +12,6 @@ constexpr bool kHasGpu = true;
 #else
 constexpr bool kHasGpu = false;
 #endif
-
-thread_local std::string deferred_error;
-
-// In Paddle 2.6, asking a tensor that was never filled for its place throws.
-bool has_place(const Tensor& tensor) {
-  try {
-    return tensor.place(), true;
-  } catch (const std::exception&) {
-    return false;
-  }
-}
 
 }  // namespace
 
@@ -142,13 +130,4 @@ void Op::check_placement(std::initializer_list<Argument> arguments) const {
   }
 }
 
-void defer_error(const char* message) { deferred_error = message; }
-
 }  // namespace pco
-
-// For Python: this thread's deferred error, or an empty string. Taking it clears it.
-extern "C" const char* pco_take_deferred_error() {
-  thread_local std::string taken;
-  taken = std::exchange(pco::deferred_error, "");
-  return taken.c_str();
-}

@@ -1,5 +1,4 @@
-// What every *_op.cc includes: errors, argument checks, the choice of device, and registration.
-// Kernels never include this.
+// Errors, argument checks and the choice of device. Kernels never include this.
 #pragma once
 
 #include <initializer_list>
@@ -19,6 +18,8 @@ struct Argument {
 class Op {
  public:
   constexpr explicit Op(const char* name) : name_(name) {}
+
+  const char* name() const { return name_; }
 
   // Raises ValueError in every mode. Paddle's PD_CHECK and standard exceptions can abort.
   template <typename... Parts>
@@ -88,42 +89,4 @@ class Op {
   const char* name_;
 };
 
-// Stores an error that was met while an op was added to a static program. Python then raises it.
-void defer_error(const char* message);
-
-// The shape inference of an op with `kOutputs` outputs. An exception from it would abort Paddle 3
-// while it builds a program, so the error is deferred. The op raises it again if it is run.
-template <auto kInfer, int kOutputs>
-struct Inference;
-
-template <typename... Arguments, Shapes (*kInfer)(Arguments...), int kOutputs>
-struct Inference<kInfer, kOutputs> {
-  static Shapes shapes(Arguments... arguments) {
-    try {
-      return kInfer(arguments...);
-    } catch (const std::exception& error) {
-      defer_error(error.what());
-      return Shapes(kOutputs, Shape{0});
-    }
-  }
-};
-
-template <const Op& kOp>
-Tensors refuse_double_grad(const Tensor&) {
-  kOp.fail("second derivatives are not implemented");
-}
-
-inline Shapes same_shape(const Shape& shape) { return {shape}; }
-
 }  // namespace pco
-
-// Without a double grad op, Paddle silently takes a second derivative for zero.
-#define PCO_REFUSE_DOUBLE_GRAD(name, op, input, output)    \
-  PD_BUILD_DOUBLE_GRAD_OP(name)                            \
-      .Inputs({paddle::Grad(paddle::Grad(input))})         \
-      .Outputs({paddle::Grad(paddle::Grad(output))})       \
-      .SetKernelFn(PD_KERNEL(pco::refuse_double_grad<op>)) \
-      .SetInferShapeFn(PD_INFER_SHAPE(pco::same_shape))
-
-#define PCO_INFER_SHAPES(function, n_output) \
-  PD_INFER_SHAPE(pco::Inference<function, n_output>::shapes)

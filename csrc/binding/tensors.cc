@@ -22,6 +22,14 @@ std::ostream& operator<<(std::ostream& stream, const Shape& shape) {
   return stream << ']';
 }
 
+bool has_place(const Tensor& tensor) {
+  try {
+    return tensor.place(), true;
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
 Tensor allocate(const Shape& shape, DataType dtype, const paddle::Place& place) {
   if (count_of(shape) == 0) {
     // Paddle 2.6 takes an output without memory for a missing one.

@@ -77,11 +77,8 @@ Tensor copy_of(Device device, const Tensor& tensor) {
   return copy;
 }
 
-// An input, or a copy of it if writing `out` would change it.
-template <typename Device>
-Tensor copy_if_overlapping(Device device, const Tensor& input, const Tensor& out) {
-  return overlap(input, out) ? copy_of(device, input) : input;
-}
+// In Paddle 2.6, asking a tensor that was never filled for its place throws.
+bool has_place(const Tensor& tensor);
 
 // The shape `[0, *shape]`. An empty tensor of it hands a shape to the backward pass without keeping
 // the data alive. An attribute could not, since a static program may learn sizes only as it runs.

@@ -32,6 +32,8 @@ bool is_capturing(Gpu);
 // For a large new output. Faulting in 4 KiB pages costs several times more than filling them.
 void prefer_huge_pages(void* memory, int64_t bytes);
 
+int current_gpu();
+
 // Makes a GPU the current one for a scope.
 class GpuScope {
  public:

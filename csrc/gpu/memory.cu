@@ -61,8 +61,9 @@ bool is_capturing(Gpu device) {
   return status != gpu::kNotCapturing;
 }
 
-GpuScope::GpuScope(int index) : current_(index) {
-  gpu::check(cudaGetDevice(&previous_));
+int current_gpu() { return gpu::current_device(); }
+
+GpuScope::GpuScope(int index) : previous_(current_gpu()), current_(index) {
   if (previous_ != current_) gpu::check(cudaSetDevice(current_));
 }
 

@@ -1,3 +1,4 @@
+#include "binding/register.h"
 #include "moe/assign.h"
 #include "moe/checks.h"
 #include "moe/top_k.h"
@@ -113,14 +114,14 @@ PD_BUILD_OP(pco_moe_assign)
     .Inputs({"Experts", "Weights", paddle::Optional("Scores")})
     .Attrs({"n_expert: int64_t", "capacity: int64_t", "priority: std::string", "validate: bool"})
     .Outputs({"KeptWeights", "KeptExperts", "Slots", "Counts", "Requested", "Rows", "Sources"})
-    .SetKernelFn(PD_KERNEL(forward))
+    .SetKernelFn(PCO_KERNEL(kAssign, forward))
     .SetInferShapeFn(PCO_INFER_SHAPES(assign_shapes, kOutputCount))
     .SetInferDtypeFn(PD_INFER_DTYPE(assign_dtypes));
 
 PD_BUILD_GRAD_OP(pco_moe_assign)
     .Inputs({"Rows", Grad("KeptWeights")})
     .Outputs({Grad("Weights")})
-    .SetKernelFn(PD_KERNEL(backward))
+    .SetKernelFn(PCO_KERNEL(kAssign, backward))
     .SetInferShapeFn(PD_INFER_SHAPE(backward_shapes));
 
 PCO_REFUSE_DOUBLE_GRAD(pco_moe_assign, kAssign, "Weights", "KeptWeights");

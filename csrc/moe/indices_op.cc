@@ -1,3 +1,4 @@
+#include "binding/register.h"
 #include "moe/checks.h"
 #include "moe/indices.h"
 
@@ -90,20 +91,20 @@ PD_BUILD_OP(pco_number_count)
     .Inputs({"GateIdx"})
     .Attrs({"n_expert: int64_t", "validate: bool"})
     .Outputs({"Out"})
-    .SetKernelFn(PD_KERNEL(number_count))
+    .SetKernelFn(PCO_KERNEL(kNumberCount, number_count))
     .SetInferShapeFn(PCO_INFER_SHAPES(number_count_shapes, 1))
     .SetInferDtypeFn(PD_INFER_DTYPE(number_count_dtypes));
 
 PD_BUILD_OP(pco_assign_pos)
     .Inputs({"GateIdx", "CumCount"})
     .Outputs({"Out"})
-    .SetKernelFn(PD_KERNEL(assign_pos_op))
+    .SetKernelFn(PCO_KERNEL(kAssignPos, assign_pos_op))
     .SetInferShapeFn(PCO_INFER_SHAPES(assign_pos_shapes, 1))
     .SetInferDtypeFn(PD_INFER_DTYPE(assign_pos_dtypes));
 
 PD_BUILD_OP(pco_random_routing)
     .Inputs({"TopKIdx", "TopKValue", "Prob"})
     .Outputs({"Out"})
-    .SetKernelFn(PD_KERNEL(random_routing))
+    .SetKernelFn(PCO_KERNEL(kRandomRouting, random_routing))
     .SetInferShapeFn(PCO_INFER_SHAPES(random_routing_shapes, 1))
     .SetInferDtypeFn(PD_INFER_DTYPE(random_routing_dtypes));

@@ -1,3 +1,4 @@
+#include "binding/register.h"
 #include "moe/checks.h"
 #include "moe/limit.h"
 
@@ -36,6 +37,6 @@ PD_BUILD_OP(pco_limit_by_capacity)
     .Inputs({"ExpertCount", "Capacity"})
     .Attrs({"n_worker: int64_t"})
     .Outputs({"Out"})
-    .SetKernelFn(PD_KERNEL(limit_op))
+    .SetKernelFn(PCO_KERNEL(kLimit, limit_op))
     .SetInferShapeFn(PCO_INFER_SHAPES(limit_shapes, 1))
     .SetInferDtypeFn(PD_INFER_DTYPE(limit_dtypes));

@@ -1,4 +1,4 @@
-#include "binding/op.h"
+#include "binding/register.h"
 #include "moe/permute.h"
 #include "moe/top_k.h"
 
@@ -137,14 +137,14 @@ using paddle::Grad;
 PD_BUILD_OP(pco_moe_dispatch)
     .Inputs({"X", "Rows", "Sources"})
     .Outputs({"Out"})
-    .SetKernelFn(PD_KERNEL(dispatch))
+    .SetKernelFn(PCO_KERNEL(kDispatch, dispatch))
     .SetInferShapeFn(PCO_INFER_SHAPES(dispatch_shapes, 1))
     .SetInferDtypeFn(PD_INFER_DTYPE(dispatch_dtypes));
 
 PD_BUILD_GRAD_OP(pco_moe_dispatch)
     .Inputs({"Rows", "Sources", Grad("Out")})
     .Outputs({Grad("X")})
-    .SetKernelFn(PD_KERNEL(dispatch_grad))
+    .SetKernelFn(PCO_KERNEL(kDispatch, dispatch_grad))
     .SetInferShapeFn(PD_INFER_SHAPE(dispatch_grad_shapes));
 
 PCO_REFUSE_DOUBLE_GRAD(pco_moe_dispatch, kDispatch, "X", "Out");
@@ -152,14 +152,14 @@ PCO_REFUSE_DOUBLE_GRAD(pco_moe_dispatch, kDispatch, "X", "Out");
 PD_BUILD_OP(pco_moe_combine)
     .Inputs({"Y", "Weights", "Rows", "Sources"})
     .Outputs({"Out"})
-    .SetKernelFn(PD_KERNEL(combine))
+    .SetKernelFn(PCO_KERNEL(kCombine, combine))
     .SetInferShapeFn(PCO_INFER_SHAPES(combine_shapes, 1))
     .SetInferDtypeFn(PD_INFER_DTYPE(combine_dtypes));
 
 PD_BUILD_GRAD_OP(pco_moe_combine)
     .Inputs({"Y", "Weights", "Rows", "Sources", Grad("Out")})
     .Outputs({Grad("Y"), Grad("Weights")})
-    .SetKernelFn(PD_KERNEL(combine_grad))
+    .SetKernelFn(PCO_KERNEL(kCombine, combine_grad))
     .SetInferShapeFn(PD_INFER_SHAPE(combine_grad_shapes));
 
 PCO_REFUSE_DOUBLE_GRAD(pco_moe_combine, kCombine, "Y", "Out");

@@ -1,3 +1,4 @@
+#include "binding/register.h"
 #include "moe/checks.h"
 #include "moe/prune.h"
 
@@ -49,6 +50,6 @@ PD_BUILD_OP(pco_prune_gate_by_capacity)
     .Inputs({"GateIdx", "ExpertCount"})
     .Attrs({"n_expert: int64_t", "n_worker: int64_t", "validate: bool"})
     .Outputs({"Out"})
-    .SetKernelFn(PD_KERNEL(prune_op))
+    .SetKernelFn(PCO_KERNEL(kPrune, prune_op))
     .SetInferShapeFn(PCO_INFER_SHAPES(prune_shapes, 1))
     .SetInferDtypeFn(PD_INFER_DTYPE(prune_dtypes));

@@ -24,10 +24,17 @@ struct Gate {
     return logits.get<T>(token * n_expert + expert);
   }
 
-  // A score before softmax's division by the sum over all experts. For sigmoid, it is the score.
+  // Far below 0, sigmoid(x) is e^x, and soon underflows. Normalizing cancels a common factor, so
+  // such a row's terms are taken relative to its best logit, as under softmax.
+  template <typename T>
+  PCO_HOST_DEVICE bool rescales(T best) const {
+    return !softmax && normalize && best < -40 && best > make_finite<T>(-INFINITY);
+  }
+
+  // A number that is proportional to the score, with the same factor for all of a token's experts.
   template <typename T>
   PCO_HOST_DEVICE T term(T finite_logit, T best) const {
-    return softmax ? exp_of_negative(finite_logit - best) : sigmoid(finite_logit);
+    return softmax || rescales(best) ? exp_of_negative(finite_logit - best) : sigmoid(finite_logit);
   }
 };
 
@@ -37,9 +44,9 @@ struct TopK : Gate {
   void* scores;  // The weights before normalizing.
 
   template <typename T>
-  PCO_HOST_DEVICE void write(int64_t choice, int expert, T term, T all_terms,
+  PCO_HOST_DEVICE void write(int64_t choice, int expert, T best, T term, T all_terms,
                              T chosen_terms) const {
-    const T score = softmax ? term / all_terms : term;
+    const T score = softmax ? term / all_terms : rescales(best) ? term * sigmoid(best) : term;
     experts[choice] = expert;
     static_cast<T*>(scores)[choice] = score;
     static_cast<T*>(weights)[choice] = !normalize         ? score

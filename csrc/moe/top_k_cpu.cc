@@ -38,7 +38,7 @@ PCO_CPU_CLONES void top_k_tokens(const TopK& work, int64_t first, int64_t end) {
       chosen_terms += terms[j] = work.term(from_order_key<T>(largest), best);
     }
     for (int j = 0; j < work.k; ++j) {
-      work.write(token * work.k + j, experts[j], terms[j], all_terms.value(), chosen_terms);
+      work.write(token * work.k + j, experts[j], best, terms[j], all_terms.value(), chosen_terms);
     }
   }
 }

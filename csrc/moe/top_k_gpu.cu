@@ -61,7 +61,8 @@ __global__ void __launch_bounds__(kThreads) top_k_kernel(TopK work) {
   T chosen_terms = 0;
   for (int j = 0; j < work.k; ++j) chosen_terms += gpu::shuffle(term, j);
   if (gpu::lane() < work.k) {
-    work.write(token * work.k + gpu::lane(), own_expert, term, all_terms.value(), chosen_terms);
+    work.write(token * work.k + gpu::lane(), own_expert, best, term, all_terms.value(),
+               chosen_terms);
   }
 }
 

@@ -1,4 +1,4 @@
-#include "binding/op.h"
+#include "binding/register.h"
 #include "moe/top_k.h"
 
 namespace pco::moe {
@@ -76,7 +76,7 @@ PD_BUILD_OP(pco_moe_top_k)
     .Inputs({"Logits"})
     .Attrs({"k: int64_t", "score: std::string", "normalize: bool"})
     .Outputs({"Weights", "Experts", "Scores"})
-    .SetKernelFn(PD_KERNEL(forward))
+    .SetKernelFn(PCO_KERNEL(kRoute, forward))
     .SetInferShapeFn(PCO_INFER_SHAPES(top_k_shapes, 3))
     .SetInferDtypeFn(PD_INFER_DTYPE(top_k_dtypes));
 
@@ -84,7 +84,7 @@ PD_BUILD_GRAD_OP(pco_moe_top_k)
     .Inputs({"Logits", "Experts", "Weights", Grad("Weights")})
     .Attrs({"k: int64_t", "score: std::string", "normalize: bool"})
     .Outputs({Grad("Logits")})
-    .SetKernelFn(PD_KERNEL(backward))
+    .SetKernelFn(PCO_KERNEL(kRoute, backward))
     .SetInferShapeFn(PD_INFER_SHAPE(backward_shapes));
 
 PCO_REFUSE_DOUBLE_GRAD(pco_moe_top_k, kRoute, "Logits", "Weights");

@@ -1,4 +1,4 @@
-#include "binding/op.h"
+#include "binding/register.h"
 #include "penalties/scaling.h"
 
 namespace pco::penalties {
@@ -26,13 +26,12 @@ Tensor apply(const Tensor& values, const Tensor* logits, const MaybeTensor& give
     const Shape shape =
         scaling_shapes(values.shape(), argument.tensor.shape(), number, validate)[0];
     const FloatType type = kOp.up_to_float32({"logits", values});
-    Tensor penalties = argument.tensor;
+    const Tensor& penalties = argument.tensor;
     const bool in_float32 = penalties.dtype() == DataType::FLOAT32;
     if (!in_float32) kOp.check_dtype(argument, values.dtype());
     const bool in_place = out.defined();
     if (!in_place) out = allocate(shape, values.dtype(), values.place());
     if (values.numel() == 0) return;
-    if (given) penalties = copy_if_overlapping(device, penalties, out);
     const auto write = [&](FirstInvalid invalid) {
       const Broadcast broadcast{given ? penalties.data() : nullptr,
                                 broadcast_map(penalties.shape(), shape)};
@@ -85,7 +84,7 @@ PD_BUILD_OP(pco_scaling_penalties)
     .Inputs({"Logits", Optional("Penalties")})
     .Attrs({"number: float", "validate: bool"})
     .Outputs({"Out"})
-    .SetKernelFn(PD_KERNEL(forward))
+    .SetKernelFn(PCO_KERNEL(kOp, forward))
     .SetInferShapeFn(PCO_INFER_SHAPES(scaling_shapes, 1))
     .SetInferDtypeFn(PD_INFER_DTYPE(scaling_dtypes));
 
@@ -93,7 +92,7 @@ PD_BUILD_GRAD_OP(pco_scaling_penalties)
     .Inputs({"Logits", Optional("Penalties"), Grad("Out")})
     .Attrs({"number: float"})
     .Outputs({Grad("Logits")})
-    .SetKernelFn(PD_KERNEL(backward))
+    .SetKernelFn(PCO_KERNEL(kOp, backward))
     .SetInferShapeFn(PD_INFER_SHAPE(backward_shapes));
 
 PCO_REFUSE_DOUBLE_GRAD(pco_scaling_penalties, kOp, "Logits", "Out");
@@ -103,4 +102,4 @@ PD_BUILD_OP(pco_scaling_penalties_inplace)
     .Attrs({"number: float", "validate: bool"})
     .Outputs({"Out"})
     .SetInplaceMap({{"Logits", "Out"}})
-    .SetKernelFn(PD_KERNEL(forward_in_place));
+    .SetKernelFn(PCO_KERNEL(kOp, forward_in_place));

@@ -49,8 +49,11 @@ PCO_HOST_DEVICE uint32_t first_slot(uint32_t id, int bits) {
   return id * 0x9e3779b9 >> (32 - bits);
 }
 
-void penalize_history(Cpu, const TokenPenalties&);
-void penalize_history(Gpu, const TokenPenalties&);
+int64_t scratch_bytes(Cpu, const TokenPenalties&);
+inline int64_t scratch_bytes(Gpu, const TokenPenalties&) { return 0; }
+
+void penalize_history(Cpu, const TokenPenalties&, void* scratch);
+void penalize_history(Gpu, const TokenPenalties&, void* scratch);
 
 // For `for_each`: validates the three penalties of each row and then the ids.
 struct CheckTokenPenalties {

@@ -219,7 +219,7 @@ void launch_long(Gpu device, const TokenPenalties& work) {
 
 }  // namespace
 
-void penalize_history(Gpu device, const TokenPenalties& work) {
+void penalize_history(Gpu device, const TokenPenalties& work, void*) {
   const bool needs_counts = work.frequency.values.data || work.frequency.number != 0;
   visit_up_to_float32(work.logits.type, [&](auto element) {
     using T = decltype(element);

@@ -1,4 +1,4 @@
-#include "binding/op.h"
+#include "binding/register.h"
 #include "penalties/token.h"
 
 namespace pco::penalties {
@@ -84,7 +84,9 @@ Tensor apply(const Tensor& logits, const Tensor& ids, const MaybeTensor& repetit
             }
             if (!out.defined()) out = copy_of(device, logits);
             work.logits.data = data_of(out);
-            if (out.numel() > 0 && work.length > 0) penalize_history(device, work);
+            if (out.numel() == 0 || work.length == 0) return;
+            Scratch scratch(logits.place());
+            penalize_history(device, work, scratch.take(scratch_bytes(device, work)));
           });
   return out;
 }
@@ -117,14 +119,14 @@ PD_BUILD_OP(pco_token_penalties)
              Optional("Presence"), Optional("PromptLengths")})
     .Attrs({"numbers: std::vector<float>", "validate: bool"})
     .Outputs({"Out"})
-    .SetKernelFn(PD_KERNEL(forward))
+    .SetKernelFn(PCO_KERNEL(kOp, forward))
     .SetInferShapeFn(PCO_INFER_SHAPES(token_shapes, 1))
     .SetInferDtypeFn(PD_INFER_DTYPE(token_dtypes));
 
 PD_BUILD_GRAD_OP(pco_token_penalties)
     .Inputs({Grad("Out")})
     .Outputs({Grad("Logits")})
-    .SetKernelFn(PD_KERNEL(backward))
+    .SetKernelFn(PCO_KERNEL(kOp, backward))
     .SetInferShapeFn(PD_INFER_SHAPE(pco::same_shape));
 
 PD_BUILD_OP(pco_token_penalties_inplace)
@@ -133,4 +135,4 @@ PD_BUILD_OP(pco_token_penalties_inplace)
     .Attrs({"numbers: std::vector<float>", "validate: bool"})
     .Outputs({"Out"})
     .SetInplaceMap({{"Logits", "Out"}})
-    .SetKernelFn(PD_KERNEL(forward_in_place));
+    .SetKernelFn(PCO_KERNEL(kOp, forward_in_place));

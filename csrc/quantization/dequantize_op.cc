@@ -1,6 +1,7 @@
 #include <cstdlib>
 #include <utility>
 
+#include "binding/register.h"
 #include "quantization/dequantize.h"
 #include "quantization/storage.h"
 
@@ -208,7 +209,7 @@ PD_BUILD_OP(pco_dequantize)
     .Attrs({"shape: std::string", "format: std::string", "group_size: int64_t",
             "layout: std::string", "out_dtype: std::string"})
     .Outputs({"Out"})
-    .SetKernelFn(PD_KERNEL(dequantize_op))
+    .SetKernelFn(PCO_KERNEL(kDequantize, dequantize_op))
     .SetInferShapeFn(PCO_INFER_SHAPES(dequantize_shapes, 1))
     .SetInferDtypeFn(PD_INFER_DTYPE(dequantize_dtypes));
 
@@ -217,13 +218,13 @@ PD_BUILD_OP(pco_selective_dequantize)
     .Attrs({"shape: std::string", "format: std::string", "group_size: int64_t",
             "layout: std::string", "out_dtype: std::string", "validate: bool"})
     .Outputs({"Out"})
-    .SetKernelFn(PD_KERNEL(selective_op))
+    .SetKernelFn(PCO_KERNEL(kSelective, selective_op))
     .SetInferShapeFn(PCO_INFER_SHAPES(selective_shapes, 1))
     .SetInferDtypeFn(PD_INFER_DTYPE(selective_dtypes));
 
 PD_BUILD_OP(pco_get_scales)
     .Inputs({"Codes"})
     .Outputs({"Out"})
-    .SetKernelFn(PD_KERNEL(get_scales_op))
+    .SetKernelFn(PCO_KERNEL(kGetScales, get_scales_op))
     .SetInferShapeFn(PCO_INFER_SHAPES(get_scales_shapes, 1))
     .SetInferDtypeFn(PD_INFER_DTYPE(get_scales_dtypes));

@@ -1,3 +1,4 @@
+#include "binding/register.h"
 #include "paddle/phi/core/generator.h"
 #include "quantization/quantize.h"
 #include "quantization/storage.h"
@@ -61,6 +62,22 @@ Tensors quantize_op(const Tensor& x, const std::string& format, int64_t group_si
   return out;
 }
 
+// For the rounding "fresh" in a static program. The predictor computes an op of constant inputs
+// only once, so this form has another input, which is not constant and is never read.
+Tensors unfolded_op(const Tensor& x, const Tensor&, const std::string& format, int64_t group_size,
+                    const std::string& layout, const std::string& rounding, int64_t seed,
+                    bool validate) {
+  return quantize_op(x, format, group_size, layout, rounding, seed, validate);
+}
+
+Shapes unfolded_shapes(const Shape& x, const Shape&, const std::string& format, int64_t group_size,
+                       const std::string& layout, const std::string& rounding, int64_t seed,
+                       bool validate) {
+  return quantize_shapes(x, format, group_size, layout, rounding, seed, validate);
+}
+
+Dtypes unfolded_dtypes(DataType x, DataType) { return quantize_dtypes(x); }
+
 }  // namespace
 }  // namespace pco::quantization
 
@@ -71,6 +88,15 @@ PD_BUILD_OP(pco_quantize)
     .Attrs({"format: std::string", "group_size: int64_t", "layout: std::string",
             "rounding: std::string", "seed: int64_t", "validate: bool"})
     .Outputs({"Codes", "Scales"})
-    .SetKernelFn(PD_KERNEL(quantize_op))
+    .SetKernelFn(PCO_KERNEL(kQuantize, quantize_op))
     .SetInferShapeFn(PCO_INFER_SHAPES(quantize_shapes, 2))
     .SetInferDtypeFn(PD_INFER_DTYPE(quantize_dtypes));
+
+PD_BUILD_OP(pco_quantize_unfolded)
+    .Inputs({"X", "NotConstant"})
+    .Attrs({"format: std::string", "group_size: int64_t", "layout: std::string",
+            "rounding: std::string", "seed: int64_t", "validate: bool"})
+    .Outputs({"Codes", "Scales"})
+    .SetKernelFn(PCO_KERNEL(kQuantize, unfolded_op))
+    .SetInferShapeFn(PCO_INFER_SHAPES(unfolded_shapes, 2))
+    .SetInferDtypeFn(PD_INFER_DTYPE(unfolded_dtypes));

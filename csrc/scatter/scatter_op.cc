@@ -1,5 +1,5 @@
-#include "binding/op.h"
 
+#include "binding/register.h"
 #include "scatter/scatter.h"
 
 namespace pco::scatter {
@@ -53,8 +53,7 @@ void scatter_into(const Op& op, Device device, const Tensor& x, const Tensor& va
   const Selection selection = scratch.lay_out([&](Arena& a) { return plan(device, problem, a); });
   select(device, selection);
   const auto write = [&] {
-    const Tensor source = copy_if_overlapping(device, value, out);
-    scatter(device, problem, selection, broadcast_to(x, out.shape()), data_of(source), out.data());
+    scatter(device, problem, selection, broadcast_to(x, out.shape()), data_of(value), out.data());
   };
   if (!may_run_short) return write();
 
@@ -94,8 +93,19 @@ Tensors forward_in_place(Tensor& x, const Tensor& value, const Tensor& mask, boo
   return {token_of(x, x.place()), token_of(value, x.place())};
 }
 
+// Paddle leaves a gradient undefined where nothing flowed into it.
+bool is_given(const Tensor& grad) { return grad.defined() && grad.initialized(); }
+
+Tensor zeros_for(const Tensor& token) {
+  Tensor zeros = allocate(shape_from_token(token.shape()), token.dtype(), token.place());
+  kScatter.run({{"x", zeros}},
+               [&](auto device) { fill_zero(device, data_of(zeros), bytes_of(zeros)); });
+  return zeros;
+}
+
 Tensors backward(const Tensor& grad, const Tensor& mask, const Tensor& x_token,
                  const Tensor& value_token) {
+  if (!is_given(grad)) return {zeros_for(x_token), zeros_for(value_token)};
   const Shape x_shape = shape_from_token(x_token.shape());
   const Shape value_shape = shape_from_token(value_token.shape());
   Tensor x_grad, value_grad;
@@ -124,19 +134,13 @@ Tensors backward(const Tensor& grad, const Tensor& mask, const Tensor& x_token,
   return {x_grad, value_grad};
 }
 
-// The op is linear, so its second derivative is the op itself. Paddle leaves a gradient undefined
-// where nothing flowed into it. The tokens get (empty) gradients because Paddle waits for one from
-// each user of the forward op's outputs, and would otherwise silently skip all that came before it.
+// The op is linear, so its second derivative is the op itself. The tokens get (empty) gradients
+// because Paddle waits for one from each user of the forward op's outputs, and would otherwise
+// silently skip all that came before it.
 Tensors double_backward(const Tensor& mask, const Tensor& x_token, const Tensor& value_token,
                         const Tensor& x_grad_grad, const Tensor& value_grad_grad) {
-  const auto or_zeros = [&](const Tensor& given, const Tensor& token) {
-    if (given.defined() && given.initialized()) return given;
-    Tensor zeros = allocate(shape_from_token(token.shape()), token.dtype(), token.place());
-    kScatter.run({{"x", zeros}},
-                 [&](auto device) { fill_zero(device, data_of(zeros), bytes_of(zeros)); });
-    return zeros;
-  };
-  const Tensor x = or_zeros(x_grad_grad, x_token), value = or_zeros(value_grad_grad, value_token);
+  const Tensor x = is_given(x_grad_grad) ? x_grad_grad : zeros_for(x_token);
+  const Tensor value = is_given(value_grad_grad) ? value_grad_grad : zeros_for(value_token);
   return forward(x, value, mask, /*validate=*/false);
 }
 
@@ -172,20 +176,20 @@ PD_BUILD_OP(pco_masked_scatter)
     .Inputs({"X", "Value", "Mask"})
     .Attrs({"validate: bool"})
     .Outputs({"Out", "XShape", "ValueShape"})
-    .SetKernelFn(PD_KERNEL(forward))
+    .SetKernelFn(PCO_KERNEL(kScatter, forward))
     .SetInferShapeFn(PCO_INFER_SHAPES(forward_shapes, 3))
     .SetInferDtypeFn(PD_INFER_DTYPE(forward_dtypes));
 
 PD_BUILD_GRAD_OP(pco_masked_scatter)
     .Inputs({Grad("Out"), "Mask", "XShape", "ValueShape"})
     .Outputs({Grad("X"), Grad("Value")})
-    .SetKernelFn(PD_KERNEL(backward))
+    .SetKernelFn(PCO_KERNEL(kScatter, backward))
     .SetInferShapeFn(PD_INFER_SHAPE(backward_shapes));
 
 PD_BUILD_DOUBLE_GRAD_OP(pco_masked_scatter)
     .Inputs({"Mask", "XShape", "ValueShape", Grad(Grad("X")), Grad(Grad("Value"))})
     .Outputs({Grad(Grad("Out")), Grad("XShape"), Grad("ValueShape")})
-    .SetKernelFn(PD_KERNEL(double_backward))
+    .SetKernelFn(PCO_KERNEL(kScatter, double_backward))
     .SetInferShapeFn(PCO_INFER_SHAPES(double_backward_shapes, 3));
 
 PD_BUILD_OP(pco_masked_scatter_inplace)
@@ -193,18 +197,18 @@ PD_BUILD_OP(pco_masked_scatter_inplace)
     .Attrs({"validate: bool"})
     .Outputs({"Out", "XShape", "ValueShape"})
     .SetInplaceMap({{"X", "Out"}})
-    .SetKernelFn(PD_KERNEL(forward_in_place))
+    .SetKernelFn(PCO_KERNEL(kScatterInPlace, forward_in_place))
     .SetInferShapeFn(PCO_INFER_SHAPES(in_place_shapes, 2))
     .SetInferDtypeFn(PD_INFER_DTYPE(in_place_dtypes));
 
 PD_BUILD_GRAD_OP(pco_masked_scatter_inplace)
     .Inputs({Grad("Out"), "Mask", "XShape", "ValueShape"})
     .Outputs({Grad("X"), Grad("Value")})
-    .SetKernelFn(PD_KERNEL(backward))
+    .SetKernelFn(PCO_KERNEL(kScatter, backward))
     .SetInferShapeFn(PD_INFER_SHAPE(backward_shapes));
 
 PD_BUILD_DOUBLE_GRAD_OP(pco_masked_scatter_inplace)
     .Inputs({"Mask", "XShape", "ValueShape", Grad(Grad("X")), Grad(Grad("Value"))})
     .Outputs({Grad(Grad("Out")), Grad("XShape"), Grad("ValueShape")})
-    .SetKernelFn(PD_KERNEL(double_backward))
+    .SetKernelFn(PCO_KERNEL(kScatter, double_backward))
     .SetInferShapeFn(PCO_INFER_SHAPES(double_backward_shapes, 3));

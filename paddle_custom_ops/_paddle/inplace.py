@@ -7,6 +7,8 @@ autograd gets that silently wrong (it adds the gradients of both versions), so i
 
 from __future__ import annotations
 
+import traceback
+import weakref
 from typing import Any
 
 import paddle
@@ -15,7 +17,10 @@ from paddle.base import framework
 from paddle.base.dygraph.base import in_to_static_mode
 
 from .. import _checks
-from . import modes, ops
+from . import autograd, dist_tensors, modes, ops
+
+# For each static program, pairs of an update's result and a tensor that it was assigned to.
+_assigned: weakref.WeakKeyDictionary[Any, list[tuple[Tensor, Tensor]]] = weakref.WeakKeyDictionary()
 
 
 def update(
@@ -25,13 +30,15 @@ def update(
 
     `has_gradient` is false if `name_inplace` has no grad op, because that would need the old `x`.
     """
-    tracked = not x.stop_gradient
-    for argument in arguments:
-        tracked = tracked or not getattr(argument, "stop_gradient", True)
+    tracked = is_distributed = False
+    for value in (x, *arguments):
+        if issubclass(type(value), Tensor):
+            is_distributed = is_distributed or value.is_dist()
+        tracked = tracked or not getattr(value, "stop_gradient", True)
     if not modes.in_dynamic_mode():
         return _update_in_program(op, name, x, arguments, tracked)
     # The op would update a copy of any other view, and 2.6 refuses an empty tensor.
-    is_writable = x.is_contiguous() and all(x.shape)
+    is_writable = not is_distributed and x.is_contiguous() and all(x.shape)
     if is_writable and not tracked:
         ops.run_bare(name + "_inplace", x, *arguments)
         return x
@@ -40,13 +47,19 @@ def update(
         # Paddle raises this too, but only after the kernel has run.
         raise ValueError(f"{op}: cannot update a leaf tensor that needs a gradient")
     if tracked and not has_gradient:
-        paddle.assign(_compute(op, name, x.clone(), arguments), x)
+        result = _compute(op, name, x.clone(), arguments)
     elif is_writable:
         result = ops.call(name + "_inplace", x, *arguments)[0]
         if tracked:
-            x._inplace_assign(result)  # The same memory, but only `result` has the history.
+            autograd.take_history(x, result)  # They share memory, but only `result` has a history.
+        return x
     else:
-        paddle.assign(_compute(op, name, x, arguments), x)
+        result = _compute(op, name, x, arguments)
+    if is_distributed:
+        result = (
+            dist_tensors.placed_like(result, x) if x.is_dist() else dist_tensors.to_local(result)
+        )
+    paddle.assign(result, x)
     return x
 
 
@@ -67,9 +80,22 @@ def _update_in_program(
     result = _compute(op, name, x, arguments)
     if tracked:
         (result,) = ops.call("pco_forward_only", result, op)
-    paddle.assign(result, x)
+    result = _assign_in_program(result, x, tracked)
     if in_to_static_mode():
         _redirect_reads(x, result)  # Or jit.save would prune the assignment.
+    return result
+
+
+def _assign_in_program(result: Tensor, x: Tensor, tracked: bool) -> Tensor:
+    """Store `result` in `x`. Return what stands for `x` from here on, also in a later update."""
+    earlier = _assigned.setdefault(paddle.static.default_main_program(), [])
+    targets = [x, *(target for stand_in, target in earlier if stand_in is x)]
+    if len(targets) == 1 and not tracked and not isinstance(x, framework.Variable):
+        # A new value in x's memory, so Paddle's own in-place ops reach x too. It has no gradient.
+        return paddle._C_ops.assign_out_(result, x)
+    for target in targets:
+        paddle.assign(result, target)
+        earlier.append((result, target))
     return result
 
 
@@ -83,7 +109,12 @@ def _compute(op: str, name: str, x: Tensor, arguments: tuple[Any, ...]) -> Tenso
 
 
 def _redirect_reads(old: Tensor, new: Tensor) -> None:
-    """Under `full_graph=True`, make later reads of `old` see `new`, as `x[i] = y` does."""
+    """Make later reads of `old` see `new`, as `x[i] = y` does. Otherwise Paddle would merge equal
+    ops from before and after the update."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "run_sir":  # SOT, which keeps a table of its own.
+            symbols = frame.f_locals["state"]
+            symbols.update({name: new for name, value in symbols.items() if value is old})
     program = paddle.static.default_main_program()
     if isinstance(old, framework.Variable):
         paddle.jit.api.ProgramTranslator.get_instance()._inplace_map.add(

@@ -9,6 +9,7 @@ from paddle import Tensor
 from paddle.base import core, framework
 from paddle.base.layer_helper import LayerHelper
 
+from . import dist_tensors
 from .dtypes import is_float
 from .library import take_deferred_error
 from .modes import PADDLE_3, in_dynamic_mode, is_grad_enabled
@@ -21,10 +22,23 @@ def call(*arguments: Any) -> list[Tensor]:
     """Run or record an op. Give its name, its inputs and then its attributes, none left out."""
     if not in_dynamic_mode():
         return _record(arguments[0], arguments[1:])
+    tracked = False
     for argument in arguments:
-        if not getattr(argument, "stop_gradient", True):
-            return _run_tracked(arguments)
-    return run_bare(*arguments)
+        if issubclass(type(argument), Tensor):
+            if argument.is_dist():
+                outputs = call(*map(dist_tensors.to_local, arguments))
+                return [dist_tensors.from_local(output, argument) for output in outputs]
+            tracked = tracked or not argument.stop_gradient
+    return _run_tracked(arguments) if tracked else run_bare(*arguments)
+
+
+def not_constant() -> Tensor:
+    """A small tensor of a static program, which the predictor does not take for a constant.
+
+    Paddle 3 never folds a random op, and 2.6 no tensor that is written twice. With a seed of its
+    own, the op leaves the global generator alone.
+    """
+    return paddle.increment(paddle.uniform([1], "float32", seed=1))
 
 
 def _record(name: str, arguments: tuple[Any, ...]) -> list[Tensor]:
@@ -46,6 +60,9 @@ def _run_tracked(arguments: tuple[Any, ...]) -> list[Tensor]:
         a if getattr(a, "stop_gradient", True) or (enabled and is_float(a)) else a.detach()
         for a in arguments
     ]
+    if not PADDLE_3:
+        # Under `recompute` it crashes on saving an absent input. An empty one arrives as absent.
+        kept = [paddle.empty([0]) if a is None else a for a in kept]
     outputs = run_bare(*kept)
     return _stop_integer_gradients(outputs) if enabled else outputs
 

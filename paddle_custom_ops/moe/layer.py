@@ -13,7 +13,7 @@ from paddle import Tensor, nn
 from paddle.distributed.communication.group import Group
 
 from .. import _checks
-from .._paddle import dtypes, modes, tracing
+from .._paddle import autograd, dtypes, modes, tracing
 from . import parallel
 from .capacity import limit_by_capacity, prune_gate_by_capacity
 from .indices import assign_pos
@@ -73,9 +73,21 @@ class MoELayer(nn.Layer):
         _checks.one_of(_OP, "score", score, SCORES)
         self._score = score
         self._normalize = _checks.flag(_OP, "normalize", normalize)
-        if self._group:
-            for parameter in self.experts.parameters():
-                parameter.no_sync = True  # Or DataParallel overwrites it with the first rank's.
+        self._mark_experts()
+
+    def _mark_experts(self) -> None:
+        """Keeps `DataParallel` from overwriting this rank's experts with the first rank's."""
+        for parameter in self.experts.parameters() if self._group else ():
+            parameter.no_sync = True
+
+    def _obtain_parameters_buffers(self, *arguments: Any, **options: Any) -> Any:
+        """What `DataParallel` copies from the first rank. In Paddle 2.6 a buffer takes no mark."""
+        self._mark_experts()  # They may have been replaced.
+        own = {id(buffer) for buffer in self.experts.buffers()} if self._group else set()
+        tensors = super()._obtain_parameters_buffers(*arguments, **options)
+        for name in [name for name, tensor in tensors.items() if id(tensor) in own]:
+            del tensors[name]  # In place: the layers above share this dict.
+        return tensors
 
     @tracing.traced_forward
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -110,7 +122,7 @@ class MoELayer(nn.Layer):
         if not modes.in_dynamic_mode():
             raise ValueError(f"{_OP}: a layer with a group runs only in dygraph")
         n_rank, n_local = group.nranks, len(self.experts)
-        granted = parallel.gather(load, group)
+        granted = paddle.to_tensor(parallel.gather(load.numpy(), group))
         load = granted.sum(0)
         if self._share is not None:
             granted = limit_by_capacity(granted, _capacity(load, self._k, self._share), n_rank)
@@ -125,6 +137,7 @@ class MoELayer(nn.Layer):
         routing = assign(choices, weights, self._n_expert, validate=False)
         arrived = parallel.exchange(dispatch(tokens, routing), traffic, group, ids.shape[0])
         outputs = self._run_experts(arrived, ids, paddle.ones(ids.shape, weights.dtype))
+        outputs = parallel.equalize_depth(outputs, arrived, group)
         returned = parallel.exchange(outputs, traffic.T, group, routing.sources.shape[0])
         return combine(returned, routing), load
 
@@ -177,35 +190,42 @@ def _is_empty(x: Tensor) -> bool:
     return modes.in_dynamic_mode() and 0 in x.shape
 
 
-class _ZerosFrom(paddle.autograd.PyLayer):
+def _zeros_from(x: Tensor, shape: list[int]) -> Tensor:
     """Zeros of any shape that depend on `x`, so that the backward pass goes on to the exchanges."""
+    x_shape, dtype = x.shape, x.dtype
+    return autograd.with_gradient(
+        x, lambda _: paddle.zeros(shape, dtype), lambda _: paddle.zeros(x_shape, dtype)
+    )
 
-    @staticmethod
-    def forward(context: Any, x: Tensor, shape: list[int]) -> Tensor:
-        context.like = (x.shape, x.dtype)
-        return paddle.zeros(shape, x.dtype)
 
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Tensor:
-        return paddle.zeros(*context.like)
+def _size(x: Tensor, axis: int) -> Any:
+    """An int, or a tensor if a static program has left the size open."""
+    return paddle.shape(x)[axis] if x.shape[axis] < 0 else x.shape[axis]
+
+
+def _reshaped(x: Tensor, shape: list[Any]) -> Tensor:
+    """In as many nodes as `_zeros_from` takes, so that a rank without tokens has the same graph."""
+    x = x.reshape(shape)
+    return autograd.add_node(x) if modes.in_dynamic_mode() else x
 
 
 @tracing.traced_whole
 def _as_rows(x: Tensor) -> Tensor:
     _checks.tensor(_OP, "x", x, dtypes.FLOAT)
-    if len(x.shape) == 0 or x.shape[-1] < 1:
+    if len(x.shape) == 0 or x.shape[-1] == 0:
         raise ValueError(
-            f"{_OP}: x must be [..., hidden] with a fixed, positive hidden, but is {list(x.shape)}"
+            f"{_OP}: x must be [..., hidden] with a positive hidden, but is {list(x.shape)}"
         )
-    return _ZerosFrom.apply(x, [1, x.shape[-1]]) if _is_empty(x) else x.reshape([-1, x.shape[-1]])
+    if _is_empty(x):
+        return _zeros_from(x, [1, x.shape[-1]])
+    return _reshaped(x, [-1, _size(x, -1)])
 
 
 @tracing.traced_whole
 def _shaped_like(x: Tensor, y: Tensor) -> Tensor:
     if _is_empty(x):
-        return _ZerosFrom.apply(y, [*x.shape[:-1], y.shape[1]])
-    leading = [paddle.shape(x)[i] if size < 0 else size for i, size in enumerate(x.shape[:-1])]
-    return y.reshape([*leading, y.shape[1]])
+        return _zeros_from(y, [*x.shape[:-1], y.shape[1]])
+    return _reshaped(y, [*(_size(x, axis) for axis in range(len(x.shape) - 1)), _size(y, 1)])
 
 
 @tracing.traced_whole
@@ -214,13 +234,12 @@ def _choose(
 ) -> list[Tensor]:
     """Each token's experts and their weights, and each expert's load."""
     _checks.tensor(_OP, "the output of gate", logits, dtypes.FLOAT)
-    if list(logits.shape[1:]) != [n_expert] or not _checks.may_equal(
-        logits.shape[:1], tokens.shape[:1]
-    ):
+    n_expert = _checks.integer(_OP, "n_expert", n_expert, 1)  # Makes SOT fix it: see `_route`.
+    if not _checks.may_equal(logits.shape, [tokens.shape[0], n_expert]):
         raise ValueError(
             f"{_OP}: gate must return [tokens, {n_expert}], but returns {list(logits.shape)}"
         )
-    weights, choices, _, load, *_ = _route(logits, k, None, score, normalize, "token")
+    weights, choices, _, load, *_ = _route(logits, [n_expert], k, None, score, normalize, "token")
     if _is_empty(x):
         return [paddle.full_like(choices, -1), weights, paddle.zeros_like(load)]
     return [choices, weights, load]
@@ -228,8 +247,9 @@ def _choose(
 
 @tracing.traced_whole
 def _capacity(load: Tensor, k: int, share: tuple[int, int, int]) -> Tensor:
+    k, *ints = (_checks.integer(_OP, "k", n, 0) for n in (k, *share))  # Makes SOT fix them.
     # As tensors, because Paddle passes a Python int through a float.
-    k, a, b, c = (paddle.assign(np.full(load.shape, n, np.int64)) for n in (k, *share))
+    k, a, b, c = (paddle.assign(np.full(load.shape, n, np.int64)) for n in (k, *ints))
     return (load.sum() // k * a + b) // c
 
 
@@ -248,11 +268,15 @@ def _sort_by_expert(
     shifts = paddle.gather(idle.cumsum(), choices.flatten().clip(min=0))
     rows = routing.rows + shifts.reshape([-1, choices.shape[1]]) * (choices >= 0).astype("int64")
     spare = paddle.full([n_expert], -1, "int64")
-    sources = assign_pos(paddle.concat([choices.flatten(), spare]), sizes.cumsum())[: sizes.sum()]
-    sections = sizes.tolist() if modes.in_dynamic_mode() else sizes.split(n_expert)
+    if modes.in_dynamic_mode():
+        sections = sizes.tolist()
+        n_row = sum(sections)
+    else:
+        sections, n_row = [sizes[i] for i in range(n_expert)], sizes.sum()
+    sources = assign_pos(paddle.concat([choices.flatten(), spare]), sizes.cumsum())[:n_row]
     batches = _dispatch(tokens, rows, sources).split(sections)
     if not modes.in_dynamic_mode():
-        batches = [batch.reshape([-1, tokens.shape[1]]) for batch in batches]
+        batches = [batch.reshape([-1, _size(tokens, 1)]) for batch in batches]
     return [rows, sources, *batches]
 
 
@@ -274,6 +298,7 @@ def _join(outputs: list[Tensor], batches: list[Tensor]) -> Tensor:
 @tracing.traced_whole
 def _balance_loss(x: Tensor, logits: Tensor, load: Tensor, k: int, score: str) -> Tensor:
     """The part of `n_expert * sum(share of choices * mean probability)` due to these tokens."""
+    k = _checks.integer(_OP, "k", k, 1)  # Makes SOT fix it.
     dtype = "float64" if dtypes.name_of(logits.dtype) == "float64" else "float32"
     legacy = isinstance(logits, paddle.static.Variable)  # Such a program refuses auto_cast.
     with contextlib.nullcontext() if legacy else paddle.amp.auto_cast(enable=False):

@@ -2,20 +2,39 @@
 
 from __future__ import annotations
 
+import collections
+import itertools
+import pickle
 from typing import Any
 
+import numpy as np
 import paddle
+from numpy.typing import ArrayLike, NDArray
 from paddle import Tensor, distributed
 from paddle.distributed.communication.group import Group
 
-from .._paddle import modes
+from .._paddle import autograd, modes
+
+# Numbers each group's exchanges. All its ranks make them in the same order.
+_exchange_numbers: dict[int, Any] = collections.defaultdict(itertools.count)
 
 
-def gather(values: Tensor, group: Group) -> Tensor:
-    """Every rank's `values`, stacked in the order of the ranks."""
-    parts: list[Tensor] = []
-    distributed.all_gather(parts, values, group=group)
-    return paddle.stack(parts)
+def gather(integers: ArrayLike, group: Group) -> NDArray[np.int64]:
+    """Every rank's integers, stacked in the order of the ranks."""
+    table = np.zeros((group.nranks, *np.shape(integers)), np.int64)
+    table[group.rank] = integers
+    summed = paddle.to_tensor(table)
+    distributed.all_reduce(summed, group=group)
+    return summed.numpy()
+
+
+def broadcast(value: Any, source: int, group: Group) -> Any:
+    """The Python object that the group's rank `source` passes."""
+    data = np.frombuffer(pickle.dumps(value if group.rank == source else None), np.uint8)
+    size = int(gather(data.size, group)[source])
+    message = paddle.to_tensor(data) if group.rank == source else paddle.empty([size], "uint8")
+    distributed.broadcast(message, src=group.ranks[source], group=group)
+    return pickle.loads(message.numpy())
 
 
 def exchange(rows: Tensor, traffic: Any, group: Group, n_row: int) -> Tensor:
@@ -28,18 +47,30 @@ def exchange(rows: Tensor, traffic: Any, group: Group, n_row: int) -> Tensor:
         # A peer may need its gradient, and would wait for ever if this rank recorded nothing.
         rows = rows.detach()
         rows.stop_gradient = False
-    return _Exchange.apply(rows, traffic, group, n_row)
+    number, n_sent = next(_exchange_numbers[group.id]), rows.shape[0]
+
+    def backward(gradient: Tensor) -> Tensor:
+        if (gather(number, group) != number).any():
+            raise RuntimeError(
+                "MoELayer: the ranks' backward passes reached their layers in different orders. "
+                "Outside the experts, every rank must compute the same graph."
+            )
+        return _move(gradient.detach(), traffic.T, group, n_sent)
+
+    return autograd.with_gradient(rows, lambda sent: _move(sent, traffic, group, n_row), backward)
 
 
-class _Exchange(paddle.autograd.PyLayer):
-    @staticmethod
-    def forward(context: Any, rows: Tensor, traffic: Any, group: Group, n_row: int) -> Tensor:
-        context.way_back = (traffic.T, group, rows.shape[0])
-        return _move(rows, traffic, group, n_row)
+def equalize_depth(outputs: Tensor, inputs: Tensor, group: Group) -> Tensor:
+    """`outputs`, which are as far from `inputs` in the backward graph on every rank.
 
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Tensor:
-        return _move(gradient, *context.way_back)
+    Paddle goes through that graph breadth first. If the experts of two layers side by side differed
+    in depth between the ranks, each rank would reach the layers' exchanges in its own order.
+    """
+    if modes.is_grad_enabled():
+        depth = autograd.depth(outputs, inputs)
+        for _ in range(gather(depth, group).max() - depth):
+            outputs = autograd.add_node(outputs)
+    return outputs
 
 
 def _move(rows: Tensor, traffic: Any, group: Group, n_row: int) -> Tensor:
@@ -56,17 +87,31 @@ def _padded(rows: Tensor, start: int, count: int, n_row: int) -> Tensor:
 
 
 def _all_to_all(rows: Tensor, traffic: Any, group: Group) -> Tensor:
-    sent, received = traffic[group.rank].tolist(), traffic[:, group.rank].tolist()
-    arrived = paddle.empty([sum(received), rows.shape[1]], rows.dtype)
+    """Paddle 2.6 refuses a piece of size 0, so such a piece travels as one row of zeros."""
+    sent, received = traffic[group.rank], traffic[:, group.rank]
+    if sent.all():
+        rows = rows[: int(sent.sum())]
+    else:
+        rows = paddle.concat([_padded(rows, start, n, max(n, 1)) for start, n in _pieces(sent, 0)])
+    sent_sizes, received_sizes = (sizes.clip(min=1).tolist() for sizes in (sent, received))
+    arrived = paddle.empty([sum(received_sizes), rows.shape[1]], rows.dtype)
     # By name: Paddle 2.6 and 3 take the two tensors in opposite orders.
     distributed.alltoall_single(
-        in_tensor=rows[: sum(sent)],
+        in_tensor=rows,
         out_tensor=arrived,
-        in_split_sizes=sent,
-        out_split_sizes=received,
+        in_split_sizes=sent_sizes,
+        out_split_sizes=received_sizes,
         group=group,
     )
-    return arrived
+    if received.all() or not received.any():
+        return arrived
+    return paddle.concat([arrived[start : start + n] for start, n in _pieces(received, 1) if n])
+
+
+def _pieces(sizes: Any, min_rows: int) -> list[tuple[int, int]]:
+    """Each piece's start and size, in a tensor where every piece takes at least `min_rows`."""
+    taken = sizes.clip(min=min_rows)
+    return list(zip((taken.cumsum() - taken).tolist(), sizes.tolist()))
 
 
 def _scatter_in_turn(rows: Tensor, traffic: Any, group: Group) -> Tensor:

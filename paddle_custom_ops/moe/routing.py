@@ -86,25 +86,34 @@ def route(
         >>> route(logits, k=1, capacity=1).experts.tolist()
         [[0], [-1], [1]]
     """
-    return _as_routing(_route(logits, k, capacity, score, normalize, priority))
+    row_shape = logits.shape[1:] if isinstance(logits, Tensor) else None
+    return _as_routing(_route(logits, row_shape, k, capacity, score, normalize, priority))
 
 
 # SOT passes only plain containers to and from a function that it takes whole.
 @tracing.traced_whole
 def _route(
-    logits: Tensor, k: int, capacity: int | None, score: str, normalize: bool, priority: str
+    logits: Tensor,
+    row_shape: list[int] | None,
+    k: int,
+    capacity: int | None,
+    score: str,
+    normalize: bool,
+    priority: str,
 ) -> list[Tensor]:
     op = "route"
     _checks.tensor(op, "logits", logits, dtypes.FLOAT)
     k = _checks.integer(op, "k", k, 1)
     _checks.one_of(op, "score", score, SCORES)
     normalize = _checks.flag(op, "normalize", normalize)
-    shape = logits.shape
-    n_expert = shape[1] if len(shape) == 2 else -1
+    # Once a size has changed, SOT leaves it open. The TypeError for such a size makes it fix the
+    # size and try again, but only if it is an argument by itself.
+    row_shape = logits.shape[1:] if row_shape is None else row_shape
+    n_expert = _checks.integer(op, "logits.shape", row_shape[0], -1) if len(row_shape) == 1 else -1
     if not 0 < n_expert <= MAX_GATE_EXPERTS:
         raise ValueError(
             f"{op}: logits must have shape [tokens, experts], with a fixed number of experts from "
-            f"1 to {MAX_GATE_EXPERTS}, but has {list(shape)}"
+            f"1 to {MAX_GATE_EXPERTS}, but has {list(logits.shape)}"
         )
     limit = _check_slots(op, n_expert, capacity, priority)
     weights, experts, scores = ops.call("pco_moe_top_k", logits, k, score, normalize)

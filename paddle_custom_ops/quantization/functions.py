@@ -10,7 +10,7 @@ import paddle
 from paddle import Tensor
 
 from .. import _checks
-from .._paddle import dtypes, ops, tracing
+from .._paddle import dtypes, modes, ops, tracing
 from .tensor import FORMATS, LAYOUTS, QuantizedTensor, dtype_name
 
 # Makes each unseeded stochastic call distinct, so that a static program does not merge two.
@@ -94,7 +94,11 @@ def _quantize(
         rounding, number = "fresh", next(_call_numbers)
     else:
         rounding, number = "seeded", seed - (seed >> 63 << 64)  # The same bits, as an int64.
-    codes, scales = ops.call("pco_quantize", x, format, size, layout, rounding, number, validate)
+    attributes = format, size, layout, rounding, number, validate
+    if rounding == "fresh" and not modes.in_dynamic_mode():
+        codes, scales = ops.call("pco_quantize_unfolded", x, ops.not_constant(), *attributes)
+    else:
+        codes, scales = ops.call("pco_quantize", x, *attributes)
     scales.stop_gradient = True
     return [codes, scales]
 

@@ -9,7 +9,7 @@ import paddle
 from paddle import Tensor, nn
 
 from .. import _checks
-from .._paddle import dtypes, modes, tracing
+from .._paddle import autograd, dtypes, modes, ops, tracing
 from .functions import dequantize, quantize
 from .tensor import FORMATS, QuantizedTensor
 
@@ -114,8 +114,16 @@ def _linear(
     if not x.shape or x.shape[-1] not in (shape[1], -1):
         raise ValueError(f"{op}: x must have shape [..., {shape[1]}], but has {list(x.shape)}")
     weight = QuantizedTensor(codes, scales, shape, x.dtype, format, group_size, "planar")
-    if modes.in_dynamic_mode() and modes.is_grad_enabled() and not x.stop_gradient:
-        y = _Product.apply(x, weight)
+    if not modes.in_dynamic_mode():
+        # The CPU predictor gets a transposed product wrong if x is in one of oneDNN's layouts, or
+        # if it fuses the product with the bias. The copies prevent both.
+        y = _product(ops.call("pco_copy", x)[0], weight, transpose=True)
+        y = y if bias is None else ops.call("pco_copy", y)[0]
+    elif modes.is_grad_enabled() and not x.stop_gradient:
+        # This keeps the codes for backward, where `matmul` would keep the dequantized weight.
+        y = autograd.with_gradient(
+            x, lambda rows: _product(rows, weight, True), lambda grad: _input_gradient(grad, weight)
+        )
     else:
         y = _product(x, weight, transpose=True)
     if bias is None:
@@ -127,16 +135,7 @@ def _product(x: Tensor, weight: QuantizedTensor, transpose: bool) -> Tensor:
     return paddle.matmul(x, dequantize(weight, x.dtype), transpose_y=transpose)
 
 
-class _Product(paddle.autograd.PyLayer):
-    """Keeps the codes for backward, where `matmul` would keep the dequantized weight."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: QuantizedTensor) -> Tensor:
-        ctx.weight, ctx.x_dtype = weight, x.dtype
-        return _product(x, weight, transpose=True)
-
-    @staticmethod
-    def backward(ctx: Any, y_grad: Tensor) -> Tensor:
-        x_grad = _product(y_grad, ctx.weight, transpose=False)
-        # Under AMP, the product has another dtype than x.
-        return x_grad if x_grad.dtype == ctx.x_dtype else x_grad.astype(ctx.x_dtype)
+def _input_gradient(y_grad: Tensor, weight: QuantizedTensor) -> Tensor:
+    x_grad = _product(y_grad, weight, transpose=False)
+    # AMP may be on in the backward pass alone.
+    return x_grad if x_grad.dtype == y_grad.dtype else x_grad.astype(y_grad.dtype)

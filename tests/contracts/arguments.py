@@ -56,7 +56,7 @@ def scatter(*wrong_masks):
     return {
         "x": shapes((N, HIDDEN + 1)),
         "mask": shapes((N,), (0, HIDDEN), (2**45, 0, 1, 1), *wrong_masks),
-        "value": also(dtypes=[np.float64, np.int32]),
+        "value": also(dtypes=[np.int32]),
     }
 
 
@@ -85,10 +85,10 @@ SCALING = {
 TOKEN_PENALTIES = {
     "logits": up_to_float32((), (N,), (0, 2**31), (2**31, 0)),
     "token_ids": shapes((), (N,), (4, 3)),
-    "repetition": penalty(True, (4,), (N, 2)),
-    "frequency": penalty(False, (4,), (N, 2)),
-    "presence": penalty(False, (4,), (N, 2)),
-    "prompt_lengths": shapes((), (0,), (1,), (4,)),
+    "repetition": penalty(True, (3,), (N, 2)),
+    "frequency": penalty(False, (3,), (N, 2)),
+    "presence": penalty(False, (3,), (N, 2)),
+    "prompt_lengths": shapes((), (0,), (1,), (3,)),
 }
 PARTICULAR = {
     "masked_scatter": scatter(),
@@ -184,6 +184,8 @@ LAYER = Argument(LINEAR, [None, -1, nn.Linear, ones((2, 2))], [])
 
 PROCESSOR = dict(OPS["apply_token_penalties"].arguments)
 PROCESSOR["input_ids"] = PROCESSOR.pop("token_ids")._replace(alias="token_ids")
+# One length is right for it: that of a single prompt with many beams.
+PROCESSOR["prompt_lengths"] = shapes((), (0,), (3,))(tensor(ones(N, np.int64)).optional())
 
 # Whatever is wrong inside a state is a ValueError.
 STATE = {
@@ -271,6 +273,15 @@ ENTRIES = {
     "MoELayer": Entry(pco.moe.MoELayer, MOE_LAYER),
     "MoELayer.forward": Entry(
         lambda x: pco.moe.MoELayer(LINEAR(), [LINEAR(), LINEAR()], 2)(x), TOKENS, "MoELayer"
+    ),
+    "full_state_dict": Entry(pco.moe.full_state_dict, {"model": LAYER}, static=False),
+    "set_full_state_dict": Entry(
+        pco.moe.set_full_state_dict,
+        {
+            "model": LAYER,
+            "state": Argument(partial(lambda: LINEAR().state_dict()), [None, -1, [], "state"], []),
+        },
+        static=False,
     ),
     "QuantizedTensor.from_state_dict": Entry(pco.QuantizedTensor.from_state_dict, STATE),
     "QuantizedTensor.to": Entry(

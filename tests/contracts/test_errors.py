@@ -113,7 +113,8 @@ def test_every_argument_of_every_public_function_has_wrong_values():
 
 
 def test_the_samples_call_every_registered_op(monkeypatch):
-    called, run = {"pco_forward_only"}, ops.run_bare  # Only a static program calls that one.
+    helpers = {"pco_copy", "pco_forward_only", "pco_link", "pco_quantize_unfolded"}
+    called, run = helpers, ops.run_bare
     monkeypatch.setattr(ops, "run_bare", lambda op, *rest: called.add(op) or run(op, *rest))
     for name in OPS:
         call(name, {})
@@ -245,6 +246,18 @@ def test_a_limit_that_takes_several_arguments_to_pass(name, key, changes, mode, 
 def test_the_limits_themselves_are_allowed(name, changes):
     with programs.static_program():  # Which allocates nothing.
         assert call(name, changes) is not None
+
+
+@pytest.mark.parametrize("name", ENTRIES)
+def test_a_subclass_of_int_is_an_int(name):
+    """Paddle 3's `x.size` is one."""
+
+    class Size(int):
+        pass
+
+    arguments = ENTRIES[name].arguments.items()
+    sizes = {key: Size(given.good) for key, given in arguments if type(given.good) is int}
+    assert call(name, sizes) is not None
 
 
 def test_numpy_scalars_are_accepted():

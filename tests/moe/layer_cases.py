@@ -1,20 +1,12 @@
-"""Models and data for the tests of MoELayer, and the same layer written densely, without our ops.
-
-Run as a script, it is one rank of the test of expert parallelism.
-"""
+"""Models and data for the tests of MoELayer, and the same layer, dense and without our ops."""
 
 import math
-import pickle
-import sys
 from fractions import Fraction
-from typing import NamedTuple
 
 import numpy as np
-
-import paddle_custom_ops as pco  # isort: skip
 import paddle
 
-from support import PADDLE_3, numpy, tensor
+from support import numpy, tensor
 
 HIDDEN, WIDTH, N_EXPERT = 5, 3, 6
 
@@ -31,7 +23,9 @@ class Affine(paddle.nn.Layer):
 
     def forward(self, x):
         y = paddle.matmul(x, self.weight) + self.bias
-        return paddle.tanh(y) if self.squash else y
+        for _ in range(self.squash):
+            y = paddle.tanh(y)
+        return y
 
 
 def parts(shunned=(), dtype=np.float64, width=WIDTH):
@@ -43,8 +37,8 @@ def parts(shunned=(), dtype=np.float64, width=WIDTH):
 
     bias = normal(N_EXPERT)
     bias[list(shunned)] = -40
-    gate = Affine(normal(HIDDEN, N_EXPERT), bias, squash=False)
-    return gate, [Affine(normal(HIDDEN, width), normal(width), True) for _ in range(N_EXPERT)]
+    gate = Affine(normal(HIDDEN, N_EXPERT), bias, squash=0)
+    return gate, [Affine(normal(HIDDEN, width), normal(width), 1) for _ in range(N_EXPERT)]
 
 
 def data(*leading, dtype=np.float64):
@@ -103,75 +97,3 @@ def assert_close(actual, expected, tolerance=1e-10):
     for name, value in expected.items():
         assert (actual[name].shape, actual[name].dtype) == (value.shape, value.dtype), name
         np.testing.assert_allclose(actual[name], value, tolerance, tolerance, err_msg=name)
-
-
-class Sharded(NamedTuple):
-    tokens: tuple  # of each rank
-    factor: float = None
-    shunned: tuple = ()
-    constant_input: int = None  # the rank whose input needs no gradient
-
-
-SHARDED = {
-    "no dropping": Sharded((9, 14)),
-    "dropping": Sharded((9, 14), 0.8),
-    "first rank fills every expert": Sharded((60, 2), 0.05),
-    "last rank receives nothing": Sharded((9, 14), None, (3, 4, 5)),
-    "first rank receives nothing, dropping": Sharded((9, 14), 1.0, (0, 1, 2)),
-    "last rank has no tokens": Sharded((11, 0)),
-    "first rank has no tokens, dropping": Sharded((0, 11), 0.8),
-    "a rank neither has nor receives": Sharded((11, 0), 1.0, (3, 4, 5)),
-    "one input needs no gradient": Sharded((9, 14), constant_input=0),
-    "three ranks": Sharded((9, 4, 7)),
-    "three ranks, dropping, middle one idle": Sharded((9, 0, 7), 0.8, (2, 3)),
-}
-
-
-def sharded_layer(group, factor=None, shunned=(), width=WIDTH):
-    gate, experts = parts(shunned, width=width)
-    n_local = N_EXPERT // group.nranks
-    mine = experts[group.rank * n_local :][:n_local]
-    return pco.moe.MoELayer(gate, mine, 2, capacity_factor=factor, group=group)
-
-
-class Stacked(paddle.nn.Layer):
-    """Two layers, of which the first must get its gradient through a rank that has no tokens."""
-
-    def __init__(self, first, second):
-        super().__init__()
-        self.first, self.second = first, second
-
-    def forward(self, x):
-        return self.second(self.first(x)[0])
-
-
-def run_rank():
-    """Of three processes, the last two make the pair: there a rank differs from its number."""
-    world = paddle.distributed.init_parallel_env()
-    groups = {3: world, 2: paddle.distributed.new_group([1, 2])}
-    results = {}
-    for name, case in SHARDED.items():
-        group = groups[len(case.tokens)]
-        if group.rank >= 0:
-            start = sum(case.tokens[: group.rank])
-            x, seed = (a[start:][: case.tokens[group.rank]] for a in data(sum(case.tokens)))
-            layer = sharded_layer(group, case.factor, case.shunned)
-            results[name] = step(layer, x, seed, x_needs_gradient=group.rank != case.constant_input)
-
-    x, seed = (a[world.rank] for a in data(3, 7))
-    layer = sharded_layer(world)
-    if PADDLE_3:
-        results["DataParallel"] = step(layer, x, seed, call=paddle.DataParallel(layer))
-    with paddle.no_grad():
-        y = layer(tensor(x))[0]
-    results["no_grad"] = numpy(y), y.stop_gradient
-    stacked = Stacked(sharded_layer(world, width=HIDDEN), sharded_layer(world, 0.8))
-    results["stacked"] = step(stacked, *(np.split(a, [4, 4])[world.rank] for a in data(7, 2)))
-    results["no tokens at all"] = step(sharded_layer(world, 1.0), *data(0))
-    paddle.distributed.barrier()
-    return results
-
-
-if __name__ == "__main__":
-    with open(sys.argv[1], "wb") as file:
-        pickle.dump(run_rank(), file)

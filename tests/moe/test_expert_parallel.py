@@ -1,4 +1,4 @@
-"""Real processes, under gloo on loopback, against one process that has all the experts."""
+"""Real processes, on loopback, against one process that has all the experts."""
 
 import os
 import pickle
@@ -8,30 +8,24 @@ import sys
 import time
 
 import numpy as np
+import paddle
 import pytest
 
-import layer_cases
-from layer_cases import (
-    HIDDEN,
-    N_EXPERT,
-    SHARDED,
-    WIDTH,
-    Dense,
-    Stacked,
-    assert_close,
-    data,
-    parts,
-    step,
-)
+import ranks as script
+from layer_cases import HIDDEN, N_EXPERT, WIDTH, Dense, assert_close, data, parts, step
 from paddle_custom_ops.moe import MoELayer
-from support import PADDLE_3
+from ranks import SHARDED, Stacked
+from support import PADDLE_3, assert_same_bits
 from support.checkout import SCRIPT_PATH
 
+needs_data_parallel = pytest.mark.skipif(
+    not PADDLE_3, reason="Paddle 2.6's DataParallel fails on no_sync parameters"
+)
 N_PROCESS = 3
 
 
-@pytest.fixture(scope="module")
-def processes(tmp_path_factory):
+@pytest.fixture(scope="module", params=["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])
+def processes(request, tmp_path_factory):
     """What each process returned from `run_rank`."""
     folder = tmp_path_factory.mktemp("ranks")
     with socket.socket() as probe:
@@ -42,7 +36,10 @@ def processes(tmp_path_factory):
         "PYTHONPATH": SCRIPT_PATH,
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo",
-        "PADDLE_DISTRI_BACKEND": "gloo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "NCCL_NET": "Socket",
+        "FLAGS_selected_gpus": "0",
+        "PADDLE_DISTRI_BACKEND": request.param,
         "PADDLE_TRAINERS_NUM": str(N_PROCESS),
         "PADDLE_MASTER": address,
         "MASTER_ADDR": "127.0.0.1",
@@ -53,9 +50,10 @@ def processes(tmp_path_factory):
     with open(folder / "log", "a") as log:
         workers = [
             subprocess.Popen(
-                [sys.executable, layer_cases.__file__, str(rank)],
+                [sys.executable, script.__file__, str(rank)],
                 cwd=folder,
-                env={**environment, "PADDLE_TRAINER_ID": str(rank)},
+                # NCCL lets the ranks share a GPU only if they seem to be on different hosts.
+                env={**environment, "PADDLE_TRAINER_ID": str(rank), "NCCL_HOSTID": f"rank{rank}"},
                 stdout=log,
                 stderr=log,
             )
@@ -103,9 +101,7 @@ def test_ranks_match_one_process(processes, name, kind):
     assert not expected["load"][list(case.shunned)].any()
 
 
-def test_two_layers_and_a_rank_with_no_tokens(processes):
-    ranks = [results["stacked"] for results in processes]
-    expected = step(Stacked(Dense(*parts(width=HIDDEN), 2), Dense(*parts(), 2, 0.8)), *data(7, 2))
+def assert_two_layers_match(ranks, expected):
     for prefix in ("first.", "second."):
         *actual, whole = (
             {name.removeprefix(prefix): value for name, value in results.items()}
@@ -115,9 +111,74 @@ def test_two_layers_and_a_rank_with_no_tokens(processes):
         assert_close(actual, {name: whole[name] for name in actual})
 
 
-@pytest.mark.skipif(not PADDLE_3, reason="Paddle 2.6's DataParallel fails on no_sync parameters")
+def test_two_layers_and_a_rank_with_no_tokens(processes):
+    expected = step(Stacked(Dense(*parts(width=HIDDEN), 2), Dense(*parts(), 2, 0.8)), *data(7, 2))
+    assert_two_layers_match([results["stacked"] for results in processes], expected)
+
+
+def test_layers_side_by_side_whose_experts_differ_in_depth(processes):
+    expected = step(script.side_by_side(None), *data(9))
+    assert_two_layers_match([results["beside_each_other"] for results in processes], expected)
+
+
+def test_ranks_that_compute_different_graphs_all_raise(processes):
+    assert all("in different orders" in results["different_graphs"] for results in processes)
+
+
+def test_a_second_backward_pass_needs_retain_graph(processes):
+    for once, twice, message in (results["backward_twice"] for results in processes):
+        np.testing.assert_allclose(twice, 2 * once)
+        assert "retain_graph=True" in message
+
+
+def assert_is_the_whole_state(state):
+    expected = script.arrays(script.quantized_model(None).state_dict())
+    assert state.keys() == expected.keys()
+    for name, value in expected.items():
+        assert_same_bits(state[name], value)
+
+
+def test_a_full_state_moves_between_numbers_of_ranks(processes):
+    for n_rank, members in ((3, processes), (2, processes[1:])):
+        for leftovers, state in (results["states"][n_rank] for results in members):
+            assert leftovers == ([], [])
+            assert_is_the_whole_state(state)
+
+
+def test_a_ranks_own_state_loads_on_that_rank_but_not_as_a_full_one(processes):
+    for results in processes:
+        assert_is_the_whole_state(results["states"]["own"])
+        assert "state must have all the experts" in results["states"]["refusal"]
+
+
+def test_clipping_by_global_norm(processes):
+    layer = Dense(*parts(), 2)
+    gradients = step(layer, *data(21))
+    assert np.linalg.norm(gradients["gate.weight"]) > 1
+    clip = paddle.nn.ClipGradByGlobalNorm(1.0)
+    paddle.optimizer.SGD(1.0, layer.parameters(), grad_clip=clip).step()
+    for results in processes:
+        assert_close(results["clipping"], script.arrays(layer.state_dict()))
+
+
+@pytest.mark.skipif(not PADDLE_3, reason="Paddle 2.6 cannot gather a sharded tensor under gloo")
+def test_a_sharded_tensor(processes):
+    x = data(6)[0].astype(np.float32)
+    expected = np.where(x > 0, x / 2, x * 2)
+    wholes, shards = zip(*(results["sharded_tensor"] for results in processes))
+    for actual in (*wholes, np.concatenate(shards)):
+        assert_same_bits(actual, expected)
+
+
+@needs_data_parallel
+def test_data_parallel_leaves_the_experts_buffers(processes):
+    for results in processes:
+        assert_is_the_whole_state(results["buffers_under_data_parallel"])
+
+
+@needs_data_parallel
 def test_data_parallel_averages_the_gate_and_leaves_the_experts(processes):
-    ranks = [results["DataParallel"] for results in processes]
+    ranks = [results["data_parallel"] for results in processes]
     expected = step(Dense(*parts(), 2), *data(21))
     assert_close(joined(ranks), expected)
     np.testing.assert_allclose(ranks[0]["gate.weight"], expected["gate.weight"] / N_PROCESS)
@@ -131,6 +192,6 @@ def test_no_grad(processes):
 
 def test_no_rank_has_tokens(processes):
     for results in processes:
-        results = dict(results["no tokens at all"])
+        results = dict(results["no_tokens_at_all"])
         assert results.pop("y").shape == (0, WIDTH)
         assert not any(value.any() for value in results.values())

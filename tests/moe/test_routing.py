@@ -51,6 +51,18 @@ def test_scores_over_the_whole_range(device):
     )
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("best", [-39.5, -40.5, -85, -200, -2000])
+def test_tiny_sigmoid_scores_are_normalized(device, best, dtype):
+    logits = tensor([[best - 1, best - 3, best]], dtype, grad=True)
+    weights = moe.route(logits, 2, score="sigmoid").weights
+    first = np.e / (1 + np.e)  # 0.731
+    np.testing.assert_allclose(numpy(weights), [[first, 1 - first]], 1e-6)
+    weights.backward(tensor([[1, 0]], dtype))
+    slope = first * (1 - first)
+    np.testing.assert_allclose(numpy(logits.grad), [[-slope, 0, slope]], 1e-5)
+
+
 @pytest.mark.parametrize("priority", PRIORITIES)
 @pytest.mark.parametrize("capacity", [None, 0, 70, 5000])
 @pytest.mark.parametrize("score", SCORES)
@@ -65,7 +77,8 @@ def test_route_is_top_k_and_then_assign(device, rng, priority, capacity, score):
 @pytest.mark.parametrize("score", SCORES)
 @pytest.mark.parametrize("dtype", FLOATS[:1] + FLOATS[2:])
 def test_the_gpu_routes_as_the_cpu_does(gpu, rng, score, dtype):
-    logits = tensor(rng.normal(0, 3, (20_000, 200)).astype(dtype))
+    centers = rng.choice([0, 0, 0, -50, -95], (20_000, 1))
+    logits = tensor(rng.normal(centers, 3, (20_000, 200)).astype(dtype))
     on_gpu, on_cpu = (
         moe.route(t, 6, 500, score=score, priority="score") for t in (logits, logits.cpu())
     )

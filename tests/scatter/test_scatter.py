@@ -149,6 +149,42 @@ def test_strided_views(builtins, order, steps, in_place):
     assert_same_bits(bases[0], x)
 
 
+@pytest.mark.parametrize("scatter", [pco.masked_scatter, pco.masked_scatter_])
+@pytest.mark.parametrize("value_dtype", FLOATS)
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_float_value_is_cast_to_xs_dtype(builtins, rng, scatter, dtype, value_dtype):
+    x, grad = rng.standard_normal((2, 4, 8), np.float32).astype(dtype)
+    value, mask = (
+        (rng.integers(-99, 99, (3, 8)) / 8).astype(value_dtype),
+        np.array([[T], [F], [T], [F]]),
+    )
+    given = tensor(value, grad=True)
+    out = scatter(tensor(x), tensor(mask), given)
+    assert_same_bits(out, reference.masked_scatter(x, mask, value.astype(np.float32).astype(dtype)))
+    grad = np.round(grad.astype(np.float32) * 8).astype(dtype)  # Exact in every dtype.
+    out.backward(tensor(grad))
+    expected = reference.masked_scatter_grad(x.shape, mask, value.shape, grad)[1]
+    assert_same_bits(given.grad, expected.astype(np.float32).astype(value_dtype))
+
+
+def test_an_empty_value_of_another_float_dtype(builtins):
+    x = tensor([4, 5], np.float32)
+    assert pco.masked_scatter(x, tensor([F, F]), tensor([], np.float16)).tolist() == [4, 5]
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_image_features_under_amp(gpu, level):
+    support.require_builtins("gpu")
+    text, tower = tensor(np.zeros((3, 8), np.float32)), paddle.nn.Linear(8, 8)
+    with paddle.amp.auto_cast(level=level, dtype="bfloat16"):
+        features = tower(tensor(np.ones((1, 8), np.float32)))
+        out = pco.masked_scatter(text, tensor([[F], [T], [F]]), features)
+    assert (features.dtype, out.dtype) == (paddle.bfloat16, paddle.float32)
+    assert_same_bits(out[1], numpy(features)[0].astype(np.float32))
+    out.backward(paddle.ones_like(out))
+    assert tower.bias.grad.tolist() == [1] * 8
+
+
 def test_too_short_a_value(device):
     x, mask, value = tensor([0, 0, 0]), tensor([T, T, T]), tensor([1, 2])
     for scatter in (pco.masked_scatter, pco.masked_scatter_):

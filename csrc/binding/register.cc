@@ -1,0 +1,112 @@
+#include "binding/register.h"
+
+#include <new>
+#include <utility>
+
+#include "paddle/extension.h"
+#include "paddle/phi/core/enforce.h"
+
+namespace pco {
+namespace {
+
+thread_local std::string deferred_error;
+
+bool has_data(const Tensor& tensor) {
+  return tensor.defined() && tensor.is_dense_tensor() && tensor.numel() > 0 && tensor.initialized();
+}
+
+// A backward pass frees the tensors that an op saved. On a second one, Paddle raises for its own
+// ops, but calls a custom grad op with those inputs missing and the others moved up.
+void check_inputs_are_saved(const Op& op, paddle::CustomOpKernelContext& context) {
+  for (const auto& [begin, end] : context.InputRange()) {
+    if (begin < end) continue;
+    PADDLE_THROW(phi::errors::PreconditionNotMet(
+        "%s: an earlier backward pass has freed the tensors that this one needs. To go through a "
+        "graph twice, pass retain_graph=True the first time.",
+        op.name()));
+  }
+}
+
+// Where a pinned tensor, such as a DataLoader's batch, is used: on the device of the other inputs.
+// If all are pinned, on the current GPU, as in Paddle's own ops.
+paddle::Place place_for_pinned(const Tensors& inputs) {
+  for (const Tensor& input : inputs) {
+    if (has_data(input) && !input.is_gpu_pinned()) return input.place();
+  }
+#ifdef PCO_WITH_GPU
+  return phi::GPUPlace(current_gpu());
+#else
+  return phi::CPUPlace();
+#endif
+}
+
+// Puts converted copies in place of an op's inputs for a scope. They must not stay there, because a
+// static program uses the same context for every run.
+class PlainInputs {
+ public:
+  explicit PlainInputs(Tensors& inputs) : inputs_(inputs) {}
+
+  ~PlainInputs() {
+    for (auto saved = originals_.rbegin(); saved != originals_.rend(); ++saved) {
+      inputs_[saved->first].set_impl(saved->second.impl());
+    }
+  }
+
+  void convert(const Op& op, bool in_place) {
+    for (size_t i = 0; i < inputs_.size(); ++i) {
+      const Tensor& input = inputs_[i];
+      if (!has_data(input)) continue;
+      if (input.is_gpu_pinned()) {
+        replace(i, input.copy_to(place_for_pinned(inputs_), /*blocking=*/true));
+      } else if (input.layout() == phi::DataLayout::ONEDNN) {
+        // The CPU predictor hands on oneDNN's blocked layouts. Any built-in op reorders them.
+        replace(i, paddle::experimental::assign(input));
+      } else if (in_place && i > 0 && has_data(inputs_[0]) && overlap(input, inputs_[0])) {
+        // The op would read some of this input after it has overwritten it.
+        op.run({{"an input", input}}, [&](auto device) { replace(i, copy_of(device, input)); });
+      }
+    }
+  }
+
+  // If the first input was replaced, gives its new values to the original.
+  void write_back() {
+    if (originals_.empty() || originals_[0].first != 0) return;
+    Tensor& original = originals_[0].second;
+    original.copy_(inputs_[0], original.place(), /*blocking=*/true);
+  }
+
+ private:
+  void replace(size_t i, const Tensor& copy) {
+    originals_.emplace_back(i, Tensor(inputs_[i].impl()));
+    inputs_[i].set_impl(copy.impl());
+  }
+
+  Tensors& inputs_;
+  std::vector<std::pair<size_t, Tensor>> originals_;
+};
+
+}  // namespace
+
+void run_kernel(const Op& op, paddle::KernelFunc function, bool in_place,
+                paddle::CustomOpKernelContext* context) {
+  check_inputs_are_saved(op, *context);
+  try {
+    PlainInputs inputs(*context->AllMutableInput());
+    inputs.convert(op, in_place);
+    function(context);
+    if (in_place) inputs.write_back();
+  } catch (const std::bad_alloc&) {
+    PADDLE_THROW(phi::errors::ResourceExhausted("%s: out of host memory", op.name()));
+  }
+}
+
+void defer_error(const char* message) { deferred_error = message; }
+
+}  // namespace pco
+
+// For Python: this thread's deferred error, or an empty string. Taking it clears it.
+extern "C" const char* pco_take_deferred_error() {
+  thread_local std::string taken;
+  taken = std::exchange(pco::deferred_error, "");
+  return taken.c_str();
+}

@@ -1,0 +1,64 @@
+// What every *_op.cc includes to register its ops. The wrappers here stand between Paddle and an
+// op's functions, and deal with the ways in which Paddle's machinery would break those.
+#pragma once
+
+#include "binding/op.h"
+
+namespace pco {
+
+// Calls an op's function with inputs that it can read as plain arrays, and raises for failures that
+// would otherwise end the process. `in_place` says that the function updates its first input.
+void run_kernel(const Op&, paddle::KernelFunc, bool in_place, paddle::CustomOpKernelContext*);
+
+template <typename Result, typename First, typename... Rest>
+constexpr bool updates_first_input(Result (*)(First, Rest...)) {
+  return std::is_same_v<First, Tensor&>;
+}
+
+template <const Op& kOp, auto kFunction>
+void kernel(paddle::CustomOpKernelContext* context) {
+  run_kernel(kOp, paddle::KernelFuncImpl<decltype(kFunction), kFunction>::Compute,
+             updates_first_input(kFunction), context);
+}
+
+// Stores an error that was met while an op was added to a static program. Python then raises it.
+void defer_error(const char* message);
+
+// The shape inference of an op with `kOutputs` outputs. An exception from it would abort Paddle 3
+// while it builds a program, so the error is deferred. The op raises it again if it is run.
+template <auto kInfer, int kOutputs>
+struct Inference;
+
+template <typename... Arguments, Shapes (*kInfer)(Arguments...), int kOutputs>
+struct Inference<kInfer, kOutputs> {
+  static Shapes shapes(Arguments... arguments) {
+    try {
+      return kInfer(arguments...);
+    } catch (const std::exception& error) {
+      defer_error(error.what());
+      return Shapes(kOutputs, Shape{0});
+    }
+  }
+};
+
+template <const Op& kOp>
+Tensors refuse_double_grad(const Tensor&) {
+  kOp.fail("second derivatives are not implemented");
+}
+
+inline Shapes same_shape(const Shape& shape) { return {shape}; }
+
+}  // namespace pco
+
+#define PCO_KERNEL(op, function) (pco::kernel<op, function>)
+
+// Without a double grad op, Paddle silently takes a second derivative for zero.
+#define PCO_REFUSE_DOUBLE_GRAD(name, op, input, output)         \
+  PD_BUILD_DOUBLE_GRAD_OP(name)                                 \
+      .Inputs({paddle::Grad(paddle::Grad(input))})              \
+      .Outputs({paddle::Grad(paddle::Grad(output))})            \
+      .SetKernelFn(PCO_KERNEL(op, pco::refuse_double_grad<op>)) \
+      .SetInferShapeFn(PD_INFER_SHAPE(pco::same_shape))
+
+#define PCO_INFER_SHAPES(function, n_output) \
+  PD_INFER_SHAPE(pco::Inference<function, n_output>::shapes)

@@ -1,0 +1,99 @@
+"""The state of a model whose experts are spread over ranks, as if one process had them all."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+from paddle.distributed.communication.group import Group
+
+from .. import _checks
+from . import parallel
+from .layer import MoELayer
+
+
+def full_state_dict(model: nn.Layer) -> dict[str, Tensor]:
+    """`model.state_dict()` of one process that has all the experts. Every rank must call it.
+
+    Every rank gets the whole state. The experts of layers with a group are copies in CPU memory.
+
+    Example:
+        >>> layer = pco.moe.MoELayer(paddle.nn.Linear(8, 2), [paddle.nn.Linear(8, 8)] * 2, k=1)
+        >>> set_full_state_dict(layer, full_state_dict(layer))
+        ([], [])
+    """
+    model = _unwrapped("full_state_dict", model)
+    state = dict(model.state_dict())
+    for prefix, n_local, group in _spread_experts(model):
+        own = [_take(state, f"{prefix}{i}.") for i in range(n_local)]
+        for expert in range(n_local * group.nranks):
+            rank, local = divmod(expert, n_local)
+            arrays = {name: t.numpy() for name, t in own[local].items() if rank == group.rank}
+            for name, array in parallel.broadcast(arrays, rank, group).items():
+                state[f"{prefix}{expert}.{name}"] = paddle.to_tensor(array, place=paddle.CPUPlace())
+    return state
+
+
+def set_full_state_dict(model: nn.Layer, state: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """Load a state that has all the experts. Each rank takes its own, and none waits for another.
+
+    Returns:
+        The missing and the unexpected keys, as from `set_state_dict`.
+
+    Raises:
+        ValueError: If the state lacks one of this rank's experts, or has only one rank's. The
+            model is then unchanged.
+    """
+    op = "set_full_state_dict"
+    model = _unwrapped(op, model)
+    if not isinstance(state, Mapping):
+        raise _checks.wrong_type(op, "state", "a dict", state)
+    rest, names = dict(state), list(model.state_dict())
+    full_names = {}
+    for prefix, n_local, group in _spread_experts(model):
+        experts = [_take(rest, f"{prefix}{e}.") for e in range(n_local * group.nranks)]
+        for local in range(n_local):
+            expert = group.rank * n_local + local
+            here, there = f"{prefix}{local}.", f"{prefix}{expert}."
+            needed = [name.removeprefix(here) for name in names if name.startswith(here)]
+            if needed and not (experts[expert] and any(experts[n_local:])):
+                lacking = prefix + str(n_local if experts[expert] else expert)
+                raise ValueError(
+                    f"{op}: state must have all the experts, but has no {lacking!r}. "
+                    "Load a state that one rank saved for itself with set_state_dict, on that rank."
+                )
+            rest.update({here + name: value for name, value in experts[expert].items()})
+            full_names.update({here + name: there + name for name in (*needed, *experts[expert])})
+    missing, unexpected = (
+        [full_names.get(n, n) for n in keys] for keys in model.set_state_dict(rest)
+    )
+    return missing, unexpected
+
+
+def _unwrapped(op: str, model: nn.Layer) -> nn.Layer:
+    """`DataParallel` and fleet's wrappers leave their own name out of the state's keys."""
+    if not isinstance(model, nn.Layer):
+        raise _checks.wrong_type(op, "model", "a Layer", model)
+    while list(model._sub_layers) == ["_layers"] and not any(
+        key.startswith("_layers.") for key in model.state_dict()
+    ):
+        model = model._layers
+    return model
+
+
+def _spread_experts(layer: nn.Layer, prefix: str = "") -> Iterator[tuple[str, int, Group]]:
+    """For each layer with a group: its experts' prefix in the state, this rank's number of them,
+    and the group. A layer that the model holds twice comes twice, as in the state."""
+    for key, child in layer._sub_layers.items():
+        if key == "experts" and isinstance(layer, MoELayer) and layer._group:
+            yield f"{prefix}experts.", len(child), layer._group
+        elif child is not None:
+            yield from _spread_experts(child, f"{prefix}{key}.")
+
+
+def _take(state: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """Remove the entries whose keys start with `prefix`, and return them without it."""
+    keys = [key for key in state if key.startswith(prefix)]
+    return {key.removeprefix(prefix): state.pop(key) for key in keys}

@@ -1,0 +1,223 @@
+"""One rank of test_expert_parallel.py, run as a script. It pickles what each case returns."""
+
+import pickle
+import sys
+from typing import NamedTuple
+
+import numpy as np
+
+import paddle_custom_ops as pco  # isort: skip
+import paddle
+from paddle import distributed, nn
+
+from layer_cases import HIDDEN, N_EXPERT, WIDTH, data, parts, step
+from support import PADDLE_3, manual, numpy, tensor
+
+
+class Sharded(NamedTuple):
+    tokens: tuple  # of each rank
+    factor: float = None
+    shunned: tuple = ()
+    constant_input: int = None  # the rank whose input needs no gradient
+
+
+SHARDED = {
+    "no dropping": Sharded((9, 14)),
+    "dropping": Sharded((9, 14), 0.8),
+    "first rank fills every expert": Sharded((60, 2), 0.05),
+    "last rank receives nothing": Sharded((9, 14), None, (3, 4, 5)),
+    "first rank receives nothing, dropping": Sharded((9, 14), 1.0, (0, 1, 2)),
+    "last rank has no tokens": Sharded((11, 0)),
+    "first rank has no tokens, dropping": Sharded((0, 11), 0.8),
+    "a rank neither has nor receives": Sharded((11, 0), 1.0, (3, 4, 5)),
+    "one input needs no gradient": Sharded((9, 14), constant_input=0),
+    "three ranks": Sharded((9, 4, 7)),
+    "three ranks, dropping, middle one idle": Sharded((9, 0, 7), 0.8, (2, 3)),
+}
+
+
+def spread(group, gate, experts, factor=None):
+    """The layer with this rank's share of the experts. Without a group, with all."""
+    if group:
+        n_local = N_EXPERT // group.nranks
+        experts = experts[group.rank * n_local :][:n_local]
+    return pco.moe.MoELayer(gate, experts, 2, capacity_factor=factor, group=group)
+
+
+class Stacked(nn.Layer):
+    """Two layers, of which the first must get its gradient through a rank that has no tokens."""
+
+    def __init__(self, first, second):
+        super().__init__()
+        self.first, self.second = first, second
+
+    def forward(self, x):
+        return self.second(self.first(x)[0])
+
+
+class SideBySide(Stacked):
+    def forward(self, x):
+        y, *rest = self.first(x)
+        return y + 2 * self.second(x)[0], *rest
+
+
+def side_by_side(group):
+    """The first layer's experts are deep on the first rank, and the second's on the last."""
+    layers = []
+    for deep in (0, N_EXPERT - 1):
+        gate, experts = parts()
+        experts[deep].squash = 6
+        layers.append(spread(group, gate, experts))
+    return SideBySide(*layers)
+
+
+def linear_model(group, seed=0):
+    """A model whose experts, once quantized, hold buffers."""
+    rng = np.random.default_rng(seed)
+    gate, *experts = (nn.Linear(HIDDEN, n) for n in (N_EXPERT, *[WIDTH] * N_EXPERT))
+    for parameter in (p for layer in (gate, *experts) for p in layer.parameters()):
+        parameter.set_value(rng.standard_normal(parameter.shape, np.float32))
+    return nn.Sequential(nn.Identity(), spread(group, gate, [nn.Sequential(e) for e in experts]))
+
+
+def quantized_model(group, seed=0):
+    model = linear_model(group, seed)
+    pco.quantization.quantize_model(model[1].experts, group_size=None)
+    return model
+
+
+def arrays(state):
+    return {name: numpy(value) for name, value in state.items()}
+
+
+def message_of(error, function, *arguments):
+    try:
+        function(*arguments)
+    except error as raised:
+        return str(raised)
+    return "no error"
+
+
+def own_data(world):
+    return [a[world.rank] for a in data(world.nranks, 7)]
+
+
+def run_sharded(group, case):
+    start = sum(case.tokens[: group.rank])
+    x, seed = (a[start:][: case.tokens[group.rank]] for a in data(sum(case.tokens)))
+    layer = spread(group, *parts(case.shunned), case.factor)
+    return step(layer, x, seed, x_needs_gradient=group.rank != case.constant_input)
+
+
+def data_parallel(world, pair):
+    layer = spread(world, *parts())
+    return step(layer, *own_data(world), call=paddle.DataParallel(layer))
+
+
+def buffers_under_data_parallel(world, pair):
+    return arrays(pco.moe.full_state_dict(paddle.DataParallel(quantized_model(world))))
+
+
+def no_grad(world, pair):
+    with paddle.no_grad():
+        y = spread(world, *parts())(tensor(own_data(world)[0]))[0]
+    return numpy(y), y.stop_gradient
+
+
+def stacked(world, pair):
+    model = Stacked(spread(world, *parts(width=HIDDEN)), spread(world, *parts(), 0.8))
+    return step(model, *(np.split(a, [4, 4])[world.rank] for a in data(7, 2)))
+
+
+def beside_each_other(world, pair):
+    cuts = [4, 4 if PADDLE_3 else 6]  # Paddle 2.6 cannot differentiate a sum of empty tensors.
+    return step(side_by_side(world), *(np.split(a, cuts)[world.rank] for a in data(9)))
+
+
+def different_graphs(world, pair):
+    x = tensor(own_data(world)[0], grad=True)
+    outputs = [spread(world, *parts())(x)[0] for _ in range(2)]
+    for _ in range(4):
+        outputs[world.rank % 2] = outputs[world.rank % 2].tanh()
+    return message_of(Exception, (outputs[0] + outputs[1]).sum().backward)
+
+
+def backward_twice(world, pair):
+    x, seed = own_data(world)
+    x = tensor(x, grad=True)
+    y = spread(world, *parts())(x)[0]
+    y.backward(tensor(seed), retain_graph=True)
+    once = numpy(x.grad)
+    y.backward(tensor(seed))
+    return once, numpy(x.grad), message_of(Exception, y.backward, tensor(seed))
+
+
+def no_tokens_at_all(world, pair):
+    return step(spread(world, *parts(), 1.0), *data(0))
+
+
+def states(world, pair):
+    """From three ranks through a file to three, and on to two."""
+    names = {"paddle": paddle, "pco": pco, "group": world, "path": "full.pdparams"}
+    manual.run("moe-layer.md", "full_state_dict(model)", model=quantized_model(world), **names)
+    distributed.barrier()
+    results = {}
+    for group in (g for g in (world, pair) if g.rank >= 0):
+        model = quantized_model(group, seed=1)
+        leftovers = pco.moe.set_full_state_dict(model, paddle.load("full.pdparams"))
+        results[group.nranks] = leftovers, arrays(pco.moe.full_state_dict(model))
+
+    own, model = quantized_model(world).state_dict(), quantized_model(world, seed=1)
+    results["refusal"] = message_of(ValueError, pco.moe.set_full_state_dict, model, own)
+    model.set_state_dict(own)
+    results["own"] = arrays(pco.moe.full_state_dict(model))
+    return results
+
+
+def clipping(world, pair):
+    model = spread(world, *parts())
+    step(model, *own_data(world))
+    for parameter in model.gate.parameters():
+        distributed.all_reduce(parameter.grad)
+    clip = manual.run("moe-layer.md", "grad_clip", paddle=paddle, model=model, group=world)["clip"]
+    paddle.optimizer.SGD(1.0, model.parameters(), grad_clip=clip).step()
+    return arrays(pco.moe.full_state_dict(model))
+
+
+def sharded_tensor(world, pair):
+    mesh = distributed.ProcessMesh(world.ranks, dim_names=["x"])
+    x = distributed.shard_tensor(tensor(data(6)[0], np.float32), mesh, [distributed.Shard(0)])
+    penalized = numpy(pco.sampling_scaling_penalties(x, 2)._local_value())
+    pco.sampling_scaling_penalties_(x, 2)
+    return penalized, numpy(x._local_value())
+
+
+CASES = [
+    no_grad,
+    stacked,
+    beside_each_other,
+    different_graphs,
+    backward_twice,
+    no_tokens_at_all,
+    states,
+    clipping,
+    *([data_parallel, buffers_under_data_parallel, sharded_tensor] if PADDLE_3 else []),
+]
+
+
+def run_rank():
+    """Of three processes, the last two make the pair: there a rank differs from its number."""
+    world, pair = distributed.init_parallel_env(), distributed.new_group([1, 2])
+    results = {}
+    for name, case in SHARDED.items():
+        group = world if len(case.tokens) == world.nranks else pair
+        if group.rank >= 0:
+            results[name] = run_sharded(group, case)
+    results.update({case.__name__: case(world, pair) for case in CASES})
+    distributed.barrier()
+    return results
+
+
+if __name__ == "__main__":
+    with open(sys.argv[1], "wb") as file:
+        pickle.dump(run_rank(), file)
