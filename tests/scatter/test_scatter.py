@@ -177,12 +177,12 @@ def test_image_features_under_amp(gpu, level):
     support.require_builtins("gpu")
     text, tower = tensor(np.zeros((3, 8), np.float32)), paddle.nn.Linear(8, 8)
     with paddle.amp.auto_cast(level=level, dtype="bfloat16"):
-        features = tower(tensor(np.ones((1, 8), np.float32)))
+        features = paddle.matmul(tensor(np.ones((1, 8), np.float32)), tower.weight)
         out = pco.masked_scatter(text, tensor([[F], [T], [F]]), features)
     assert (features.dtype, out.dtype) == (paddle.bfloat16, paddle.float32)
     assert_same_bits(out[1], numpy(features)[0].astype(np.float32))
     out.backward(paddle.ones_like(out))
-    assert tower.bias.grad.tolist() == [1] * 8
+    assert tower.weight.grad.tolist() == [[1] * 8] * 8
 
 
 def test_too_short_a_value(device):
