@@ -13,6 +13,8 @@ constexpr bool kHasGpu = true;
 constexpr bool kHasGpu = false;
 #endif
 
+constexpr char kMissing[] = " is missing. If a PyLayer returned None for it, return zeros instead.";
+
 }  // namespace
 
 void Op::check_shape(const char* name, const Shape& shape, const Shape& expected) const {
@@ -22,6 +24,7 @@ void Op::check_shape(const char* name, const Shape& shape, const Shape& expected
 }
 
 void Op::check_gradient(const Tensor& grad, const Shape& shape, DataType dtype) const {
+  if (!grad.defined()) fail("the output gradient", kMissing);
   check_shape("the output gradient", grad.shape(), shape);
   check_dtype({"the output gradient", grad}, dtype);
 }
@@ -111,7 +114,8 @@ void Op::raise_device_error(const char* message) const {
 void Op::check_placement(std::initializer_list<Argument> arguments) const {
   const Argument& first = *arguments.begin();
   for (const auto& [name, tensor] : arguments) {
-    if (!tensor.defined() || !tensor.is_dense_tensor()) fail(name, " must be a dense tensor");
+    if (!tensor.defined()) fail(name, kMissing);
+    if (!tensor.is_dense_tensor()) fail(name, " must be a dense tensor");
     const bool is_first = &tensor == &first.tensor;
     if (tensor.numel() != 0 ? !tensor.initialized() : is_first && !has_place(tensor)) {
       fail(name, " holds no data");

@@ -16,7 +16,8 @@ from . import dist_tensors, ops
 
 def _link(source: Tensor, value: Tensor) -> Tensor:
     """`value`, not copied, behind a node that hands its gradient on to `source`, in that dtype."""
-    return ops.call("pco_link", source, value.detach(), paddle.empty([0], source.dtype))[0]
+    like = paddle.empty([1], source.dtype)
+    return ops.call("pco_link", source, value.detach(), like, list(source.shape))[0]
 
 
 def add_node(x: Tensor) -> Tensor:
@@ -52,7 +53,6 @@ def take_history(x: Tensor, source: Tensor) -> None:
     if before.is_leaf:
         return
     # Paddle does not say whether `retain_grads` was called. If so, it fills in `before.grad`.
-    weakref.finalize(x, lambda _: None, before)  # It lives as long as `x`.
     references = weakref.ref(x), weakref.ref(before)  # Or the graph would keep itself alive.
 
     def pass_on(_: Tensor) -> None:
@@ -61,6 +61,8 @@ def take_history(x: Tensor, source: Tensor) -> None:
             now._copy_gradient_from(earlier.grad)
 
     before.register_hook(pass_on)
+    before._clear_dataptr()
+    x.register_hook(lambda _, kept=before: None)  # It lives as long as the update's node.
 
 
 def depth(output: Tensor, source: Tensor) -> int:

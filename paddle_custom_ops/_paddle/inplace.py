@@ -8,7 +8,6 @@ autograd gets that silently wrong (it adds the gradients of both versions), so i
 from __future__ import annotations
 
 import traceback
-import weakref
 from typing import Any
 
 import paddle
@@ -18,9 +17,6 @@ from paddle.base.dygraph.base import in_to_static_mode
 
 from .. import _checks
 from . import autograd, dist_tensors, modes, ops
-
-# For each static program, pairs of an update's result and a tensor that it was assigned to.
-_assigned: weakref.WeakKeyDictionary[Any, list[tuple[Tensor, Tensor]]] = weakref.WeakKeyDictionary()
 
 
 def update(
@@ -80,19 +76,17 @@ def _update_in_program(
     result = _compute(op, name, x, arguments)
     if tracked:
         (result,) = ops.call("pco_forward_only", result, op)
-    result = _assign_in_program(result, x, tracked)
+    result = _assign_in_program(result, x)
     if in_to_static_mode():
         _redirect_reads(x, result)  # Or jit.save would prune the assignment.
     return result
 
 
-def _assign_in_program(result: Tensor, x: Tensor, tracked: bool) -> Tensor:
+def _assign_in_program(result: Tensor, x: Tensor) -> Tensor:
     """Store `result` in `x`. Return what stands for `x` from here on, also in a later update."""
-    earlier = _assigned.setdefault(paddle.static.default_main_program(), [])
+    # Pairs of an update's result and a tensor that it was assigned to.
+    earlier = vars(paddle.static.default_main_program()).setdefault("_pco_assigned", [])
     targets = [x, *(target for stand_in, target in earlier if stand_in is x)]
-    if len(targets) == 1 and not tracked and not isinstance(x, framework.Variable):
-        # A new value in x's memory, so Paddle's own in-place ops reach x too. It has no gradient.
-        return paddle._C_ops.assign_out_(result, x)
     for target in targets:
         paddle.assign(result, target)
         earlier.append((result, target))

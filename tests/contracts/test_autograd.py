@@ -145,11 +145,12 @@ def test_an_update_keeps_the_name_and_retain_grads(builtins, name, tracked):
         )
 
 
-def test_an_updated_tensor_is_freed():
-    def allocated():
-        gc.collect()
-        return paddle.base.core.host_memory_stat_current_value("Allocated", 0)
+def allocated():
+    gc.collect()
+    return paddle.base.core.host_memory_stat_current_value("Allocated", 0)
 
+
+def test_an_updated_tensor_is_freed():
     support.require_memory_pool()
     leaf = tensor(np.ones((2**16, 2, 2), np.float32), grad=True)
     before = allocated()
@@ -159,3 +160,44 @@ def test_an_updated_tensor_is_freed():
     assert allocated() - before >= 2**20
     del x
     assert allocated() - before < 2**20
+
+
+def test_a_reused_buffer_keeps_no_old_graph():
+    support.require_memory_pool()
+    leaf, x = (tensor(np.ones((2**16, 2, 2), np.float32), grad=grad) for grad in (True, False))
+    mask, before = tensor(MASK), allocated()
+    for _ in range(5):
+        for _ in range(2):
+            pco.masked_scatter_(x, mask, leaf.tanh())
+        x.detach_()
+    assert allocated() - before < 2**20
+
+
+def test_no_tokens_get_an_empty_gradient():
+    x = tensor(np.ones((0, 2), np.float32), grad=True)
+    y = moe_layer()(x)[0]
+    (gradient,) = paddle.grad(y, x, y.detach())
+    assert gradient.shape == [0, 2]
+
+
+class OnlySecond(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(context, first, second):
+        return second.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return None, gradient
+
+
+@pytest.mark.parametrize("name", [*DIFFERENTIABLE, "QuantizedLinear", "route"])
+def test_a_result_that_gets_no_gradient(name):
+    """Paddle's own ops take zeros for it, or crash."""
+    (out, leaf), other = graph_of(name), tensor([1], np.float32, grad=True)
+    result = OnlySecond.apply(out, other)
+    if name.startswith(("masked_scatter", "QuantizedLinear")):
+        result.backward()
+        assert not numpy(leaf.grad).any()
+    else:
+        with pytest.raises(ValueError, match="return zeros instead"):
+            result.backward()

@@ -1,7 +1,9 @@
 """Every op and layer under Paddle's graph passes: SOT's open sizes, CINN's shape inference, and the
 predictor's fusions, layouts and constant folding."""
 
+import gc
 import inspect
+import weakref
 
 import numpy as np
 import paddle
@@ -239,15 +241,35 @@ def test_several_updates_of_one_tensor(builtins, full_graph):
         assert layer(tensor([0], np.float32)).tolist() == layer.level.tolist() == [level]
 
 
-@pytest.mark.skipif(not support.PADDLE_3, reason="Paddle 2.6 loses its own update of an argument")
-def test_paddles_update_after_ours():
-    def update(x):
-        pco.sampling_scaling_penalties_(x, 2.0)
-        x[0] = 1
-        return x + 0
+def add_after_update(x):
+    pco.sampling_scaling_penalties_(x, 2.0)
+    return x + 1
 
-    x = tensor([8, 8], np.float32)
-    assert paddle.jit.to_static(update, full_graph=True)(x).tolist() == x.tolist() == [1, 4]
+
+def return_the_updated(x):
+    return pco.sampling_scaling_penalties_(x, 2.0)
+
+
+@pytest.mark.parametrize("full_graph", [True, False])
+@pytest.mark.parametrize(("function", "added"), [(add_after_update, 1), (return_the_updated, 0)])
+def test_an_updated_argument_is_not_reused_as_a_temporary(builtins, function, added, full_graph):
+    if not full_graph:
+        support.require_sot()
+    compiled = paddle.jit.to_static(function, full_graph=full_graph)
+    for value in (8, 16, 4):
+        x = tensor([value], np.float32)
+        assert (compiled(x).tolist(), x.tolist()) == ([value / 2 + added], [value / 2])
+
+
+def test_a_program_with_an_update_is_freed():
+    def build():
+        with programs.static_program():
+            pco.sampling_scaling_penalties_(paddle.static.data("x", [2]), 2)
+            return weakref.ref(paddle.static.default_main_program())
+
+    program = build()
+    gc.collect()
+    assert program() is None
 
 
 def test_several_updates_of_a_persistable_variable():

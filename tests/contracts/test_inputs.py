@@ -76,9 +76,11 @@ def test_gradients_of_replicated_tensors(name):
         assert_same_bits(inputs[i].grad, right)
 
 
-def test_an_update_reaches_a_replicated_tensor():
+@pytest.mark.parametrize("others", [replicated, paddle.assign])
+def test_an_update_reaches_a_replicated_tensor(others):
     x = replicated(tensor([1.0, 2.0], np.float32))
-    assert pco.masked_scatter_(x, tensor([True, False]), tensor([7], np.float32)) is x
+    mask, value = others(tensor([True, False])), others(tensor([7], np.float32))
+    assert pco.masked_scatter_(x, mask, value) is x
     assert (x.is_dist(), x.tolist()) == (True, [7, 2])
 
 

@@ -58,7 +58,7 @@ class Stacked(nn.Layer):
 class SideBySide(Stacked):
     def forward(self, x):
         y, *rest = self.first(x)
-        return y + 2 * self.second(x)[0], *rest
+        return y + 2 * self.second(x * 1.001)[0], *rest
 
 
 def side_by_side(group):
@@ -189,7 +189,9 @@ def sharded_tensor(world, pair):
     x = distributed.shard_tensor(tensor(data(6)[0], np.float32), mesh, [distributed.Shard(0)])
     penalized = numpy(pco.sampling_scaling_penalties(x, 2)._local_value())
     pco.sampling_scaling_penalties_(x, 2)
-    return penalized, numpy(x._local_value())
+    y = distributed.shard_tensor(paddle.zeros(x.shape), mesh, [distributed.Shard(0)])
+    pco.masked_scatter_(y, tensor(True), tensor(penalized))
+    return penalized, numpy(x._local_value()), numpy(y._local_value())
 
 
 CASES = [

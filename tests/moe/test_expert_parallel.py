@@ -165,8 +165,8 @@ def test_clipping_by_global_norm(processes):
 def test_a_sharded_tensor(processes):
     x = data(6)[0].astype(np.float32)
     expected = np.where(x > 0, x / 2, x * 2)
-    wholes, shards = zip(*(results["sharded_tensor"] for results in processes))
-    for actual in (*wholes, np.concatenate(shards)):
+    wholes, *shards = zip(*(results["sharded_tensor"] for results in processes))
+    for actual in (*wholes, *map(np.concatenate, shards)):
         assert_same_bits(actual, expected)
 
 
