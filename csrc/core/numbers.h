@@ -80,6 +80,10 @@ using Accumulator = std::conditional_t<std::is_same_v<T, double>, double, float>
 
 enum class FloatType { kFloat16, kBFloat16, kFloat32, kFloat64 };
 
+constexpr int size_of(FloatType type) {
+  return type == FloatType::kFloat64 ? 8 : type == FloatType::kFloat32 ? 4 : 2;
+}
+
 // Each `visit` calls `function` with a value of the type in question.
 template <typename Function>
 void visit_float(FloatType type, Function function) {

@@ -61,17 +61,32 @@ __device__ inline void wait_for_previous_kernel() {
 #endif
 }
 
-#ifdef PCO_DEPENDENT_LAUNCH
-// Whether the code that the current GPU runs for this kernel contains that wait. It differs between
-// kernels: on one GPU, some may have code for sm_90 and others only PTX for an older architecture.
-inline bool can_launch_early(const void* kernel) {
-  thread_local std::map<std::pair<const void*, int>, bool> known;
+#ifdef PCO_NVIDIA
+// The architecture, such as 90, of the code that the current GPU runs for this kernel. It differs
+// between kernels: some may have code for sm_90 and others only PTX for an older architecture.
+inline int compiled_arch(const void* kernel) {
+  thread_local std::map<std::pair<const void*, int>, int> known;
   const std::pair key(kernel, current_device());
   if (const auto found = known.find(key); found != known.end()) return found->second;
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, kernel));
-  return known[key] = attributes.ptxVersion >= 90;
+  return known[key] = attributes.ptxVersion;
 }
+
+// Lets a kernel have more dynamic shared memory than kSharedBytes.
+template <typename... Parameters>
+void allow_shared_memory(void (*kernel)(Parameters...), int bytes) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+}
+
+inline int attribute(cudaDeviceAttr which) {
+  int value;
+  check(cudaDeviceGetAttribute(&value, which, current_device()));
+  return value;
+}
+
+inline int multiprocessors() { return attribute(cudaDevAttrMultiProcessorCount); }
+inline int max_shared_memory() { return attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin); }
 #endif
 
 template <typename... Parameters, typename... Arguments>
@@ -82,7 +97,7 @@ void launch(Gpu device, Grid grid, void (*kernel)(Parameters...), const Argument
   const dim3 blocks(grid.blocks), threads(grid.threads);
   const size_t shared = grid.shared_bytes;
 #ifdef PCO_DEPENDENT_LAUNCH
-  if (can_launch_early(reinterpret_cast<const void*>(kernel))) {
+  if (compiled_arch(reinterpret_cast<const void*>(kernel)) >= 90) {  // Only such code waits.
     cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
     early.val.programmaticStreamSerializationAllowed = 1;
     const cudaLaunchConfig_t config{blocks, threads, shared, stream(device), &early, 1};
@@ -99,11 +114,9 @@ template <typename... Parameters>
 int raise_shared_memory_limit([[maybe_unused]] void (*kernel)(Parameters...)) {
 #ifdef PCO_NVIDIA
   constexpr int kReservedPerBlock = 1024;
-  int all;
-  check(
-      cudaDeviceGetAttribute(&all, cudaDevAttrMaxSharedMemoryPerMultiprocessor, current_device()));
+  const int all = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
   if (const int bytes = all / 2 - kReservedPerBlock; bytes > kSharedBytes) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+    allow_shared_memory(kernel, bytes);
     return bytes;
   }
 #endif

@@ -66,17 +66,25 @@ __device__ inline Vector<T> round_to(const Accumulator<T> (&values)[Vector<T>::k
         asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(vector.words[w]) : "f"(high), "f"(low));
       }
     }
-    return vector;
-  }
+  } else
 #endif
+  {
 #pragma unroll
-  for (int i = 0; i < Vector<T>::kSize; ++i) vector.set(i, static_cast<T>(values[i]));
+    for (int i = 0; i < Vector<T>::kSize; ++i) vector.set(i, static_cast<T>(values[i]));
+  }
   return vector;
 }
 
 template <typename T>
 __device__ inline Vector<T> load_aligned(const T* from) {
   return bit_cast<Vector<T>>(*reinterpret_cast<const uint4*>(from));
+}
+
+// Asks for an address to be brought into the L2 cache.
+__device__ inline void prefetch([[maybe_unused]] const void* address, [[maybe_unused]] bool wanted) {
+#if PCO_PTX
+  if (wanted) asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
 }
 
 template <typename T>
