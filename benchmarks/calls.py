@@ -48,6 +48,17 @@ def _routing(n: int) -> Iterator[tuple[str, Call]]:
     yield "prune_gate_by_capacity", prune
 
 
+def _experts(n: int) -> Iterator[tuple[str, Call]]:
+    hidden, width = (2048, 768) if on_gpu() else (256, 128)
+    routing = moe.route(to_paddle(noise((n, N_EXPERT), "f32")), K)
+    x = to_paddle(noise((n, hidden), _dtype()), grad=True)
+    shapes = [(N_EXPERT, hidden, 2 * width), (N_EXPERT, width, hidden)]
+    weights = [to_paddle(noise(shape, _dtype(), scale=0.03), grad=True) for shape in shapes]
+    forward = partial(moe.fused_experts, x, routing, *weights)
+    yield "fused_experts", forward
+    yield "fused_experts backward", backward_of(forward(), [x, *weights], x.detach())
+
+
 def _quantization(n: int) -> Iterator[tuple[str, Call]]:
     quantize = partial(pco.quantize, to_paddle(noise((n, HIDDEN), _dtype())), validate=False)
     q, rows = quantize(), to_paddle(np.arange(0, n, 2))
@@ -73,3 +84,5 @@ FAMILIES: list[Callable[[int], Iterator[tuple[str, Call]]]] = [
     _quantization,
     _penalties,
 ]
+# Few tokens cost these their weights' read and not their launches, so experts.py has those rows.
+SCALING_FAMILIES = [*FAMILIES, _experts]

@@ -35,11 +35,12 @@ class Work:
     calls: Sequence[Call]  # The same work on several inputs, where one would fit in the cache.
     peers: dict[str, Call] = dataclasses.field(default_factory=dict)
     waits: bool = False  # Whether it waits for the device, and so cannot be captured.
+    products: Call | None = None  # Its matrix products alone, which are a floor too.
 
 
-def noise(shape: tuple[int, ...], dtype: str, seed: int = 0) -> Array:
+def noise(shape: tuple[int, ...], dtype: str, seed: int = 0, scale: float = 1) -> Array:
     """Normal numbers. A block of prime length repeats, since drawing them all takes seconds."""
-    block = np.random.default_rng(seed).standard_normal(1_000_003, np.float32)
+    block = np.random.default_rng(seed).standard_normal(1_000_003, np.float32) * scale
     return np.resize((np.abs(block) * 50 if dtype == "u8" else block).astype(DTYPES[dtype]), shape)
 
 

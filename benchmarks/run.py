@@ -13,13 +13,13 @@ import paddle
 import timer
 from harness import HAS_TORCH, Work
 
-FAMILIES = ["scatter", "moe", "quantization", "penalties", "decode"]
+FAMILIES = ["scatter", "moe", "experts", "quantization", "penalties", "decode"]
 COLUMNS = ["family", "work", "us", "floor_us", "efficiency", "launches", "peers_us"]
 
 
 def _measure(family: str, work: Work, bandwidth: float, peers: bool) -> dict[str, str]:
     time, launches = timer.timed(work.calls, work.waits)
-    floor = work.bytes_moved / bandwidth
+    floor = max(work.bytes_moved / bandwidth, timer.queued(work.products) if work.products else 0)
     others = [f"{name} {timer.queued(call):.1f}" for name, call in work.peers.items() if peers]
     cells = [
         family,

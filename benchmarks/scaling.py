@@ -9,7 +9,7 @@ import paddle
 from paddle.base import core
 
 import timer
-from calls import FAMILIES
+from calls import SCALING_FAMILIES
 
 
 def _allocated(stat: str) -> int:
@@ -37,7 +37,7 @@ def main() -> None:
     # On the CPU, glibc would recycle smaller results, and spare only those their page faults.
     n_token = 16384 if timer.on_gpu() else 4096
     print(f"{f'{n_token} tokens':28} {'us':>9} {'grows':>7} {'MB':>9} {'grows':>7}")
-    for family in FAMILIES:
+    for family in SCALING_FAMILIES:
         usual, large = (
             {name: (_bytes_taken(call), timer.timed([call]).us) for name, call in family(n)}
             for n in (n_token, 10 * n_token)

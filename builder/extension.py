@@ -16,17 +16,13 @@ from paddle.utils.cpp_extension import cpp_extension
 from setuptools import Extension
 from setuptools.command.build_ext import build_ext
 
-from builder import cuda, ninja, rocm, sources
+from builder import cuda, cutlass, ninja, rocm, settings, sources
 
 _SOURCES = Path("csrc")
 _RECORD = "_build.json"
 _COMMON_FLAGS = ["-std=c++17", "-O3", "-DPADDLE_NO_PYTHON"]
 # No -march: the library must run on other CPUs. Without traps, loops that compare floats vectorize.
 _HOST_FLAGS = ["-g0", "-fopenmp", "-fno-trapping-math", f"-ffile-prefix-map={Path.cwd()}/="]
-
-
-def _is_set(variable: str) -> bool:
-    return os.environ.get(variable, "0") not in ("", "0")
 
 
 def paddle_backend() -> str:
@@ -37,7 +33,7 @@ def paddle_backend() -> str:
 
 def backend() -> str:
     """The backend follows the installed Paddle, unless PCO_CPU_ONLY is set."""
-    return "cpu" if _is_set("PCO_CPU_ONLY") else paddle_backend()
+    return "cpu" if settings.cpu_only() else paddle_backend()
 
 
 def library() -> Extension:
@@ -61,7 +57,7 @@ def _for_cuda(host_sources: list[str], requested_archs: str) -> Extension:
     os.environ["CUDA_HOME"] = cpp_extension.CUDA_HOME = str(toolkit.home)
     supported = cuda.supported_archs(toolkit.home)
     archs = cuda.choose_archs(requested_archs, _visible_archs(), supported)
-    portable = _is_set("PCO_PORTABLE")
+    portable = settings.portable()
     with_sm90 = 90 in archs and not portable and cuda.knows_sm90a(toolkit.home)
     macros = ["-DPCO_PORTABLE"] * portable + ["-DPCO_WITH_SM90"] * with_sm90
     extension = cpp_extension.CUDAExtension(
@@ -124,6 +120,8 @@ def _adapt(line: list[str], source: str) -> list[str]:
         return rocm.without_paddles_targets(line) + sources.own_flags(source, "hipcc")
     if sources.is_sm90(source):
         line = [word for word in line if not word.startswith("-gencode")] + cuda.SM90_FLAGS
+    if sources.uses_cutlass(source) and not settings.portable():
+        line = line + cutlass.flags()
     return cuda.with_host_compiler(line) + sources.own_flags(source, "nvcc")
 
 

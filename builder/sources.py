@@ -12,6 +12,7 @@ _UNFUSED = (
     "penalties/token_[cg]pu.*",
     "quantization/quantize_[cg]pu.*",
 )
+_ON_CUTLASS = ("gemm/*_mma_gpu.cu", "gemm/*_sm90.cu")
 _NO_FUSING = {"cxx": "-ffp-contract=off", "hipcc": "-ffp-contract=off", "nvcc": "-fmad=false"}
 
 
@@ -24,6 +25,10 @@ def find(root: Path, suffix: str, with_sm90: bool = False) -> list[str]:
 def is_sm90(source: str) -> bool:
     """Whether a file uses instructions that only Hopper has, such as wgmma."""
     return source.endswith("_sm90.cu")
+
+
+def uses_cutlass(source: str) -> bool:
+    return any(map(Path(source).match, _ON_CUTLASS))
 
 
 def own_flags(source: str, compiler: str) -> list[str]:

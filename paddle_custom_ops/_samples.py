@@ -47,6 +47,8 @@ class Sample:
             if isinstance(value, np.ndarray):
                 tensor = paddle.to_tensor(value)
                 return tensors.setdefault(id(value), tensor)
+            if isinstance(value, list):
+                return [convert(item) for item in value]
             return value.bind(tensors)() if isinstance(value, Sample) else value
 
         arguments = {name: convert(value) for name, value in self.arguments.items()}
@@ -128,6 +130,41 @@ def _moe() -> dict[str, Sample]:
     }
 
 
+def _experts() -> dict[str, Sample]:
+    """Small integers make every product exact, and from 32 on the sigmoid is exactly 1."""
+
+    def integers(*shape: int) -> Array:
+        return _random.integers(-1, 2, shape).astype(np.float32)
+
+    x, counts = integers(TOKENS, HIDDEN), np.resize([2, 0, 1], TOKENS)
+    weight = integers(TOKENS, HIDDEN, 8)
+    product = np.einsum("rk,rkn->rn", x, weight.repeat(counts, axis=0))
+
+    width, ids = 8, _random.integers(0, EXPERTS, (TOKENS, 2))
+    weights = integers(*ids.shape) / 2
+    gate_up, down = integers(EXPERTS, HIDDEN, 2 * width), integers(EXPERTS, width, HIDDEN)
+    bias, down_bias = np.full((EXPERTS, 2 * width), 96, np.float32), integers(EXPERTS, HIDDEN)
+    gate, up = np.split(np.einsum("th,tjhw->tjw", x, gate_up[ids]) + bias[ids], 2, axis=2)
+    outputs = np.einsum("tjw,tjwh->tjh", gate * up, down[ids]) + down_bias[ids]
+    routing = Sample("moe.assign", {"experts": ids, "weights": weights, "n_expert": EXPERTS})
+    given = {"x": x, "routing": routing, "gate_up": gate_up, "down": down}
+    pairs = [[half.copy() for half in np.split(matrix, 2, axis=1)] for matrix in gate_up]
+    return {
+        "grouped_matmul": Sample(
+            "moe.grouped_matmul", {"x": x, "weight": weight, "counts": counts}, product, "", (x, weight)
+        ),
+        "fused_experts": Sample(
+            "moe.fused_experts",
+            {**given, "gate_up_bias": bias, "down_bias": down_bias},
+            (weights[..., None] * outputs).sum(1),
+            differentiable=(x, weights, gate_up, down, bias, down_bias),
+        ),
+        "fused_experts, lists": Sample(
+            "moe.fused_experts", {**given, "gate_up": pairs}, differentiable=(x, pairs[1][1])
+        ),
+    }
+
+
 def _quantization() -> dict[str, Sample]:
     """Its input holds numbers that fp4 has exactly, times a power of two for each row."""
     scales = np.ldexp(np.float32(1), _random.integers(-9, 9, (TOKENS, 1), np.int32))
@@ -196,6 +233,7 @@ SAMPLES = {
     "masked_scatter, rows": _scatter("masked_scatter", _X[:, :1] > 0),
     "masked_scatter_": _scatter("masked_scatter_", _X > 0),
     **_moe(),
+    **_experts(),
     **_quantization(),
     **_penalties(),
 }

@@ -46,6 +46,16 @@ def device(request, _cpu_by_default):
     return request.param
 
 
+@pytest.fixture(
+    params=["cpu", *(pytest.param(n, marks=pytest.mark.gpu) for n in ("gpu", "ampere", "blas"))]
+)
+def products(request, monkeypatch, _cpu_by_default):
+    """The same, and on a GPU also with the grouped products that older GPUs get."""
+    paddle.set_device("cpu" if request.param == "cpu" else "gpu")
+    monkeypatch.setenv("PCO_PRODUCTS", request.param)
+    return request.param
+
+
 @pytest.fixture
 def gpu(_cpu_by_default):
     paddle.set_device("gpu")

@@ -46,7 +46,10 @@ class Op {
   int choose(const char* name, const std::string& value,
              std::initializer_list<const char*> names) const;
 
-  // Checks that the arguments are dense and share a device, then calls `body` with its tag.
+  // Checks that the arguments are dense and share a device.
+  void check_placement(std::initializer_list<Argument> arguments) const;
+
+  // Does that, and then calls `body` with the device's tag.
   template <typename Body>
   void run(std::initializer_list<Argument> arguments, Body body) const {
     check_placement(arguments);
@@ -84,7 +87,6 @@ class Op {
  private:
   [[noreturn]] void raise_value_error(const std::string& message) const;
   [[noreturn]] void raise_device_error(const char* message) const;
-  void check_placement(std::initializer_list<Argument> arguments) const;
 
   const char* name_;
 };

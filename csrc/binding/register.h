@@ -41,12 +41,13 @@ struct Inference<kInfer, kOutputs> {
   }
 };
 
-template <const Op& kOp>
-Tensors refuse_double_grad(const Tensor&) {
+template <const Op& kOp, typename Input = Tensor>
+Tensors refuse_double_grad(const Input&) {
   kOp.fail("second derivatives are not implemented");
 }
 
 inline Shapes same_shape(const Shape& shape) { return {shape}; }
+inline Shapes first_shape(const Shapes& shapes) { return {shapes.at(0)}; }
 
 }  // namespace pco
 
@@ -59,6 +60,14 @@ inline Shapes same_shape(const Shape& shape) { return {shape}; }
       .Outputs({paddle::Grad(paddle::Grad(output))})            \
       .SetKernelFn(PCO_KERNEL(op, pco::refuse_double_grad<op>)) \
       .SetInferShapeFn(PD_INFER_SHAPE(pco::same_shape))
+
+// The same for an op that takes its differentiable inputs as a list named "Operands".
+#define PCO_REFUSE_DOUBLE_GRAD_OF_LIST(name, op)                              \
+  PD_BUILD_DOUBLE_GRAD_OP(name)                                               \
+      .Inputs({paddle::Grad(paddle::Grad(paddle::Vec("Operands")))})          \
+      .Outputs({paddle::Grad(paddle::Grad("Out"))})                           \
+      .SetKernelFn(pco::kernel<op, pco::refuse_double_grad<op, pco::Tensors>>) \
+      .SetInferShapeFn(PD_INFER_SHAPE(pco::first_shape))
 
 #define PCO_INFER_SHAPES(function, n_output) \
   PD_INFER_SHAPE(pco::Inference<function, n_output>::shapes)

@@ -95,7 +95,6 @@ void* current_stream(const Tensor& tensor);
 // Reads one value from the device's memory, and so waits for the device.
 template <typename T, typename Device>
 T fetch(Device device, const T* address) {
-  static_assert(sizeof(T) <= kMaxBytesToHost);
   T value;
   copy_to_host(device, &value, address, sizeof(T));
   return value;

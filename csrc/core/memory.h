@@ -13,8 +13,10 @@ void fill_zero(Gpu, void* memory, int64_t bytes);
 void copy_bytes(Cpu, void* to, const void* from, int64_t bytes);
 void copy_bytes(Gpu, void* to, const void* from, int64_t bytes);
 
-// For single values, up to kMaxBytesToHost. It waits for the device.
-constexpr int kMaxBytesToHost = 8;
+// The numbers travel as a kernel's arguments, so nothing waits, and a CUDA graph can keep them.
+void copy_from_host(Gpu, int64_t* to, const int64_t* from, int64_t count);
+
+// It waits for the device.
 void copy_to_host(Cpu, void* to, const void* from, int64_t bytes);
 void copy_to_host(Gpu, void* to, const void* from, int64_t bytes);
 

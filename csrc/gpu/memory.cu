@@ -8,6 +8,8 @@
 namespace pco {
 namespace {
 
+constexpr int kPinnedBytes = 8;  // Enough for a single value.
+
 // What a thread needs to read a value back from one GPU. Making these for each call, or copying to
 // pageable memory, would add to the host's time while the GPU may be idle.
 struct Waiter {
@@ -24,8 +26,18 @@ Waiter& waiter() {
   thread_local std::map<int, Waiter> by_device;
   Waiter& own = by_device[gpu::current_device()];
   if (!own.event) gpu::check(cudaEventCreateWithFlags(&own.event, cudaEventDisableTiming));
-  if (!own.pinned) gpu::check(cudaHostAlloc(&own.pinned, kMaxBytesToHost, 0));
+  if (!own.pinned) gpu::check(cudaHostAlloc(&own.pinned, kPinnedBytes, 0));
   return own;
+}
+
+struct Numbers {
+  static constexpr int kSize = 256;
+  int64_t values[kSize];
+};
+
+__global__ void store_kernel(int64_t* to, Numbers numbers) {
+  gpu::wait_for_previous_kernel();
+  to[threadIdx.x] = numbers.values[threadIdx.x];
 }
 
 }  // namespace
@@ -39,11 +51,20 @@ void copy_bytes(Gpu device, void* to, const void* from, int64_t bytes) {
   gpu::check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, gpu::stream(device)));
 }
 
+void copy_from_host(Gpu device, int64_t* to, const int64_t* from, int64_t count) {
+  for (int64_t done = 0; done < count; done += Numbers::kSize) {
+    const int n = min<int64_t>(count - done, Numbers::kSize);
+    Numbers numbers{};
+    std::memcpy(numbers.values, from + done, n * sizeof(int64_t));
+    gpu::launch(device, {1, n}, store_kernel, to + done, numbers);
+  }
+}
+
 void copy_to_host(Gpu device, void* to, const void* from, int64_t bytes) {
-  void* pinned = waiter().pinned;
-  gpu::check(cudaMemcpyAsync(pinned, from, bytes, cudaMemcpyDeviceToHost, gpu::stream(device)));
+  void* target = bytes <= kPinnedBytes ? waiter().pinned : to;
+  gpu::check(cudaMemcpyAsync(target, from, bytes, cudaMemcpyDeviceToHost, gpu::stream(device)));
   gpu::check(cudaStreamSynchronize(gpu::stream(device)));
-  std::memcpy(to, pinned, bytes);
+  if (target != to) std::memcpy(to, target, bytes);
 }
 
 void copy_to_host(Gpu device, void* to, const void* from, int64_t bytes,

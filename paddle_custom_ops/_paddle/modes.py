@@ -14,12 +14,12 @@ SYMBOL_TYPES = (framework.Variable, paddle.pir.Value)
 TENSOR_TYPES = (paddle.Tensor, *SYMBOL_TYPES)
 
 in_dynamic_mode: Callable[[], bool] = framework.in_dygraph_mode
-_tracer = core.Tracer()
+TRACER = core.Tracer()  # All tracers share the settings of `no_grad` and `auto_cast`.
 
 
 def is_grad_enabled() -> bool:
-    """Paddle 2.6's own says no whenever a program is being built. All tracers share the flag."""
-    return _tracer._has_grad
+    """Paddle 2.6's own says no whenever a program is being built."""
+    return TRACER._has_grad
 
 
 def in_control_flow() -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
@@ -19,17 +20,33 @@ run_bare = paddle._C_ops._run_custom_op if PADDLE_3 else core.eager._run_custom_
 
 
 def call(*arguments: Any) -> list[Tensor]:
-    """Run or record an op. Give its name, its inputs and then its attributes, none left out."""
+    """Run or record an op. Give its name, its inputs and then its attributes, none left out.
+
+    The first input may be a list of tensors.
+    """
     if not in_dynamic_mode():
         return _record(arguments[0], arguments[1:])
     tracked = False
-    for argument in arguments:
+    for argument in (*arguments[1], *arguments[2:]) if type(arguments[1]) is list else arguments:
         if issubclass(type(argument), Tensor):
             if argument.is_dist():
-                outputs = call(*map(dist_tensors.to_local, arguments))
+                outputs = call(*_mapped(dist_tensors.to_local, arguments))
                 return [dist_tensors.from_local(output, argument) for output in outputs]
             tracked = tracked or not argument.stop_gradient
     return _run_tracked(arguments) if tracked else run_bare(*arguments)
+
+
+def needs_gradient(tensors: Sequence[Tensor]) -> bool:
+    return is_grad_enabled() and not all(tensor.stop_gradient for tensor in tensors)
+
+
+def may_need_gradient(tensors: Sequence[Tensor]) -> bool:
+    """A static program can be saved, and then be asked for any gradient."""
+    return not in_dynamic_mode() or needs_gradient(tensors)
+
+
+def _mapped(function: Callable[[Any], Any], values: Sequence[Any]) -> list[Any]:
+    return [_mapped(function, v) if type(v) is list else function(v) for v in values]
 
 
 def not_constant() -> Tensor:
@@ -56,10 +73,11 @@ def _run_tracked(arguments: tuple[Any, ...]) -> list[Tensor]:
     """Paddle records a custom op even under `no_grad`. And it waits for a gradient for each input
     that asks for one, so an integer that does would silently stall the backward pass."""
     enabled = is_grad_enabled()
-    kept = [
-        a if getattr(a, "stop_gradient", True) or (enabled and is_float(a)) else a.detach()
-        for a in arguments
-    ]
+
+    def as_recorded(a: Any) -> Any:
+        return a if getattr(a, "stop_gradient", True) or (enabled and is_float(a)) else a.detach()
+
+    kept = _mapped(as_recorded, arguments)
     if not PADDLE_3:
         # Under `recompute` it crashes on saving an absent input. An empty one arrives as absent.
         kept = [paddle.empty([0]) if a is None else a for a in kept]
@@ -84,9 +102,9 @@ def _append_to_legacy_program(name: str, arguments: tuple[Any, ...]) -> list[Ten
     proto = protos[name]
     given = iter(arguments)
     inputs = {slot.name: value for slot, value in zip(proto.inputs, given) if value is not None}
-    tracked = any(is_float(v) and not v.stop_gradient for v in inputs.values())
+    tracked = any(is_float(v) and not v.stop_gradient for v in paddle.utils.flatten(inputs))
     if tracked:
-        inputs = {slot: _with_gradient(value) for slot, value in inputs.items()}
+        inputs = dict(zip(inputs, _mapped(_with_gradient, list(inputs.values()))))
     attributes = {slot.name: value for slot, value in zip(proto.attrs, given)}
     helper = LayerHelper(name)
     outputs = {slot.name: helper.create_variable(dtype="float32") for slot in proto.outputs}

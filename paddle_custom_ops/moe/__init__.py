@@ -1,11 +1,13 @@
-"""Mixture-of-experts routing, dispatch and combine."""
+"""Mixture-of-experts routing, experts and layers."""
 
+from .experts import GatedExperts, fused_experts, grouped_matmul
 from .layer import MoELayer
 from .permute import combine, dispatch
 from .routing import Routing, assign, expert_capacity, route
 from .state import full_state_dict, set_full_state_dict
 
 __all__ = [
+    "GatedExperts",
     "MoELayer",
     "Routing",
     "assign",
@@ -13,6 +15,8 @@ __all__ = [
     "dispatch",
     "expert_capacity",
     "full_state_dict",
+    "fused_experts",
+    "grouped_matmul",
     "route",
     "set_full_state_dict",
 ]

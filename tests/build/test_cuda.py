@@ -28,7 +28,8 @@ def source(tmp_path_factory):
     for folder in (copy / "csrc").iterdir():
         if folder.name not in ("binding", "core", "cpu", "gpu"):
             shutil.rmtree(folder)
-    (copy / "csrc/gpu/device_algorithms.cu").unlink()
+    for unused in ("gpu/device_algorithms.cu", "binding/products.cc"):
+        (copy / "csrc" / unused).unlink()
     shutil.copytree(HERE / "probe", copy / "csrc/probe")
     (copy / "call.py").write_text(CALL)
     return copy

@@ -127,6 +127,22 @@ PARTICULAR = {
         "routing.weights": shapes((), (2 * N,), (2, N)),
         **ROUTING,
     },
+    "grouped_matmul": {
+        "x": shapes((), (N,), (0, 2**30 + 1)),
+        "weight": shapes((N, 3, 8)),
+        "counts": shapes((), (N, 1)),
+    },
+    "fused_experts": {
+        "x": shapes((), (N,), (4, HIDDEN)),
+        "routing.weights": shapes((), (2, N)),
+        "routing.counts": shapes((), (EXPERTS, 1)),
+        "routing.rows": ROUTING["routing.rows"],
+        "routing.sources": shapes((), (3, CAPACITY), (EXPERTS, CAPACITY, 1), dtypes=[np.int32]),
+        "gate_up": shapes((EXPERTS, 3, 16), (EXPERTS, HIDDEN, 15)),
+        "down": shapes((EXPERTS, 7, HIDDEN)),
+        "gate_up_bias": shapes((EXPERTS, 8)),
+        "down_bias": shapes((EXPERTS, 8)),
+    },
     "quantize": {
         "x": up_to_float32((0, 2**41)),
         "group_size": bounds(1),
@@ -269,6 +285,21 @@ ENTRIES = {
             "k": bounds(1)(integer(2)),
             "factor": FACTOR,
         },
+    ),
+    "GatedExperts": Entry(
+        pco.moe.GatedExperts,
+        {
+            "n_expert": bounds(1, 2048)(integer(2)),
+            "hidden": bounds(1, 2**29)(integer(2)),
+            "width": bounds(1, 2**29)(integer(2)),
+            "activation": choice("geglu"),
+            "bias": flag(True),
+        },
+    ),
+    "GatedExperts.forward": Entry(
+        lambda x, routing: pco.moe.GatedExperts(EXPERTS, HIDDEN, 8)(x, routing),
+        {k: v for k, v in OPS["fused_experts"].arguments.items() if k.startswith(("x", "routing"))},
+        "fused_experts",
     ),
     "MoELayer": Entry(pco.moe.MoELayer, MOE_LAYER),
     "MoELayer.forward": Entry(

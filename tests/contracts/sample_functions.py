@@ -41,6 +41,8 @@ class _Source:
 
     def name_of(self, hint, value):
         """The expression for an argument. An array or a sample that occurs twice gets one name."""
+        if isinstance(value, list):
+            return f"[{', '.join(self.name_of(hint, item) for item in value)}]"
         if not isinstance(value, (np.ndarray, Sample)):
             return repr(value)
         if id(value) not in self.names:

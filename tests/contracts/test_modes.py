@@ -25,7 +25,12 @@ def run(mode, device, tmp_path):
         support.require_sot()
     if mode is programs.saved:
         support.require_builtins(device)  # jit.save adds one.
-    return lambda function, arrays, wrt=(), seed=None: mode(function, arrays, wrt, seed, tmp_path)
+
+    def run(function, arrays, wrt=(), seed=None):
+        return mode(function, arrays, wrt, seed, tmp_path)
+
+    run.casts_products = mode is programs.amp and device == "gpu"
+    return run
 
 
 def scatter(x, mask, value):
@@ -60,6 +65,8 @@ def gradient_cases():
 
 def assert_as_in_dygraph(run, name, wrt=()):
     function, arrays, _ = call_of(name)
+    if run.casts_products and name.startswith(("grouped_matmul", "fused_experts")):
+        pytest.skip("it follows auto_cast, which tests/moe/test_experts.py checks")
     seed = None
     if wrt:
         (out, *_) = programs.dygraph(function, arrays, (), None, None)

@@ -48,6 +48,11 @@ def tensor(good):
     return Argument(good, not_tensors, []).also(shapes=[NINE_AXES], dtypes=dtypes)
 
 
+def stack(good):
+    """It holds an array for each expert, in the dtype of another argument."""
+    return tensor(good).also([], shapes=[(), good.shape[1:], (3, *good.shape[1:])], dtypes=[np.float64])
+
+
 def tensor_or_number(good):
     given = tensor(good if isinstance(good, np.ndarray) else ones(1))
     types = [value for value in given.type_errors if type(value) is not int] + [True, 1j]
@@ -77,6 +82,8 @@ def record(good):
 
 _KINDS = {
     "Tensor": tensor,
+    "Stack": stack,
+    "GatedStack": stack,
     "Penalty": tensor_or_number,
     "int": integer,
     "str": choice,

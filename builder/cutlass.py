@@ -1,0 +1,28 @@
+"""Finds the headers of CUTLASS, whose CuTe atoms the tensor-core kernels are built on."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from pathlib import Path
+
+REQUIREMENT = "nvidia-cutlass==4.2.0.0"
+PATH_VARIABLE = "CUTLASS_PATH"
+
+
+def flags() -> list[str]:
+    """For nvcc. Without NDEBUG, CuTe's assertions would keep wgmma instructions from overlapping."""
+    return ["-isystem", str(_find_include()), "-DNDEBUG", "--expt-relaxed-constexpr"]
+
+
+def _find_include() -> Path:
+    package = importlib.util.find_spec("cutlass_library")
+    installed = Path(package.origin).with_name("source") if package and package.origin else None
+    root = os.environ.get(PATH_VARIABLE) or installed
+    if root and Path(root, "include/cute").is_dir():
+        return Path(root, "include").resolve()
+    raise SystemExit(
+        "paddle-custom-ops: a CUDA build needs the headers of CUTLASS"
+        + (f", but {root} has no include/cute. " if root else ". ")
+        + f"Run `pip install --no-deps {REQUIREMENT}`, or set {PATH_VARIABLE} to a copy of CUTLASS."
+    )

@@ -1,0 +1,76 @@
+// Turns the experts' counts into a list of row tiles, on the device, so that nothing waits for them.
+#include "gemm/product.h"
+#include "gpu/warp.cuh"
+
+namespace pco::gemm {
+namespace {
+
+constexpr int kThreads = 256, kWarps = kThreads / gpu::kWarp;
+
+// The sum over the earlier threads, and those of earlier calls, which `total` carries.
+__device__ inline int64_t sum_before(int64_t value, int64_t& total) {
+  __shared__ int64_t warp_sums[kWarps];
+  const int64_t inclusive = gpu::warp_inclusive_sum(value);
+  if (gpu::lane() == gpu::kWarp - 1) warp_sums[gpu::warp_in_block()] = inclusive;
+  __syncthreads();
+  int64_t before = 0;
+  for (int warp = 0; warp < kWarps; ++warp) {
+    if (warp == gpu::warp_in_block()) before = total;
+    total += warp_sums[warp];
+  }
+  __syncthreads();
+  return before + inclusive - value;
+}
+
+__global__ void __launch_bounds__(kThreads)
+    plan_kernel(Groups groups, Plan plan, FirstInvalid invalid) {
+  gpu::wait_for_previous_kernel();
+  int64_t n_used = 0, n_tile = 0;
+  for (int first = 0; first < groups.n_expert; first += kThreads) {
+    const int expert = first + threadIdx.x;
+    const bool exists = expert < groups.n_expert;
+    const int64_t count = exists ? groups.counts[expert] : 0;
+    const Rows rows = groups.rows(exists ? expert : 0, count, sum_before(groups.cut(count), n_used));
+    if (rows.count != count) invalid.report(expert);
+    if (exists) plan.rows[expert] = rows;
+    RowTile* tile = plan.tiles + sum_before((rows.count + plan.tile_rows - 1) / plan.tile_rows, n_tile);
+    for (int done = 0; done < rows.count; done += plan.tile_rows) {
+      *tile++ = {expert, {rows.first + done, min(plan.tile_rows, rows.count - done)}};
+    }
+  }
+  if (threadIdx.x > 0) return;
+  if (n_tile % 2) plan.tiles[n_tile++] = {};
+  *plan.n_tile = n_tile;
+  plan.rows[groups.n_expert] = groups.rest(n_used);
+}
+
+// There are usually no such rows, so the grid is small, and strides.
+template <typename Unit>
+__global__ void zero_rest_kernel(const Rows* rest, Unit* matrix, int64_t row_units) {
+  gpu::wait_for_previous_kernel();
+  const Rows rows = *rest;
+  for (int64_t i = gpu::thread_in_grid(); i < rows.count * row_units; i += gridDim.x * kThreads) {
+    matrix[rows.first * row_units + i] = {};
+  }
+}
+
+}  // namespace
+
+void plan(Gpu device, const Groups& groups, const Plan& plan, FirstInvalid invalid) {
+  gpu::launch(device, {1, kThreads}, plan_kernel, groups, plan, invalid);
+}
+
+void zero_rest(Gpu device, const Plan& plan, void* matrix, int64_t n_row, int64_t row_bytes) {
+  constexpr int64_t kMaxBlocks = 512;
+  if (n_row == 0 || row_bytes == 0) return;
+  const auto zero = [&](auto unit) {
+    using Unit = decltype(unit);
+    const int64_t row_units = row_bytes / sizeof(Unit);
+    gpu::launch(device, {min(ceil_div(n_row * row_units, kThreads), kMaxBlocks), kThreads},
+                zero_rest_kernel<Unit>, plan.rows + plan.n_expert, static_cast<Unit*>(matrix),
+                row_units);
+  };
+  row_bytes % sizeof(uint4) == 0 ? zero(uint4{}) : zero(uint16_t{});
+}
+
+}  // namespace pco::gemm

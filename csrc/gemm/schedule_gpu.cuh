@@ -1,0 +1,79 @@
+// Cuts a product into tiles, and puts them in an order that reuses both operands in the L2 cache.
+#pragma once
+
+#include "gemm/product.h"
+
+namespace pco::gemm {
+
+// What a block multiplies at a time. Tiles 2i and 2i + 1 have the same `column` and `depth`.
+struct Tile {
+  int expert;
+  Rows rows;   // Of the result. There may be none.
+  int column;  // Counted in tiles.
+  Rows depth;  // The range that the product sums over.
+};
+
+class Schedule {
+ public:
+  Schedule(const Product& product, const Plan& plan, int tile_columns)
+      : plan_(plan),
+        height_(product.height),
+        depth_(product.depth),
+        n_column_(ceil_div(product.epilogue.width, tile_columns / (product.activates() ? 2 : 1))),
+        per_expert_(product.form == Form::kWeightGrad ? 2 * ceil_div(height_, 2 * Plan::kRows) : 0),
+        band_(plan.tile_rows == Plan::kRows ? kBand : 2) {
+    if (max_tiles() > INT32_MAX / 2) throw DeviceError("the product is too large for one launch");
+  }
+
+  int64_t max_tiles() const {
+    return (per_expert_ ? int64_t{plan_.n_expert} * per_expert_ : plan_.max_tiles) * n_column_;
+  }
+
+  // The tiles in a column.
+  __device__ int n_row_tile() const {
+    return per_expert_ ? plan_.n_expert * per_expert_ : *plan_.n_tile;
+  }
+
+  __device__ int n_tile(int n_row_tile) const { return n_row_tile * n_column_; }
+
+  // The order goes down each column of a band of row tiles, and then on to the next band.
+  __device__ Tile at(uint32_t index, int n_row_tile) const {
+    const uint32_t top = index / (band_ * n_column_) * band_, within = index - top * n_column_;
+    const uint32_t band = min(band_, n_row_tile - top), row_tile = top + within % band;
+    const int column = within / band;
+    if (per_expert_ == 0) {
+      const RowTile own = plan_.tiles[row_tile];
+      return {own.expert, own.rows, column, {0, depth_}};
+    }
+    const int expert = row_tile / per_expert_, first = row_tile % per_expert_ * Plan::kRows;
+    return {expert, {first, clamp(height_ - first, 0, int{Plan::kRows})}, column, plan_.rows[expert]};
+  }
+
+ private:
+  // With 16, the tiles that run together on an H100 cover a square of the result.
+  static constexpr int kBand = 16;
+
+  Plan plan_;
+  int height_, depth_;
+  uint32_t n_column_, per_expert_, band_;
+};
+
+// Where a column of a tile lies in the weights. A gated tile's first half holds gate columns and
+// its second half the matching up columns, so that one block has both.
+struct WeightColumn {
+  int part, column;
+};
+
+template <int kColumns>
+__device__ inline WeightColumn weight_column(const Product& product, const Tile& tile, int column) {
+  const Order order = product.epilogue.order;
+  if (!product.activates() || order == Order::kInterleaved) {
+    return {0, tile.column * kColumns + column};
+  }
+  const int is_up = column >= kColumns / 2;
+  const int within = tile.column * (kColumns / 2) + column % (kColumns / 2);
+  if (order == Order::kSeparate) return {is_up, within};
+  return {0, within + is_up * product.epilogue.width};
+}
+
+}  // namespace pco::gemm

@@ -1,0 +1,58 @@
+// Describes a product's operands to TMA, Hopper's copy engine. It loads boxes of 64 x 64 16-bit
+// elements, and gives zeros for those outside the tensor. The slices of a map may overlap, so
+// the host can make it without knowing the counts, and one map serves a whole list of matrices.
+#pragma once
+
+#include <cuda.h>
+
+#include "gemm/product.h"
+#include "gpu/launch.cuh"
+
+namespace pco::gemm {
+
+constexpr int kBox = 64;
+
+struct BoxAt {
+  int x, y, z;
+};
+
+// Slice z is a matrix of `n_row` by `width` that starts `z * step` bytes after `base`.
+inline CUtensorMap map_slices(const char* base, uint64_t n_slice, uint64_t step, uint64_t n_row,
+                              uint64_t width) {
+  static const auto encode = [] {  // By name, so that the library loads where no driver is.
+    void* function;
+#if CUDART_VERSION >= 12050
+    gpu::check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                                cudaEnableDefault));
+#else
+    gpu::check(cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault));
+#endif
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  const cuuint64_t sizes[] = {width, n_row, n_slice}, strides[] = {2 * width, step};
+  const cuuint32_t box[] = {kBox, kBox, 1}, ones[] = {1, 1, 1};
+  CUtensorMap map;
+  if (!encode || encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<char*>(base), sizes, strides, box,
+             ones, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
+    throw DeviceError("the driver refused a tensor map");
+  }
+  return map;
+}
+
+// An expert's matrix is slice `index_of(expert)`.
+inline CUtensorMap map_matrices(const Matrices& matrices, int n_row, int width) {
+  return map_slices(matrices.base, matrices.max_index + 1, matrices.step, n_row, width);
+}
+
+// Slice z is the 64 rows from row z on. So a box can begin with zeros, and end at any row.
+inline CUtensorMap map_windows(const void* matrix, int64_t n_row, int64_t width) {
+  return map_slices(static_cast<const char*>(matrix), n_row, 2 * width, kBox, width);
+}
+
+// In such a map, the i-th 64 of these rows, from this column on. If fewer are left, they come last.
+__device__ inline BoxAt window(Rows rows, int i, int column) {
+  return {column, min(rows.count - (i + 1) * kBox, 0), rows.first + i * kBox};
+}
+
+}  // namespace pco::gemm

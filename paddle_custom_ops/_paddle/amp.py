@@ -1,0 +1,21 @@
+"""Makes an op follow `paddle.amp.auto_cast` as `matmul` does."""
+
+from __future__ import annotations
+
+from paddle import Tensor
+from paddle.base import core
+
+from . import dtypes
+from .modes import TRACER
+
+_MATMUL = {"matmul", "matmul_v2"}  # Its names in `auto_cast`'s lists.
+
+
+def cast_as_for_matmul(tensors: list[Tensor]) -> list[Tensor]:
+    """As in `matmul`, float64 is never cast."""
+    if TRACER._amp_level == core.AmpLevel.O0:
+        return tensors
+    _, blocked = TRACER._get_amp_op_list()
+    dtype = "float32" if _MATMUL & blocked else TRACER._amp_dtype
+    kept = (dtype, "float64")
+    return [t if dtypes.name_of(t.dtype) in kept else t.astype(dtype) for t in tensors]
