@@ -181,7 +181,7 @@ def _on_cpu() -> Iterator[Work]:
     block = Block(GRANITE)
     work = block.work(1)
     chosen = np.argsort(-block.logits(1))[0, : GRANITE.k]
-    pairs = [(paddle.ones([1, a.shape[1]]), to_paddle(a[e])) for e in chosen for a in block.arrays]
+    pairs = [(paddle.ones([1, w.shape[1]]), w.detach()[e]) for e in chosen for w in block.weights]
     work.bytes_moved, work.products = 0, lambda: [paddle.matmul(*pair) for pair in pairs]
     yield work
     yield block.work(2048, trains=True)

@@ -18,9 +18,15 @@ COLUMNS = ["family", "work", "us", "floor_us", "efficiency", "launches", "peers_
 
 
 def _measure(family: str, work: Work, bandwidth: float, peers: bool) -> dict[str, str]:
-    time, launches = timer.timed(work.calls, work.waits)
-    floor = max(work.bytes_moved / bandwidth, timer.queued(work.products) if work.products else 0)
-    others = [f"{name} {timer.queued(call):.1f}" for name, call in work.peers.items() if peers]
+    rivals = work.peers if peers else {}
+    if work.products:
+        launches = None
+        time, products, *times = timer.queued_in_turn([work.calls[0], work.products, *rivals.values()])
+    else:
+        time, launches = timer.timed(work.calls, work.waits)
+        products, times = 0, [timer.queued(call) for call in rivals.values()]
+    floor = max(work.bytes_moved / bandwidth, products)
+    others = [f"{name} {us:.1f}" for name, us in zip(rivals, times)]
     cells = [
         family,
         work.name,

@@ -31,8 +31,17 @@ def _synchronize() -> None:
 
 def queued(call: Call) -> float:
     """Microseconds a call: the median of several rounds of calls between two synchronizations."""
+    return queued_in_turn([call])[0]
 
-    def seconds_each(count: int) -> float:
+
+def queued_in_turn(calls: Sequence[Call]) -> list[float]:
+    """The same for several calls, whose rounds alternate.
+
+    Under matrix products a GPU reaches its power limit and slows down, by a tenth within a second.
+    If each call were timed by itself, the first would have an advantage.
+    """
+
+    def seconds_each(call: Call, count: int) -> float:
         _synchronize()
         start = time.perf_counter()
         for _ in range(count):
@@ -40,11 +49,12 @@ def queued(call: Call) -> float:
         _synchronize()
         return (time.perf_counter() - start) / count
 
-    seconds_each(1)
-    count = max(
-        1, round((_GPU_ROUND_SECONDS if on_gpu() else _CPU_ROUND_SECONDS) / seconds_each(2))
-    )
-    return statistics.median(seconds_each(count) for _ in range(_ROUNDS)) * 1e6
+    for call in calls:
+        seconds_each(call, 1)
+    length = _GPU_ROUND_SECONDS if on_gpu() else _CPU_ROUND_SECONDS
+    counts = [max(1, round(length / seconds_each(call, 2))) for call in calls]
+    rounds = [list(map(seconds_each, calls, counts)) for _ in range(_ROUNDS)]
+    return [statistics.median(times) * 1e6 for times in zip(*rounds)]
 
 
 class Timing(NamedTuple):
