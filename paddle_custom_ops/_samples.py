@@ -148,7 +148,10 @@ def _experts() -> dict[str, Sample]:
     outputs = np.einsum("tjw,tjwh->tjh", gate * up, down[ids]) + down_bias[ids]
     routing = Sample("moe.assign", {"experts": ids, "weights": weights, "n_expert": EXPERTS})
     given = {"x": x, "routing": routing, "gate_up": gate_up, "down": down}
-    pairs = [[half.copy() for half in np.split(matrix, 2, axis=1)] for matrix in gate_up]
+    pairs, bias_pairs = (
+        [[half.copy() for half in np.split(own, 2, axis=-1)] for own in stack]
+        for stack in (gate_up, bias)
+    )
     return {
         "grouped_matmul": Sample(
             "moe.grouped_matmul", {"x": x, "weight": weight, "counts": counts}, product, "", (x, weight)
@@ -160,7 +163,7 @@ def _experts() -> dict[str, Sample]:
             differentiable=(x, weights, gate_up, down, bias, down_bias),
         ),
         "fused_experts, lists": Sample(
-            "moe.fused_experts", {**given, "gate_up": pairs}, differentiable=(x, pairs[1][1])
+            "moe.fused_experts", {**given, "gate_up": pairs, "gate_up_bias": bias_pairs}, differentiable=(x, pairs[1][1])
         ),
     }
 

@@ -50,7 +50,7 @@ PCO_HOST_DEVICE Activated<T> activate(T gate, T up) {
     share_slope = share * (1 - share) * (kLinear + 3 * kCubic * gate * gate);
   } else {
     share = fast_sigmoid(kSlope * gate);
-    share_slope = kSlope * share * (1 - share);
+    share_slope = kSlope * (share - share * share);
   }
   return {gate * share * up, gate_is_clamped ? 0 : (share + gate * share_slope) * up,
           up_is_clamped ? 0 : gate * share};

@@ -17,10 +17,18 @@ class TileEpilogue {
 
   template <Form kForm, typename Source>
   __device__ void run(Source source) const {
-    if (kForm == Form::kWeightGrad || !work_.gated) return store(source);
+    run<kForm>(source, [] {});
+  }
+
+  // The source is ready once `wait()` has returned.
+  template <Form kForm, typename Source, typename Wait>
+  __device__ void run(Source source, Wait wait) const {
+    if (kForm == Form::kWeightGrad || !work_.gated) return wait(), store(source);
+    if (kForm == Form::kPlain) wait();
     visit_activation(work_.activation, [&](auto kind) {
-      if constexpr (kForm == Form::kPlain) activate_rows<decltype(kind)::value>(source);
-      if constexpr (kForm == Form::kTransposed) differentiate_rows<decltype(kind)::value>(source);
+      constexpr Activation kKind = decltype(kind)::value;
+      if constexpr (kForm == Form::kPlain) activate_rows<kKind>(source);
+      if constexpr (kForm == Form::kTransposed) differentiate_rows<kKind>(source, wait);
     });
   }
 
@@ -37,7 +45,7 @@ class TileEpilogue {
     __device__ Pair(const Epilogue& work, int column) {
       const bool in_turns = work.order == Order::kInterleaved;
       offsets[0] = in_turns ? 2 * column : column;
-      offsets[1] = offsets[0] + (in_turns ? kSize : work.up_offset());
+      offsets[1] = offsets[0] + (in_turns ? kSize : work.up_offset);
       counts[0] = (in_turns ? 2 : 1) * (work.width - column);
       counts[1] = counts[0] - (in_turns ? kSize : 0);
     }
@@ -116,7 +124,7 @@ class TileEpilogue {
                         source(row, in_turns ? 2 * v + 1 : v + kLanes)};
       if (work_.bias[0].base) pair[0] = add(pair[0], bias[0]), pair[1] = add(pair[1], bias[1]);
       if (work_.projections) {
-        at.store(row_of(work_.projections, row, work_.projection_width()), pair);
+        at.store(row_of(work_.projections, row, work_.pitch), pair);
       }
       separate<false>(pair);
       Sum values[kSize];
@@ -129,66 +137,94 @@ class TileEpilogue {
     }
   }
 
-  // A warp takes a row. Few warps run this, so each hides its own latencies: it prefetches the
-  // projections, loads them one row ahead, and sums a row's dot product during the next row.
-  template <Activation kKind, typename Source>
-  __device__ void differentiate_rows(Source source) const {
-    static_assert(kVectors == gpu::kWarp);
-    constexpr int kWarps = kThreads / gpu::kWarp, kPrefetched = 5;
-    const int v = thread_ % kVectors, column = tile_.column * kColumns + v * kSize;
-    const int count = work_.width - column, pitch = work_.projection_width();
-    const int first = thread_ / kVectors, n_row = tile_.rows.count;
+  // On Hopper only three warps run this, so each must hide the memory's latency by itself. A thread
+  // takes two vectors of a row. It loads the projections a step ahead, and prefetches them earlier.
+  // A warp can only wait for all its loads at once, so it issues them at the start of a step.
+  template <Activation kKind, typename Source, typename Wait>
+  __device__ void differentiate_rows(Source source, Wait wait) const {
+    constexpr int kOwn = kAligned ? 2 : 1, kLanes = kVectors / kOwn, kStep = kThreads / kLanes;
+    constexpr int kGap = kLanes * kSize, kPrefetchedSteps = 3;
+    const int lane = thread_ % kLanes, column = tile_.column * kColumns + lane * kSize;
+    const int n_row = tile_.rows.count, n_column = work_.width - column;
     const Pair at(work_, column);
-    const auto prefetch = [&](int row) {
-      const T* from = row_of(work_.projections, row, pitch);
-#pragma unroll
-      for (int h = 0; h < 2; ++h) gpu::prefetch(from + at.offsets[h], row < n_row && at.counts[h] > 0);
-    };
-    Vector next[2], next_grad;
-    Sum next_weight, previous_dot = 0;
-    const auto load = [&](int row) {
-      const T* from = row_of(work_.projections, row, pitch);
-      gpu::load<kAligned>(next, [&](int h) { return gpu::Span<T>{from + at.offsets[h], at.counts[h]}; });
-      next_weight = static_cast<const Sum*>(work_.row_weights)[tile_.rows.first + row];
-      next_grad = source(row, v);
-    };
-    const auto write_dot = [&](int row, Sum dot) {
-      const int64_t slot = int64_t{tile_.rows.first + row} * work_.n_dot + tile_.column;
-      if (v == 0 && row >= first) static_cast<Sum*>(work_.dots)[slot] = dot;
-    };
-    if (first >= n_row) return;
-    load(first);
-#pragma unroll
-    for (int i = 1; i < kPrefetched; ++i) prefetch(first + i * kWarps);
-    int row = first;
-#pragma unroll 1
-    for (; row < n_row; row += kWarps) {
-      Vector pair[2] = {next[0], next[1]};
-      const Vector grad = next_grad;
-      const Sum weight = next_weight;
-      separate<false>(pair);
-      load(min(row + kWarps, n_row - 1));
-      prefetch(row + kPrefetched * kWarps);
-      const Sum summed = gpu::warp_sum(previous_dot);
-      Sum weighted[kSize], gate_grad[kSize], up_grad[kSize], dot = 0;
-#pragma unroll
-      for (int i = 0; i < kSize; ++i) {
-        const auto [value, by_gate, by_up] = activate<kKind>(get(pair[0], i), get(pair[1], i));
-        if (kAligned || i < count) dot += get(grad, i) * value;
-        weighted[i] = weight * value;
-        gate_grad[i] = weight * get(grad, i) * by_gate;
-        up_grad[i] = weight * get(grad, i) * by_up;
+    const int gap = work_.order == Order::kInterleaved ? 2 * kGap : kGap;
+    const int64_t to_up = at.offsets[1] - at.offsets[0];
+    int row = thread_ / kLanes;
+    const auto first_of = [&](void* matrix) { return row_of(matrix, row, work_.pitch) + at.offsets[0]; };
+
+    Vector loaded[kOwn][2] = {};
+    const auto load = [&](const T* from, bool exists, int own) {
+      if (!exists || own * kGap >= n_column) return;
+      if constexpr (kAligned) {
+        loaded[own][0] = gpu::load_aligned(from + own * gap);
+        loaded[own][1] = gpu::load_aligned(from + own * gap + to_up);
+      } else {
+        gpu::load<false>(loaded[own], [&](int h) { return gpu::Span<T>{from + h * to_up, at.counts[h]}; });
       }
-      previous_dot = count > 0 ? dot : 0;
-      Vector out = gpu::round_to<T>(weighted);
-      Vector grads[2] = {gpu::round_to<T>(gate_grad), gpu::round_to<T>(up_grad)};
-      if (weight == 0) out = grads[0] = grads[1] = {};
-      separate<true>(grads);
-      at.store(row_of(work_.projections_grad, row, pitch), grads);
-      gpu::store<kAligned>(row_of(work_.out.base, row, work_.width) + column, out, count);
-      write_dot(row - kWarps, summed);
+    };
+    const auto prefetch = [&](int steps) {  // Lane 0 takes the first half of the tile's row.
+      const int n = min(n_column + lane * kSize, int{kColumns}), ahead = row + steps * kStep;
+      const int64_t start = gap / kGap * tile_.column * kColumns + lane * (gap == kGap ? to_up : n);
+      if (kAligned && lane < 2 && ahead < n_row) {
+        gpu::prefetch(row_of(work_.projections, ahead, work_.pitch) + start, n * sizeof(T));
+      }
+    };
+    const Sum* weights = static_cast<const Sum*>(work_.row_weights) + tile_.rows.first;
+    Sum next_weight = row < n_row ? weights[row] : 0;
+#pragma unroll
+    for (int own = 0; own < kOwn; ++own) load(first_of(work_.projections), row < n_row, own);
+#pragma unroll
+    for (int steps = 1; steps < kPrefetchedSteps; ++steps) prefetch(steps);
+    wait();
+#pragma unroll 1
+    for (; row - gpu::lane() / kLanes < n_row; row += kStep) {
+      const Sum weight = next_weight;
+      Vector pairs[kOwn][2];
+#pragma unroll
+      for (int i = 0; i < 2 * kOwn; ++i) pairs[i / 2][i % 2] = loaded[i / 2][i % 2];
+      const bool has_next = row + kStep < n_row;
+      const T* next = first_of(work_.projections) + int64_t{kStep} * work_.pitch;
+      if (has_next) next_weight = weights[row + kStep];
+#pragma unroll
+      for (int own = 0; own < kOwn; ++own) load(next, has_next, own);
+      prefetch(kPrefetchedSteps);
+      T* grads_at = first_of(work_.projections_grad);
+      T* out = row_of(work_.out.base, row, work_.width) + column;
+      Sum dot = 0;
+      Vector next_grad = source(min(row, n_row - 1), lane);
+#pragma unroll
+      for (int own = 0; own < kOwn; ++own) {
+        Vector (&pair)[2] = pairs[own];
+        const Vector grad = next_grad;
+        if (own + 1 < kOwn) next_grad = source(min(row, n_row - 1), lane + (own + 1) * kLanes);
+        separate<false>(pair);
+        Sum weighted[kSize], gate_grad[kSize], up_grad[kSize], part = 0;
+#pragma unroll
+        for (int i = 0; i < kSize; ++i) {
+          const auto [value, by_gate, by_up] = activate<kKind>(get(pair[0], i), get(pair[1], i));
+          if (kAligned || i < n_column) part += get(grad, i) * value;
+          weighted[i] = weight * value;
+          gate_grad[i] = weight * get(grad, i) * by_gate;
+          up_grad[i] = weight * get(grad, i) * by_up;
+        }
+        Vector activated = gpu::round_to<T>(weighted);
+        Vector grads[2] = {gpu::round_to<T>(gate_grad), gpu::round_to<T>(up_grad)};
+        if (weight == 0) activated = grads[0] = grads[1] = {};
+        separate<true>(grads);
+        if (row >= n_row || own * kGap >= n_column) continue;
+        dot += part;
+#pragma unroll
+        for (int h = 0; h < 2; ++h) {
+          gpu::store<kAligned>(grads_at + own * gap + h * to_up, grads[h], kAligned ? kSize : at.counts[h]);
+        }
+        gpu::store<kAligned>(out + own * kGap, activated, kAligned ? kSize : n_column);
+      }
+#pragma unroll
+      for (int distance = kLanes / 2; distance > 0; distance /= 2) dot += gpu::shuffle_xor(dot, distance);
+      if (lane == 0 && row < n_row) {
+        static_cast<Sum*>(work_.dots)[int64_t{tile_.rows.first + row} * work_.n_dot + tile_.column] = dot;
+      }
     }
-    write_dot(row - kWarps, gpu::warp_sum(previous_dot));
   }
 
   const Epilogue& work_;

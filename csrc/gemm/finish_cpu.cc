@@ -93,7 +93,7 @@ class RowEpilogue {
 
   // Where the gate or up of this row and column lies in the projections.
   int64_t offset(int half, int column) const {
-    return row_ * given_.projection_width() + half * given_.up_offset() + step() * column;
+    return row_ * given_.pitch + half * given_.up_offset + step() * column;
   }
 
   void write(int column, int n, T* out) const {
@@ -108,7 +108,7 @@ class RowEpilogue {
     Columns<Sum> own;
     for (int half = 0; half < 2; ++half) {
       const int part = given_.order == Order::kSeparate ? half : 0;
-      const int64_t start = (half - part) * given_.up_offset() + step() * column;
+      const int64_t start = (half - part) * given_.up_offset + step() * column;
       Sum* sums = own.halves[half];
       add_from(result(part) + start, step(), n, sums);
       if (given_.bias[0].base) add_from(given_.bias[part].of<T>(work_.expert) + start, step(), n, sums);

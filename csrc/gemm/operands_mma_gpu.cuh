@@ -20,7 +20,7 @@ constexpr int kFragmentDepth = 32 / sizeof(T);
 // `kSpan` rows of `a`, or columns of `b`, over `kDepth` elements of the depth. They are laid out
 // as in global memory, with the depth along the rows or down the columns.
 template <typename T, int kSpan, int kDepth, bool kDepthAlong, int kThreads>
-class alignas(16) Operand {
+class alignas(128) Operand {
   static constexpr int kSize = gpu::Vector<T>::kSize;
   static constexpr int kRows = kDepthAlong ? kSpan : kDepth, kColumns = kDepthAlong ? kDepth : kSpan;
   static constexpr int kVectors = kColumns / kSize;
@@ -38,7 +38,7 @@ class alignas(16) Operand {
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
       const gpu::Span<T> span = span_of(i);
-      T* to = &data_[row(i)][column()];
+      T* to = &data_[row(i)][swizzled(row(0), column())];
       if constexpr (kAligned) {
         cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(
             *reinterpret_cast<const uint4*>(span.data), *reinterpret_cast<uint4*>(to), span.count > 0);
@@ -56,7 +56,7 @@ class alignas(16) Operand {
     const auto at = [&](int quarter, int along_span, int along_depth) {
       const int i = first + (kIsA ? quarter % 2 : quarter / 2) * 8 + along_span;
       const int k = (2 * slice + (kIsA ? quarter / 2 : quarter % 2)) * kSize + along_depth;
-      return kDepthAlong ? &data_[i][k] : &data_[k][i];
+      return kDepthAlong ? &data_[i][swizzled(along_span, k)] : &data_[k][swizzled(along_depth, i)];
     };
     const int lane = gpu::lane();
     Fragment loaded;
@@ -73,7 +73,16 @@ class alignas(16) Operand {
   }
 
  private:
-  T data_[kRows][kColumns + (kDepthAlong ? kSize : 8)];  // Padded against bank conflicts.
+  // Swaps the vectors of a row, so that the rows of a fragment lie in different banks. The pattern
+  // repeats after 8 rows, or after 4 for float32 with the depth down the columns. Padding the
+  // rows instead makes cp.async a tenth slower.
+  __device__ static int swizzled(uint32_t row, int column) {
+    const uint32_t flips = !kDepthAlong && sizeof(T) == 4 ? row % 4 * 2 : row % 8 / max(8 / kVectors, 1);
+    return column ^ flips * kSize;
+  }
+  static_assert(kThreads / kVectors % (!kDepthAlong && sizeof(T) == 4 ? 4 : 8) == 0);
+
+  T data_[kRows][kColumns];
 };
 
 // Adds to the sums of 8 of the 16 columns of `b`.

@@ -87,13 +87,14 @@ struct Epilogue {
   void* dots;
   int n_dot;
 
-  PCO_HOST_DEVICE int projection_width() const {
-    return order == Order::kSeparate ? width : 2 * width;
-  }
+  // Of the projections: the row length, and where a row's up starts, from where its gate starts.
+  int pitch;
+  int64_t up_offset;
 
-  // Where a row's up projection starts, from where its gate starts.
-  PCO_HOST_DEVICE int64_t up_offset() const {
-    return order == Order::kSeparate ? n_row * width : order == Order::kHalves ? width : 1;
+  void make_gated(Activation kind, Order layout) {
+    gated = true, activation = kind, order = layout;
+    pitch = order == Order::kSeparate ? width : 2 * width;
+    up_offset = order == Order::kSeparate ? n_row * width : order == Order::kHalves ? width : 1;
   }
 };
 
@@ -113,12 +114,15 @@ struct Product {
   int k;
   int64_t n_token;
   Epilogue epilogue;
+  // Whether another product has been launched since the plan and `b` were written. Then both may be
+  // read while that one still runs.
+  bool follows_product = false;
 
   PCO_HOST_DEVICE bool activates() const { return form == Form::kPlain && epilogue.gated; }
 
   // The columns of each part of the result.
   PCO_HOST_DEVICE int width() const {
-    return activates() ? epilogue.projection_width() : epilogue.width;
+    return activates() ? epilogue.pitch : epilogue.width;
   }
 
   PCO_HOST_DEVICE int token_of(int row) const {

@@ -74,15 +74,23 @@ class Loader {
   }
 
   // After the last step it copies zeros.
-  template <bool kAligned>
+  template <bool kAligned, bool kWithA = true, bool kWithB = true>
   __device__ void copy_next(typename Block::Stage& stage) {
-    copy<kAligned>(stage);
-    cute::cp_async_fence();
+    if (kWithB) copy_b<kAligned>(stage);
+    if (kWithA) copy_a<kAligned>(stage), cute::cp_async_fence();
     done_ += Block::kDepth;
     if (kForm == Form::kTransposed && done_ >= product_.depth && ++part_ < product_.n_part) {
       done_ = 0;
       a_ += product_.epilogue.n_row * product_.depth;
       b_ = second_b_;
+    }
+  }
+
+  template <bool kWithA, bool kWithB>
+  __device__ void fill(typename Block::Stage* stages, int n_stage, bool aligned) {
+#pragma unroll 1
+    for (int stage = 0; stage < n_stage; ++stage) {
+      aligned ? copy_next<true, kWithA, kWithB>(stages[stage]) : copy_next<false, kWithA, kWithB>(stages[stage]);
     }
   }
 
@@ -95,7 +103,7 @@ class Loader {
   }
 
   template <bool kAligned>
-  __device__ void copy(typename Block::Stage& stage) const {
+  __device__ void copy_b(typename Block::Stage& stage) const {
     const int first = tile_.depth.first + done_, left = tile_.depth.count - done_;
     stage.b.template copy<kAligned>([&](int i) {
       if (kForm != Form::kTransposed) {
@@ -104,6 +112,11 @@ class Loader {
       const int row = tile_.column * Block::kColumns + B::row(i);
       return span(b_, product_.depth, row, first + B::column(), row < product_.epilogue.width);
     });
+  }
+
+  template <bool kAligned>
+  __device__ void copy_a(typename Block::Stage& stage) const {
+    const int first = tile_.depth.first + done_, left = tile_.depth.count - done_;
     stage.a.template copy<kAligned>([&](int i) {
       if (kForm != Form::kWeightGrad) {
         return span(a_, product_.depth, a_rows_[i], first + A::column(), a_rows_[i] >= 0);
@@ -123,8 +136,11 @@ template <typename T, Form kForm, typename Shape, typename Own = Block<T, kForm,
 __global__ void __launch_bounds__(Own::kThreads)
     product_kernel(Product product, Schedule schedule, bool aligned, int n_stage) {
 #if PCO_PTX >= 800
-  gpu::wait_for_previous_kernel();
-  extern __shared__ uint4 memory[];
+  // With few rows, the first stages of weights come before anything else, so that the memory does
+  // not idle. The fence drops what the L1 cache may hold of an earlier plan.
+  constexpr bool kWeightsFirst = Shape::kRows == Plan::kFewRows;
+  kWeightsFirst && product.follows_product ? __threadfence() : gpu::wait_for_previous_kernel();
+  extern __shared__ __align__(128) uint4 memory[];
   auto* stages = reinterpret_cast<typename Own::Stage*>(memory);
   auto* result = reinterpret_cast<typename Own::ResultRow*>(memory);
   const int n_row_tile = schedule.n_row_tile();
@@ -133,11 +149,11 @@ __global__ void __launch_bounds__(Own::kThreads)
   if (tile.rows.count == 0) return;
 
   Loader<T, kForm, Own> loader(product, tile);
-#pragma unroll 1
-  for (int stage = 0; stage < n_stage; ++stage) {
-    aligned ? loader.template copy_next<true>(stages[stage])
-            : loader.template copy_next<false>(stages[stage]);
+  if constexpr (kWeightsFirst) {
+    Loader<T, kForm, Own>(loader).template fill<false, true>(stages, n_stage, aligned);
+    gpu::wait_for_previous_kernel();
   }
+  loader.template fill<true, !kWeightsFirst>(stages, n_stage, aligned);
 
   // Fragments are loaded one slice ahead of their use, also from one stage to the next.
   const int top = gpu::warp_in_block() / Shape::kWarpsAcross * Own::kDown * 16;
@@ -153,28 +169,30 @@ __global__ void __launch_bounds__(Own::kThreads)
   n_stage == kStages ? cute::cp_async_wait<kStages - 1>() : cute::cp_async_wait<kFewerStages - 1>();
   __syncthreads();
   load_fragments(stages[0], 0);
+  constexpr int kCount = Own::kDown * Own::kAcross;
+  const auto multiply = [&](int slice, int first, int end) {
+#pragma unroll
+    for (int n = first; n < end; ++n) {
+      const int i = n / Own::kAcross, j = n % Own::kAcross;
+      multiply_add<T>(a[slice % 2][i], b[slice % 2][j], sums[i][j]);
+    }
+  };
   const auto multiply_all = [&](auto is_aligned) {
 #pragma unroll 1
     for (int step = loader.n_step(), stage = 0; step > 0; --step) {
-      const int used = stage;
 #pragma unroll
-      for (int slice = 0; slice < Own::kSlices; ++slice) {
-        const bool is_last = slice == Own::kSlices - 1;
-        if (is_last) {
-          n_stage == kStages ? cute::cp_async_wait<kStages - 2>() : cute::cp_async_wait<kFewerStages - 2>();
-          __syncthreads();
-          stage = stage == n_stage - 1 ? 0 : stage + 1;
-        }
-        load_fragments(stages[stage], (slice + 1) % Own::kSlices);
-#pragma unroll
-        for (int n = 0; n < Own::kDown * Own::kAcross; ++n) {
-          const int i = n / Own::kAcross, j = n % Own::kAcross;
-          multiply_add<T>(a[slice % 2][i], b[slice % 2][j], sums[i][j]);
-          if (is_last && n == Own::kDown * Own::kAcross / 2) {  // While the tensor cores are busy.
-            loader.template copy_next<decltype(is_aligned)::value>(stages[used]);
-          }
-        }
+      for (int slice = 0; slice < Own::kSlices - 1; ++slice) {
+        load_fragments(stages[stage], slice + 1);
+        multiply(slice, 0, kCount);
       }
+      n_stage == kStages ? cute::cp_async_wait<kStages - 2>() : cute::cp_async_wait<kFewerStages - 2>();
+      __syncthreads();
+      typename Own::Stage& used = stages[stage];
+      stage = stage == n_stage - 1 ? 0 : stage + 1;
+      load_fragments(stages[stage], 0);
+      multiply(Own::kSlices - 1, 0, kCount / 2);
+      loader.template copy_next<decltype(is_aligned)::value>(used);  // While the tensor cores are busy.
+      multiply(Own::kSlices - 1, kCount / 2, kCount);
     }
   };
   aligned ? multiply_all(std::true_type{}) : multiply_all(std::false_type{});
@@ -182,7 +200,7 @@ __global__ void __launch_bounds__(Own::kThreads)
   __syncthreads();
 
 #pragma unroll
-  for (int n = 0; n < Own::kDown * Own::kAcross; ++n) {
+  for (int n = 0; n < kCount; ++n) {
     const int i = n / Own::kAcross, j = n % Own::kAcross;
     store_sums(sums[i][j], result, top + 16 * i, left + 16 * j);
   }

@@ -32,8 +32,7 @@ using gpu::kWarp;
 constexpr int kColumns = 256, kStages = 4, kCluster = 2;
 constexpr int kWarpgroup = 128, kConsumers = 2, kThreads = (kConsumers + 1) * kWarpgroup;
 constexpr int kWeightBoxes = kColumns / kBox, kVectors = kColumns / 8;
-// Of each thread. The first consumer keeps the 168 that all start with.
-constexpr int kSecondConsumerRegisters = 232, kOtherRegisters = 104;
+constexpr int kRegisters = 168;  // What each thread starts with.
 constexpr int kEpilogueThreads = kWarpgroup - kWarp;
 static_assert(kConsumers * kBox == Plan::kRows);
 
@@ -79,8 +78,8 @@ __device__ inline int parts_summed(const Product& product) {
 }
 
 // TMA cannot gather rows, and one warp would be too slow. So each consumer warp copies its own 16
-// rows into a stage as soon as it has finished with that stage. A row without a token reads the
-// first one's.
+// rows into a stage as soon as it has finished with that stage. A row without a token gets zeros:
+// if all such rows read one token, its part of the cache would hold up every block.
 class Gather {
  public:
   __device__ void copy_next(const Parameters& given, int n_row_tile, int stage, Shared& shared) {
@@ -91,23 +90,24 @@ class Gather {
       const Rows rows = given.schedule.at(index_, n_row_tile).rows;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int token = row(i) < rows.count ? product.token_of(rows.first + row(i)) : 0;
-        starts_[i] = static_cast<uint32_t>(max(token, 0)) * n_vector;
+        const int token = row(i) < rows.count ? product.token_of(rows.first + row(i)) : -1;
+        starts_[i] = token < 0 ? kNoToken : static_cast<uint32_t>(token) * n_vector;
       }
     }
-    const bool exists = done_ + v < n_vector;
-    const uint4* from = static_cast<const uint4*>(product.a) + (exists ? done_ + v : 0);
+    const uint4* from = static_cast<const uint4*>(product.a) + done_ + v;
     auto* to = reinterpret_cast<uint4(*)[8]>(shared.stages[stage].a);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(from[starts_[i]], to[row(i)][v ^ row(i) % 8],
-                                                         exists);
+      const bool exists = done_ + v < n_vector && starts_[i] != kNoToken;
+      cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(from[starts_[i]], to[row(i)][v ^ row(i) % 8], exists);
     }
     cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&shared.stage_full[stage]));
     if ((done_ += 8) >= n_vector) done_ = 0, index_ += gridDim.x;
   }
 
  private:
+  static constexpr uint32_t kNoToken = UINT32_MAX;
+
   __device__ static uint32_t row(int i) {
     return (threadIdx.x - kWarpgroup) / kWarp * 16 + 4 * i + threadIdx.x % kWarp / 8;
   }
@@ -317,11 +317,12 @@ __device__ inline void finish_tiles(const Parameters& given, Shared& shared) {
       tile.rows = {all.first + half * kBox, min(all.count - half * kBox, int{kBox})};
       const TileEpilogue<T, kColumns, kEpilogueThreads, true> epilogue(given.product.epilogue, tile,
                                                                        threadIdx.x - kWarp);
-      shared.result_full.wait(half);
-      epilogue.template run<kForm>([&](int row, int v) {
-        const bool is_idle = kForm == Form::kWeightGrad && tile.depth.count == 0;
-        return bit_cast<gpu::Vector<T>>(is_idle ? uint4{} : shared.result[row][v ^ (row & 7)]);
-      });
+      epilogue.template run<kForm>(
+          [&](int row, int v) {
+            const bool is_idle = kForm == Form::kWeightGrad && tile.depth.count == 0;
+            return bit_cast<gpu::Vector<T>>(is_idle ? uint4{} : shared.result[row][v ^ (row & 7)]);
+          },
+          [&] { shared.result_full.wait(half); });
       __syncwarp();
       if (gpu::lane() == 0) shared.result_empty[1 - half].arrive();
     }
@@ -346,19 +347,24 @@ __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kCluster)
   }
   cute::cluster_sync();
   gpu::wait_for_previous_kernel();
+  // The consumers' registers. Only those of a plain product gather, and the second holds a result.
+  constexpr int kFirst = kForm == Form::kPlain ? kRegisters : 160, kSecond = kFirst + 64;
   // The shuffle shows the compiler that a warp does not diverge here.
   const int warp = gpu::shuffle(gpu::warp_in_block(), 0);
   if (warp < kWarps) {
-    cutlass::arch::warpgroup_reg_dealloc<kOtherRegisters>();
+    cutlass::arch::warpgroup_reg_dealloc<3 * kRegisters - kFirst - kSecond>();
     if (warp > 0) {
       finish_tiles<T, kForm>(given, shared);
     } else if (cute::elect_one_sync()) {
       produce<kForm>(given, shared);
     }
   } else if (warp < 2 * kWarps) {
+    if constexpr (kFirst < kRegisters) {
+      cutlass::arch::warpgroup_reg_dealloc<kFirst>();
+    }
     consume<T, kForm, 0>(given, shared);
   } else {
-    cutlass::arch::warpgroup_reg_alloc<kSecondConsumerRegisters>();
+    cutlass::arch::warpgroup_reg_alloc<kSecond>();
     consume<T, kForm, 1>(given, shared);
   }
   __syncwarp();

@@ -21,7 +21,7 @@ class Schedule {
         depth_(product.depth),
         n_column_(ceil_div(product.epilogue.width, tile_columns / (product.activates() ? 2 : 1))),
         per_expert_(product.form == Form::kWeightGrad ? 2 * ceil_div(height_, 2 * Plan::kRows) : 0),
-        band_(plan.tile_rows == Plan::kRows ? kBand : 2) {
+        band_(plan.tile_rows == Plan::kRows && n_column_ > kMaxFewColumns ? kBand : 2) {
     if (max_tiles() > INT32_MAX / 2) throw DeviceError("the product is too large for one launch");
   }
 
@@ -52,6 +52,8 @@ class Schedule {
  private:
   // With 16, the tiles that run together on an H100 cover a square of the result.
   static constexpr int kBand = 16;
+  // With so few columns they cover whole rows anyway. Low bands then keep a row's tiles together.
+  static constexpr int kMaxFewColumns = 12;
 
   Plan plan_;
   int height_, depth_;

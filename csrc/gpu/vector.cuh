@@ -80,10 +80,10 @@ __device__ inline Vector<T> load_aligned(const T* from) {
   return bit_cast<Vector<T>>(*reinterpret_cast<const uint4*>(from));
 }
 
-// Asks for an address to be brought into the L2 cache.
-__device__ inline void prefetch([[maybe_unused]] const void* address, [[maybe_unused]] bool wanted) {
-#if PCO_PTX
-  if (wanted) asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+// From Hopper on, asks for aligned vectors to be brought into the L2 cache.
+__device__ inline void prefetch([[maybe_unused]] const void* address, [[maybe_unused]] int bytes) {
+#if PCO_PTX >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 #endif
 }
 

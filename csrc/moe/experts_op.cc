@@ -38,6 +38,7 @@ class Experts {
     const Tensor activated = activate(projections);
     gemm::Product work = products_.product(Form::kPlain, activated, down_, outputs);
     work.epilogue.bias[0] = products_.matrices("down_bias", call_.operands[kDownBias]);
+    work.follows_product = activated.numel() > 0;
     products_.multiply(work);
     Tensor out = allocate({sizes_.n_token, sizes_.out}, x().dtype(), x().place());
     sum_by_token(outputs, routing_.weights, out);
@@ -95,10 +96,9 @@ class Experts {
   }
 
   void make_gated(gemm::Epilogue& epilogue, Tensor& projections) const {
-    epilogue.gated = true;
-    epilogue.activation = static_cast<gemm::Activation>(kExperts.choose(
-        "activation", call_.activation, {"swiglu", "geglu", "geglu_tanh", "clamped_swiglu"}));
-    epilogue.order = n_part() == 2 ? Order::kSeparate : call_.interleaved ? Order::kInterleaved : Order::kHalves;
+    const int activation = kExperts.choose("activation", call_.activation, {"swiglu", "geglu", "geglu_tanh", "clamped_swiglu"});
+    const Order joined = call_.interleaved ? Order::kInterleaved : Order::kHalves;
+    epilogue.make_gated(static_cast<gemm::Activation>(activation), n_part() == 2 ? Order::kSeparate : joined);
     epilogue.projections = data_of(projections);
   }
 
@@ -110,7 +110,7 @@ class Experts {
   }
 
   Tensor activate(Tensor& projections) {
-    const bool gathers = products_.can_gather() && !std::getenv("NOGATHER");
+    const bool gathers = products_.can_gather();
     const Tensor a = gathers ? x() : dispatch(x());
     Tensor activated = products_.new_rows(sizes_.width);
     gemm::Product work = with_gate_up(Form::kPlain, a, activated);
