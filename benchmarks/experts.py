@@ -90,7 +90,10 @@ class Block:
 
             torch.compiler.reset()
             self.their_weights = [to_torch(array, grad=True) for array in self.arrays]
-            self.forms = {"torch": _torch_block, "torch.compile": torch.compile(_torch_block, dynamic=False)}
+            self.forms = {
+                "torch": _torch_block,
+                "torch.compile": torch.compile(_torch_block, dynamic=False),
+            }
 
     def run(self, x: Tensor, logits: Tensor, experts: Tensor | None) -> Tensor:
         routing = moe.route(logits, self.model.k)
@@ -120,7 +123,9 @@ class Block:
         chosen, expected = np.argsort(-logits[-1])[: self.model.k], np.zeros(x.shape[1])
         for e, weight in zip(chosen, np.exp(logits[-1, chosen])):
             gate, up = np.split(x[-1].astype(np.float32) @ self.arrays[0][e].astype(np.float32), 2)
-            expected += weight * (gate / (1 + np.exp(-gate)) * up) @ self.arrays[1][e].astype(np.float32)
+            expected += (
+                weight * (gate / (1 + np.exp(-gate)) * up) @ self.arrays[1][e].astype(np.float32)
+            )
         expected /= np.exp(logits[-1, chosen]).sum()
         actual = out[-1:].numpy().view(x.dtype).astype(np.float32)
         if not np.linalg.norm(actual - expected) < 0.02 * np.linalg.norm(expected):
@@ -159,7 +164,9 @@ class Block:
             peers[form] = steps[0] if is_queued else _torch_replay(steps)
         n_read = np.mean([len(np.unique(np.argsort(-s)[:, : self.model.k])) for s in sets])
         return Work(
-            f"{self.model.name}, {n_token} tokens" + ", with backward" * trains + ", skewed" * skewed,
+            f"{self.model.name}, {n_token} tokens"
+            + ", with backward" * trains
+            + ", skewed" * skewed,
             n_read * sum(array[0].nbytes for array in self.arrays),
             calls,
             peers,

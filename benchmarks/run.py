@@ -21,7 +21,9 @@ def _measure(family: str, work: Work, bandwidth: float, peers: bool) -> dict[str
     rivals = work.peers if peers else {}
     if work.products:
         launches = None
-        time, products, *times = timer.queued_in_turn([work.calls[0], work.products, *rivals.values()])
+        time, products, *times = timer.queued_in_turn(
+            [work.calls[0], work.products, *rivals.values()]
+        )
     else:
         time, launches = timer.timed(work.calls, work.waits)
         products, times = 0, [timer.queued(call) for call in rivals.values()]

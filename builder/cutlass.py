@@ -11,7 +11,7 @@ PATH_VARIABLE = "CUTLASS_PATH"
 
 
 def flags() -> list[str]:
-    """For nvcc. Without NDEBUG, CuTe's assertions would keep wgmma instructions from overlapping."""
+    """For nvcc. Without NDEBUG, CuTe's assertions keep wgmma instructions from overlapping."""
     return ["-isystem", str(_find_include()), "-DNDEBUG", "--expt-relaxed-constexpr"]
 
 

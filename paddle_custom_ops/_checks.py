@@ -20,6 +20,8 @@ from ._paddle.dtypes import BY_IDENTITY, name_of
 from ._paddle.modes import SYMBOL_TYPES, TENSOR_TYPES, in_dynamic_mode
 
 INT64_MAX = 2**63 - 1
+FLOAT32_MAX = 3.4028234663852886e38
+FLOAT32_TINY = 2.0**-149  # The smallest that is positive.
 
 
 def wrong_type(op: str, name: str, expected: str, value: object) -> TypeError:
@@ -58,6 +60,16 @@ def tensor(op: str, name: str, value: Tensor, allowed: tuple[str, ...]) -> str:
     return dtype
 
 
+def optional_input(op: str, name: str, value: Tensor, main: Tensor) -> None:
+    """An op would take an empty tensor, or one whose data was released, for none at all. It may be
+    empty only if the op's `main` input is."""
+    if not all(value.shape):
+        if all(main.shape):
+            raise ValueError(f"{op}: {name} must not be empty, but has shape {list(value.shape)}")
+    elif issubclass(type(value), Tensor) and not value._is_initialized():
+        raise ValueError(f"{op}: {name} holds no data")
+
+
 def may_equal(a: Sequence[int], b: Sequence[int]) -> bool:
     """Whether two shapes agree, but for the sizes that a static program has left open."""
     return len(a) == len(b) and all(m == n or min(m, n) < 0 for m, n in zip(a, b))
@@ -77,6 +89,19 @@ def integer(op: str, name: str, value: int, minimum: int, maximum: int = INT64_M
 
 def is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def float32(op: str, name: str, value: float, minimum: float) -> float:
+    """Return a number that is finite in float32, and at least `minimum`, as a Python float."""
+    if type(value) is not float and type(value) is not int:
+        if not is_number(value):
+            raise wrong_type(op, name, "a number", value)
+        if isinstance(value, np.floating):
+            value = float(value)  # NumPy would round the bounds to its dtype.
+    if not minimum <= value <= FLOAT32_MAX:
+        sign = " and positive" if minimum > 0 else " and not negative" if minimum == 0 else ""
+        raise wrong_number(op, name, f"finite{sign} in float32", value)
+    return float(value)
 
 
 def factor(op: str, name: str, value: float) -> Fraction:

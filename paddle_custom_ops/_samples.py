@@ -120,7 +120,7 @@ def _moe() -> dict[str, Sample]:
             {"topk_idx": ids, "topk_value": weights, "prob": draws},
             np.where((2 * weights < draws[:, None]) & [False, True], -1, ids),
         ),
-        "route": route,
+        "route, plain": route,
         "assign": assign,
         "dispatch": Sample("moe.dispatch", {"x": _X, "routing": assign}, buffer, "", (_X,)),
         "combine": round_trip(assign, weights, ((weights * fits)[..., None] * _X[:, None]).sum(1)),
@@ -154,7 +154,11 @@ def _experts() -> dict[str, Sample]:
     )
     return {
         "grouped_matmul": Sample(
-            "moe.grouped_matmul", {"x": x, "weight": weight, "counts": counts}, product, "", (x, weight)
+            "moe.grouped_matmul",
+            {"x": x, "weight": weight, "counts": counts},
+            product,
+            "",
+            (x, weight),
         ),
         "fused_experts": Sample(
             "moe.fused_experts",
@@ -163,7 +167,51 @@ def _experts() -> dict[str, Sample]:
             differentiable=(x, weights, gate_up, down, bias, down_bias),
         ),
         "fused_experts, lists": Sample(
-            "moe.fused_experts", {**given, "gate_up": pairs, "gate_up_bias": bias_pairs}, differentiable=(x, pairs[1][1])
+            "moe.fused_experts",
+            {**given, "gate_up": pairs, "gate_up_bias": bias_pairs},
+            differentiable=(x, pairs[1][1]),
+        ),
+    }
+
+
+def _gate() -> dict[str, Sample]:
+    """With the ops that only `MoELayer` calls."""
+    random = np.random.default_rng(1)
+    logits = random.standard_normal((TOKENS, EXPERTS), np.float32)
+    mask = random.permutation(TOKENS) < 1024  # A power of two, which keeps the loss exact.
+    bias = np.array([0, 0.25, 0.5, -0.25], np.float32)
+    biased = 1 / (1 + np.exp(-logits)) + bias
+    pair = biased.reshape(TOKENS, 2, 2).sum(2).argmax(1)
+    load = np.bincount(pair[mask]).repeat(2)
+    options = {"score": "sigmoid", "bias": bias, "n_group": 2, "topk_group": 1, "scale": 2.5}
+    route = Sample("moe.route", {"logits": logits, "k": 2, **options, "mask": mask}, load, "counts")
+
+    limits = np.array([9, 0, 999, 999])
+    third = {"routing": route, "share": (1, 2, 3), "limits": limits, "pad_idle": True}
+    compact = Sample("moe.routing.compact", third, np.minimum(load, limits).clip(0, 342), "counts")
+    y = Sample("moe.dispatch", {"x": _X, "routing": compact})
+
+    is_best = logits == logits.max(1, keepdims=True)
+    wins = is_best[mask].sum(0)
+    peaks = is_best * np.float32(200)  # Their scores are exact, and so equal on every device.
+    certain = {"logits": peaks, "load": wins, "k": 1, "mask": mask}
+    both = {**certain, "score": "sigmoid", "z_weight": 2.0**-16}
+    return {
+        "route": route,
+        "layer's capacity": compact,
+        "combine after compact": Sample(
+            "moe.combine", {"y": y, "routing": compact}, differentiable=(_X, logits)
+        ),
+        "gate_loss": Sample("moe.gate_loss", certain, np.array(EXPERTS * (wins @ wins) / 2**20)),
+        "gate_loss, with z": Sample("moe.gate_loss", both, differentiable=(peaks,)),
+        "gate_loss, no mask": Sample("moe.gate_loss", {**both, "mask": None}, None, "", (peaks,)),
+        "layer's padding": Sample(
+            "moe.permute.zero_padding", {"x": _X, "mask": mask}, _X * mask[:, None], "", (_X,)
+        ),
+        "layer's bias step": Sample(
+            "moe.balance.step_bias",
+            {"bias": bias, "load": load, "rate": 0.5},
+            bias + np.sign(load.mean() - load) / 2,
         ),
     }
 
@@ -237,6 +285,7 @@ SAMPLES = {
     "masked_scatter_": _scatter("masked_scatter_", _X > 0),
     **_moe(),
     **_experts(),
+    **_gate(),
     **_quantization(),
     **_penalties(),
 }

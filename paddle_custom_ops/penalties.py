@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any, Union
 
-import numpy as np
 from paddle import Tensor
 
 from . import _checks
@@ -12,10 +11,9 @@ from ._paddle import dtypes, inplace, modes, ops, tracing
 
 Penalty = Union[float, Tensor]
 
-_FLOAT32_MAX = 3.4028234663852886e38
 # The smallest allowed value of a penalty that scales, and of one that is subtracted.
-_SCALING = 2.0**-149
-_SUBTRACTED = -_FLOAT32_MAX
+_SCALING = _checks.FLOAT32_TINY
+_SUBTRACTED = -_checks.FLOAT32_MAX
 
 _OR_FLOAT32 = {
     "float32": ("float32",),
@@ -28,12 +26,7 @@ def _optional(
     op: str, name: str, value: Tensor, logits: Tensor, allowed: tuple[str, ...]
 ) -> Tensor:
     dtype = _checks.tensor(op, name, value, allowed)
-    # The op would take an empty tensor, or one whose data was released, for none at all.
-    if not all(value.shape):
-        if all(logits.shape):
-            raise ValueError(f"{op}: {name} must not be empty, but has shape {list(value.shape)}")
-    elif issubclass(type(value), Tensor) and not value._is_initialized():
-        raise ValueError(f"{op}: {name} holds no data")
+    _checks.optional_input(op, name, value, logits)
     if not value.stop_gradient and dtype in dtypes.FLOAT and modes.is_grad_enabled():
         raise ValueError(f"{op}: {name} has no gradient, so it must have stop_gradient set")
     return value
@@ -48,12 +41,7 @@ def _penalty(
             return _optional(op, name, value, logits, allowed), 1.0
         if not _checks.is_number(value):
             raise _checks.wrong_type(op, name, "a number or a Tensor", value)
-        if isinstance(value, np.floating):
-            value = float(value)  # NumPy would round the bounds to its dtype.
-    if not minimum <= value <= _FLOAT32_MAX:
-        kind = "finite and positive" if minimum > 0 else "finite"
-        raise _checks.wrong_number(op, name, f"{kind} in float32", value)
-    return None, float(value)
+    return None, _checks.float32(op, name, value, minimum)
 
 
 def _scaling_arguments(

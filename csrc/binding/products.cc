@@ -23,7 +23,8 @@ Shape check_stack(const Op& op, const char* name, Stack<Shape> stack, int64_t n_
     }
     if (fits) continue;
     std::ostringstream came;
-    if (stack.n_tensor > 1) came << "is a list of " << stack.n_tensor << ", whose element " << i << " ";
+    if (stack.n_tensor > 1)
+      came << "is a list of " << stack.n_tensor << ", whose element " << i << " ";
     op.fail(name, " must hold [", expected, "] = ", found, " for each of ", n_expert,
             " experts (-1 is any size up to 2^30), but ", came.str(), "has shape ", given);
   }
@@ -46,7 +47,8 @@ Products<Device>::Products(const Op& op, Device device, const Argument& like,
       type_(op.float_type(like)),
       n_row_(groups.n_row),
       scratch_(like.tensor.place()) {
-  if constexpr (std::is_same_v<Device, Gpu>) on_tensor_cores_ = gemm::has_tensor_cores(device, type_);
+  if constexpr (std::is_same_v<Device, Gpu>)
+    on_tensor_cores_ = gemm::has_tensor_cores(device, type_);
   if (!on_tensor_cores_ && is_capturing(device)) {
     op.fail("a CUDA graph can capture it only on Ampere and later GPUs, and not in float64");
   }
@@ -117,7 +119,8 @@ void Products<Device>::multiply_by_blas(const gemm::Product& work, int expert) c
   const bool is_weight_grad = work.form == Form::kWeightGrad;
   const int64_t width = work.width(), depth = work.depth, size = size_of(type_);
   if (rows.count == 0) {
-    if (is_weight_grad) fill_zero(device_, work.epilogue.out.of<char>(expert), work.height * width * size);
+    if (is_weight_grad)
+      fill_zero(device_, work.epilogue.out.of<char>(expert), work.height * width * size);
     return;
   }
   const paddle::Place place = like_.tensor.place();
@@ -126,22 +129,25 @@ void Products<Device>::multiply_by_blas(const gemm::Product& work, int expert) c
   const DataType wide = like_.tensor.is_cpu() && size == 2 ? DataType::FLOAT32 : dtype;
   const auto view = [&](const void* matrix, int64_t first, int64_t n_row, int64_t n_column) {
     void* data = static_cast<char*>(const_cast<void*>(matrix)) + first * n_column * size;
-    const Tensor tensor = paddle::from_blob(data, {n_row, n_column}, dtype, phi::DataLayout::NCHW, place);
+    const Tensor tensor =
+        paddle::from_blob(data, {n_row, n_column}, dtype, phi::DataLayout::NCHW, place);
     return wide == dtype ? tensor : paddle::experimental::cast(tensor, wide);
   };
   const auto multiply_part = [&](int part) {
     if (depth == 0) return paddle::full({rows.count, width}, 0, wide, place);
     const bool is_transposed = work.form == Form::kTransposed;
     const void* b = work.b[part].of<char>(expert);
-    return paddle::matmul(view(work.a, rows.first + is_transposed * part * n_row_, rows.count, depth),
-                          is_weight_grad  ? view(b, rows.first, rows.count, width)
-                          : is_transposed ? view(b, 0, width, depth)
-                                          : view(b, 0, depth, width),
-                          is_weight_grad, is_transposed);
+    return paddle::matmul(
+        view(work.a, rows.first + is_transposed * part * n_row_, rows.count, depth),
+        is_weight_grad  ? view(b, rows.first, rows.count, width)
+        : is_transposed ? view(b, 0, width, depth)
+                        : view(b, 0, depth, width),
+        is_weight_grad, is_transposed);
   };
   Tensor results[2];
   for (int part = 0; part < work.n_part; ++part) results[part] = multiply_part(part);
-  if (work.n_part == 2 && work.form == Form::kTransposed) results[0] = paddle::add(results[0], results[1]);
+  if (work.n_part == 2 && work.form == Form::kTransposed)
+    results[0] = paddle::add(results[0], results[1]);
 
   gemm::Finish finish{work, expert, is_weight_grad ? gemm::Rows{0, work.height} : rows};
   for (int part = 0; part < work.n_part; ++part) finish.results[part] = results[part].data();
@@ -155,7 +161,8 @@ void Products<Device>::multiply_by_blas(const gemm::Product& work, int expert) c
 template <typename Device>
 void Products<Device>::weight_grad(const Tensor& a, const void* b, Stack<Tensor> grads, int rank) {
   Tensor first = *grads.first;
-  gemm::Product work = product(Form::kWeightGrad, a, {static_cast<char*>(const_cast<void*>(b))}, first);
+  gemm::Product work =
+      product(Form::kWeightGrad, a, {static_cast<char*>(const_cast<void*>(b))}, first);
   work.height = rank == 1 ? 1 : work.depth;
   work.epilogue.out = matrices("a gradient", grads);
   multiply(work);

@@ -62,10 +62,10 @@ inline Shapes first_shape(const Shapes& shapes) { return {shapes.at(0)}; }
       .SetInferShapeFn(PD_INFER_SHAPE(pco::same_shape))
 
 // The same for an op that takes its differentiable inputs as a list named "Operands".
-#define PCO_REFUSE_DOUBLE_GRAD_OF_LIST(name, op)                              \
-  PD_BUILD_DOUBLE_GRAD_OP(name)                                               \
-      .Inputs({paddle::Grad(paddle::Grad(paddle::Vec("Operands")))})          \
-      .Outputs({paddle::Grad(paddle::Grad("Out"))})                           \
+#define PCO_REFUSE_DOUBLE_GRAD_OF_LIST(name, op)                               \
+  PD_BUILD_DOUBLE_GRAD_OP(name)                                                \
+      .Inputs({paddle::Grad(paddle::Grad(paddle::Vec("Operands")))})           \
+      .Outputs({paddle::Grad(paddle::Grad("Out"))})                            \
       .SetKernelFn(pco::kernel<op, pco::refuse_double_grad<op, pco::Tensors>>) \
       .SetInferShapeFn(PD_INFER_SHAPE(pco::first_shape))
 

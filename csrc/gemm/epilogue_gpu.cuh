@@ -150,7 +150,9 @@ class TileEpilogue {
     const int gap = work_.order == Order::kInterleaved ? 2 * kGap : kGap;
     const int64_t to_up = at.offsets[1] - at.offsets[0];
     int row = thread_ / kLanes;
-    const auto first_of = [&](void* matrix) { return row_of(matrix, row, work_.pitch) + at.offsets[0]; };
+    const auto first_of = [&](void* matrix) {
+      return row_of(matrix, row, work_.pitch) + at.offsets[0];
+    };
 
     Vector loaded[kOwn][2] = {};
     const auto load = [&](const T* from, bool exists, int own) {
@@ -159,7 +161,8 @@ class TileEpilogue {
         loaded[own][0] = gpu::load_aligned(from + own * gap);
         loaded[own][1] = gpu::load_aligned(from + own * gap + to_up);
       } else {
-        gpu::load<false>(loaded[own], [&](int h) { return gpu::Span<T>{from + h * to_up, at.counts[h]}; });
+        gpu::load<false>(loaded[own],
+                         [&](int h) { return gpu::Span<T>{from + h * to_up, at.counts[h]}; });
       }
     };
     const auto prefetch = [&](int steps) {  // Lane 0 takes the first half of the tile's row.
@@ -194,7 +197,7 @@ class TileEpilogue {
       Vector next_grad = source(min(row, n_row - 1), lane);
 #pragma unroll
       for (int own = 0; own < kOwn; ++own) {
-        Vector (&pair)[2] = pairs[own];
+        Vector(&pair)[2] = pairs[own];
         const Vector grad = next_grad;
         if (own + 1 < kOwn) next_grad = source(min(row, n_row - 1), lane + (own + 1) * kLanes);
         separate<false>(pair);
@@ -215,14 +218,17 @@ class TileEpilogue {
         dot += part;
 #pragma unroll
         for (int h = 0; h < 2; ++h) {
-          gpu::store<kAligned>(grads_at + own * gap + h * to_up, grads[h], kAligned ? kSize : at.counts[h]);
+          gpu::store<kAligned>(grads_at + own * gap + h * to_up, grads[h],
+                               kAligned ? kSize : at.counts[h]);
         }
         gpu::store<kAligned>(out + own * kGap, activated, kAligned ? kSize : n_column);
       }
 #pragma unroll
-      for (int distance = kLanes / 2; distance > 0; distance /= 2) dot += gpu::shuffle_xor(dot, distance);
+      for (int distance = kLanes / 2; distance > 0; distance /= 2)
+        dot += gpu::shuffle_xor(dot, distance);
       if (lane == 0 && row < n_row) {
-        static_cast<Sum*>(work_.dots)[int64_t{tile_.rows.first + row} * work_.n_dot + tile_.column] = dot;
+        static_cast<Sum*>(
+            work_.dots)[int64_t{tile_.rows.first + row} * work_.n_dot + tile_.column] = dot;
       }
     }
   }

@@ -37,12 +37,14 @@ struct Columns {
 
 template <Activation kKind, typename Sum>
 PCO_CPU_CLONES void activate_all(Columns<Sum>& own, int n) {
-  for (int i = 0; i < n; ++i) own.values[i] = activate<kKind>(own.halves[0][i], own.halves[1][i]).value;
+  for (int i = 0; i < n; ++i)
+    own.values[i] = activate<kKind>(own.halves[0][i], own.halves[1][i]).value;
 }
 
 // Returns the dot product of the activation and its gradient.
 template <Activation kKind, typename Sum>
-PCO_CPU_CLONES Sum differentiate_all(Columns<Sum>& own, const Sum* __restrict grad, Sum weight, int n) {
+PCO_CPU_CLONES Sum differentiate_all(Columns<Sum>& own, const Sum* __restrict grad, Sum weight,
+                                     int n) {
   Sum terms[kColumns] = {}, lanes[kLanes] = {}, dot = 0;
   for (int i = 0; i < n; ++i) {
     const auto [value, by_gate, by_up] = activate<kKind>(own.halves[0][i], own.halves[1][i]);
@@ -111,19 +113,22 @@ class RowEpilogue {
       const int64_t start = (half - part) * given_.up_offset + step() * column;
       Sum* sums = own.halves[half];
       add_from(result(part) + start, step(), n, sums);
-      if (given_.bias[0].base) add_from(given_.bias[part].of<T>(work_.expert) + start, step(), n, sums);
+      if (given_.bias[0].base)
+        add_from(given_.bias[part].of<T>(work_.expert) + start, step(), n, sums);
       if (given_.projections) {
         store(sums, n, static_cast<T*>(given_.projections) + offset(half, column), step());
       }
     }
-    visit_activation(given_.activation, [&](auto kind) { activate_all<decltype(kind)::value>(own, n); });
+    visit_activation(given_.activation,
+                     [&](auto kind) { activate_all<decltype(kind)::value>(own, n); });
     store(own.values, n, out);
   }
 
   Sum differentiate(int column, int n, T* out) const {
     Columns<Sum> own;
     for (int half = 0; half < 2; ++half) {
-      add_from(static_cast<const T*>(given_.projections) + offset(half, column), step(), n, own.halves[half]);
+      add_from(static_cast<const T*>(given_.projections) + offset(half, column), step(), n,
+               own.halves[half]);
     }
     const Sum weight = static_cast<const Sum*>(given_.row_weights)[row_];
     Sum dot;
@@ -132,7 +137,8 @@ class RowEpilogue {
     });
     if (weight == 0) own = {};
     for (int half = 0; half < 2; ++half) {
-      store(own.halves[half], n, static_cast<T*>(given_.projections_grad) + offset(half, column), step());
+      store(own.halves[half], n, static_cast<T*>(given_.projections_grad) + offset(half, column),
+            step());
     }
     store(own.values, n, out);
     return dot;
@@ -148,7 +154,8 @@ class RowEpilogue {
 void finish(Cpu, const Finish& work) {
   visit_float(work.product.type, [&](auto element) {
     using T = decltype(element);
-    const int64_t row_bytes = (work.product.epilogue.gated ? 5 : 2) * sizeof(T) * work.product.epilogue.width;
+    const int64_t row_bytes =
+        (work.product.epilogue.gated ? 5 : 2) * sizeof(T) * work.product.epilogue.width;
     cpu::parallel_for(work.rows.count, row_bytes, [&](int64_t first, int64_t end) {
       for (int64_t i = first; i < end; ++i) RowEpilogue<T>(work, i).run();
     });

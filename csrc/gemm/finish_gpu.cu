@@ -35,7 +35,8 @@ int dots_for(Gpu, FloatType type, int width) {
 
 void finish(Gpu device, const Finish& work) {
   const Product& product = work.product;
-  const int n_column = dots_for(device, product.type, product.epilogue.width * (product.activates() ? 2 : 1));
+  const int n_column =
+      dots_for(device, product.type, product.epilogue.width * (product.activates() ? 2 : 1));
   const gpu::Grid grid{ceil_div(work.rows.count, kRows) * n_column, kThreads};
   visit_float(product.type, [&](auto element) {
     using T = decltype(element);

@@ -22,7 +22,8 @@ constexpr int kFragmentDepth = 32 / sizeof(T);
 template <typename T, int kSpan, int kDepth, bool kDepthAlong, int kThreads>
 class alignas(128) Operand {
   static constexpr int kSize = gpu::Vector<T>::kSize;
-  static constexpr int kRows = kDepthAlong ? kSpan : kDepth, kColumns = kDepthAlong ? kDepth : kSpan;
+  static constexpr int kRows = kDepthAlong ? kSpan : kDepth,
+                       kColumns = kDepthAlong ? kDepth : kSpan;
   static constexpr int kVectors = kColumns / kSize;
 
  public:
@@ -41,7 +42,8 @@ class alignas(128) Operand {
       T* to = &data_[row(i)][swizzled(row(0), column())];
       if constexpr (kAligned) {
         cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(
-            *reinterpret_cast<const uint4*>(span.data), *reinterpret_cast<uint4*>(to), span.count > 0);
+            *reinterpret_cast<const uint4*>(span.data), *reinterpret_cast<uint4*>(to),
+            span.count > 0);
       } else {
 #pragma unroll 1
         for (int j = 0; j < kSize; ++j) to[j] = j < span.count ? span.data[j] : T{};
@@ -65,7 +67,8 @@ class alignas(128) Operand {
 #pragma unroll
       for (int q = 0; q < 4; ++q) loaded.words[q] = bit_cast<uint32_t>(*at(q, lane / 4, lane % 4));
     } else {
-      using Load = std::conditional_t<kDepthAlong, cute::SM75_U32x4_LDSM_N, cute::SM75_U16x8_LDSM_T>;
+      using Load =
+          std::conditional_t<kDepthAlong, cute::SM75_U32x4_LDSM_N, cute::SM75_U16x8_LDSM_T>;
       const T* row = kDepthAlong ? at(lane / 8, lane % 8, 0) : at(lane / 8, 0, lane % 8);
       Load::copy(*reinterpret_cast<const cute::uint128_t*>(row), w0, w1, w2, w3);
     }
@@ -77,7 +80,8 @@ class alignas(128) Operand {
   // repeats after 8 rows, or after 4 for float32 with the depth down the columns. Padding the
   // rows instead makes cp.async a tenth slower.
   __device__ static int swizzled(uint32_t row, int column) {
-    const uint32_t flips = !kDepthAlong && sizeof(T) == 4 ? row % 4 * 2 : row % 8 / max(8 / kVectors, 1);
+    const uint32_t flips =
+        !kDepthAlong && sizeof(T) == 4 ? row % 4 * 2 : row % 8 / max(8 / kVectors, 1);
     return column ^ flips * kSize;
   }
   static_assert(kThreads / kVectors % (!kDepthAlong && sizeof(T) == 4 ? 4 : 8) == 0);
@@ -97,7 +101,8 @@ __device__ inline void split(const Fragment& whole, Fragment& high, Fragment& lo
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(high.words[i]) : "r"(whole.words[i]));
-    low.words[i] = __float_as_uint(__uint_as_float(whole.words[i]) - __uint_as_float(high.words[i]));
+    low.words[i] =
+        __float_as_uint(__uint_as_float(whole.words[i]) - __uint_as_float(high.words[i]));
   }
 }
 

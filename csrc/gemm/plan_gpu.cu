@@ -1,4 +1,5 @@
-// Turns the experts' counts into a list of row tiles, on the device, so that nothing waits for them.
+// Turns the experts' counts into a list of row tiles, on the device, so that nothing waits for
+// them.
 #include "gemm/product.h"
 #include "gpu/warp.cuh"
 
@@ -30,10 +31,12 @@ __global__ void __launch_bounds__(kThreads)
     const int expert = first + threadIdx.x;
     const bool exists = expert < groups.n_expert;
     const int64_t count = exists ? groups.counts[expert] : 0;
-    const Rows rows = groups.rows(exists ? expert : 0, count, sum_before(groups.cut(count), n_used));
+    const Rows rows =
+        groups.rows(exists ? expert : 0, count, sum_before(groups.cut(count), n_used));
     if (rows.count != count) invalid.report(expert);
     if (exists) plan.rows[expert] = rows;
-    RowTile* tile = plan.tiles + sum_before((rows.count + plan.tile_rows - 1) / plan.tile_rows, n_tile);
+    RowTile* tile =
+        plan.tiles + sum_before((rows.count + plan.tile_rows - 1) / plan.tile_rows, n_tile);
     for (int done = 0; done < rows.count; done += plan.tile_rows) {
       *tile++ = {expert, {rows.first + done, min(plan.tile_rows, rows.count - done)}};
     }

@@ -121,9 +121,7 @@ struct Product {
   PCO_HOST_DEVICE bool activates() const { return form == Form::kPlain && epilogue.gated; }
 
   // The columns of each part of the result.
-  PCO_HOST_DEVICE int width() const {
-    return activates() ? epilogue.pitch : epilogue.width;
-  }
+  PCO_HOST_DEVICE int width() const { return activates() ? epilogue.pitch : epilogue.width; }
 
   PCO_HOST_DEVICE int token_of(int row) const {
     const uint64_t source = sources[row];
@@ -167,7 +165,8 @@ struct Plan {
   // Tiles of kFewRows serve only Form::kPlain.
   Plan(const Groups& groups, bool only_plain, Arena& arena)
       : n_expert(groups.n_expert),
-        tile_rows(only_plain && groups.n_row <= int64_t{kMaxMeanFewRows} * n_expert ? kFewRows : kRows),
+        tile_rows(only_plain && groups.n_row <= int64_t{kMaxMeanFewRows} * n_expert ? kFewRows
+                                                                                    : kRows),
         max_tiles(ceil_div(min(groups.n_row, groups.n_row / tile_rows + n_expert), 2) * 2),
         n_tile(arena.take<int>(1)),
         tiles(arena.take<RowTile>(max_tiles)),

@@ -23,7 +23,8 @@ bool fits_sm90(const Product& product, const Plan& plan) {
     return arrays.max_index < INT32_MAX && arrays.step < int64_t{1} << 40;
   };
   const int64_t n_gathered = product.sources ? product.n_token * (product.depth / 8) : 1;
-  return size_of(product.type) == 2 && n_gathered > 0 && n_gathered <= UINT32_MAX && plan.tile_rows == Plan::kRows && product.depth > 0 && epilogue.width % 8 == 0 &&
+  return size_of(product.type) == 2 && n_gathered > 0 && n_gathered <= UINT32_MAX &&
+         plan.tile_rows == Plan::kRows && product.depth > 0 && epilogue.width % 8 == 0 &&
          epilogue.n_row > 0 && epilogue.n_row < kMaxSize / 2 && has_aligned_operands(product) &&
          fits_tensor_map(product.b[0]) && fits_tensor_map(product.b[1]) &&
          is_aligned(epilogue.out) && is_aligned(epilogue.bias[0]) && is_aligned(epilogue.bias[1]) &&

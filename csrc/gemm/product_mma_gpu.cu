@@ -53,8 +53,7 @@ struct Block : Shape {
 template <typename T, Form kForm, typename Block>
 class Loader {
  public:
-  __device__ Loader(const Product& product, const Tile& tile)
-      : product_(product), tile_(tile) {
+  __device__ Loader(const Product& product, const Tile& tile) : product_(product), tile_(tile) {
     const auto [part, column] = weight_column<Block::kColumns>(product, tile, B::column());
     b_ = (part ? product.b[1] : product.b[0]).template of<T>(tile.expert);
     second_b_ = product.b[1].template of<T>(tile.expert);
@@ -63,7 +62,9 @@ class Loader {
 #pragma unroll
       for (int i = 0; i < A::kCopies; ++i) {
         const int row = tile.rows.first + A::row(i);
-        a_rows_[i] = A::row(i) >= tile.rows.count ? -1 : product.sources ? product.token_of(row) : row;
+        a_rows_[i] = A::row(i) >= tile.rows.count ? -1
+                     : product.sources            ? product.token_of(row)
+                                                  : row;
       }
     }
   }
@@ -90,7 +91,8 @@ class Loader {
   __device__ void fill(typename Block::Stage* stages, int n_stage, bool aligned) {
 #pragma unroll 1
     for (int stage = 0; stage < n_stage; ++stage) {
-      aligned ? copy_next<true, kWithA, kWithB>(stages[stage]) : copy_next<false, kWithA, kWithB>(stages[stage]);
+      aligned ? copy_next<true, kWithA, kWithB>(stages[stage])
+              : copy_next<false, kWithA, kWithB>(stages[stage]);
     }
   }
 
@@ -98,7 +100,8 @@ class Loader {
   using A = typename Block::A;
   using B = typename Block::B;
 
-  __device__ static gpu::Span<T> span(const T* matrix, int width, int row, int column, bool exists) {
+  __device__ static gpu::Span<T> span(const T* matrix, int width, int row, int column,
+                                      bool exists) {
     return {matrix + int64_t{row} * width + column, exists ? width - column : 0};
   }
 
@@ -139,7 +142,11 @@ __global__ void __launch_bounds__(Own::kThreads)
   // With few rows, the first stages of weights come before anything else, so that the memory does
   // not idle. The fence drops what the L1 cache may hold of an earlier plan.
   constexpr bool kWeightsFirst = Shape::kRows == Plan::kFewRows;
-  kWeightsFirst && product.follows_product ? __threadfence() : gpu::wait_for_previous_kernel();
+  if (kWeightsFirst && product.follows_product) {
+    __threadfence();
+  } else {
+    gpu::wait_for_previous_kernel();
+  }
   extern __shared__ __align__(128) uint4 memory[];
   auto* stages = reinterpret_cast<typename Own::Stage*>(memory);
   auto* result = reinterpret_cast<typename Own::ResultRow*>(memory);
@@ -161,9 +168,11 @@ __global__ void __launch_bounds__(Own::kThreads)
   Fragment a[2][Own::kDown], b[2][Own::kAcross];
   const auto load_fragments = [&](const typename Own::Stage& stage, int slice) {
 #pragma unroll
-    for (int i = 0; i < Own::kDown; ++i) a[slice % 2][i] = stage.a.template fragment<true>(top + 16 * i, slice);
+    for (int i = 0; i < Own::kDown; ++i)
+      a[slice % 2][i] = stage.a.template fragment<true>(top + 16 * i, slice);
 #pragma unroll
-    for (int j = 0; j < Own::kAcross; ++j) b[slice % 2][j] = stage.b.template fragment<false>(left + 16 * j, slice);
+    for (int j = 0; j < Own::kAcross; ++j)
+      b[slice % 2][j] = stage.b.template fragment<false>(left + 16 * j, slice);
   };
   float sums[Own::kDown][Own::kAcross][8] = {};
   n_stage == kStages ? cute::cp_async_wait<kStages - 1>() : cute::cp_async_wait<kFewerStages - 1>();
@@ -185,13 +194,15 @@ __global__ void __launch_bounds__(Own::kThreads)
         load_fragments(stages[stage], slice + 1);
         multiply(slice, 0, kCount);
       }
-      n_stage == kStages ? cute::cp_async_wait<kStages - 2>() : cute::cp_async_wait<kFewerStages - 2>();
+      n_stage == kStages ? cute::cp_async_wait<kStages - 2>()
+                         : cute::cp_async_wait<kFewerStages - 2>();
       __syncthreads();
       typename Own::Stage& used = stages[stage];
       stage = stage == n_stage - 1 ? 0 : stage + 1;
       load_fragments(stages[stage], 0);
       multiply(Own::kSlices - 1, 0, kCount / 2);
-      loader.template copy_next<decltype(is_aligned)::value>(used);  // While the tensor cores are busy.
+      // While the tensor cores are busy.
+      loader.template copy_next<decltype(is_aligned)::value>(used);
       multiply(Own::kSlices - 1, kCount / 2, kCount);
     }
   };
@@ -207,9 +218,8 @@ __global__ void __launch_bounds__(Own::kThreads)
   __syncthreads();
   const TileEpilogue<T, Shape::kColumns, Own::kThreads, false> epilogue(product.epilogue, tile,
                                                                         threadIdx.x);
-  epilogue.template run<kForm>([&](int row, int v) {
-    return gpu::load_aligned(result[row] + v * gpu::Vector<T>::kSize);
-  });
+  epilogue.template run<kForm>(
+      [&](int row, int v) { return gpu::load_aligned(result[row] + v * gpu::Vector<T>::kSize); });
 #endif
 }
 

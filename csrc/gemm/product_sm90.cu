@@ -8,165 +8,22 @@
 //
 // Four stages are 5% to 10% faster than three, but leave room for only half of a result. So the
 // second consumer keeps its half in registers until the epilogue has finished the first.
-#include <cuda.h>
 #include <cutlass/arch/barrier.h>
 #include <cutlass/arch/reg_reconfig.h>
 
-#include <cute/arch/copy_sm80.hpp>
 #include <cute/arch/copy_sm90.hpp>
 #include <cute/arch/mma_sm90_desc.hpp>
 #include <cute/arch/mma_sm90_gmma.hpp>
 
 #include "gemm/epilogue_gpu.cuh"
 #include "gemm/kernels_gpu.cuh"
-#include "gemm/tensor_maps_sm90.cuh"
+#include "gemm/load_sm90.cuh"
 
 namespace pco::gemm {
 namespace {
 
-using cutlass::arch::ClusterBarrier;
-using cutlass::arch::ClusterTransactionBarrier;
+using namespace sm90;
 using cute::SM90::GMMA::Major;
-using gpu::kWarp;
-
-constexpr int kColumns = 256, kStages = 4, kCluster = 2;
-constexpr int kWarpgroup = 128, kConsumers = 2, kThreads = (kConsumers + 1) * kWarpgroup;
-constexpr int kWeightBoxes = kColumns / kBox, kVectors = kColumns / 8;
-constexpr int kRegisters = 168;  // What each thread starts with.
-constexpr int kEpilogueThreads = kWarpgroup - kWarp;
-static_assert(kConsumers * kBox == Plan::kRows);
-
-// In shared memory, vector v of row r lies at v ^ (r % 8), which avoids bank conflicts. That is
-// what TMA's 128-byte swizzle does, too.
-struct Box {
-  uint4 rows[kBox][8];
-};
-
-struct Stage {
-  Box a[kConsumers], b[kWeightBoxes];
-};
-
-struct alignas(1024) Shared {
-  Stage stages[kStages];
-  uint4 result[kBox][kVectors];
-  ClusterTransactionBarrier stage_full[kStages];
-  ClusterBarrier stage_empty[kStages], result_full, result_empty[kConsumers];
-};
-
-struct Parameters {
-  CUtensorMap a, b[2];
-  Product product;
-  Schedule schedule;
-};
-
-// A place in the ring of stages, and the parity of its lap.
-struct Cursor {
-  int stage = 0, lap = 0;
-
-  __device__ void advance() {
-    if (++stage == kStages) stage = 0, lap ^= 1;
-  }
-
-  __device__ int previous_stage() const { return (stage + kStages - 1) % kStages; }
-};
-
-__device__ inline int steps_in(const Tile& tile) { return (tile.depth.count + kBox - 1) / kBox; }
-
-template <Form kForm>
-__device__ inline int parts_summed(const Product& product) {
-  return kForm == Form::kTransposed ? product.n_part : 1;
-}
-
-// TMA cannot gather rows, and one warp would be too slow. So each consumer warp copies its own 16
-// rows into a stage as soon as it has finished with that stage. A row without a token gets zeros:
-// if all such rows read one token, its part of the cache would hold up every block.
-class Gather {
- public:
-  __device__ void copy_next(const Parameters& given, int n_row_tile, int stage, Shared& shared) {
-    const Product& product = given.product;
-    const int n_vector = product.depth / 8, v = gpu::lane() % 8;
-    if (index_ >= given.schedule.n_tile(n_row_tile)) return;
-    if (done_ == 0) {
-      const Rows rows = given.schedule.at(index_, n_row_tile).rows;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int token = row(i) < rows.count ? product.token_of(rows.first + row(i)) : -1;
-        starts_[i] = token < 0 ? kNoToken : static_cast<uint32_t>(token) * n_vector;
-      }
-    }
-    const uint4* from = static_cast<const uint4*>(product.a) + done_ + v;
-    auto* to = reinterpret_cast<uint4(*)[8]>(shared.stages[stage].a);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const bool exists = done_ + v < n_vector && starts_[i] != kNoToken;
-      cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(from[starts_[i]], to[row(i)][v ^ row(i) % 8], exists);
-    }
-    cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&shared.stage_full[stage]));
-    if ((done_ += 8) >= n_vector) done_ = 0, index_ += gridDim.x;
-  }
-
- private:
-  static constexpr uint32_t kNoToken = UINT32_MAX;
-
-  __device__ static uint32_t row(int i) {
-    return (threadIdx.x - kWarpgroup) / kWarp * 16 + 4 * i + threadIdx.x % kWarp / 8;
-  }
-
-  int index_ = blockIdx.x, done_ = 0;
-  uint32_t starts_[4];  // These and `done_` count vectors.
-};
-
-template <Form kForm>
-__device__ inline BoxAt box_of_a(const Product& product, const Tile& tile, int part, int step, int i) {
-  if (kForm == Form::kWeightGrad) return window(tile.depth, step, tile.rows.first + i * kBox);
-  const int first = tile.rows.first + part * static_cast<int>(product.epilogue.n_row);
-  return {step * kBox, first + i * kBox, 0};
-}
-
-template <Form kForm>
-__device__ inline void produce(const Parameters& given, Shared& shared) {
-  constexpr auto kCache = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-  const Product& product = given.product;
-  const bool gathers = kForm == Form::kPlain && product.sources;
-  const int n_row_tile = given.schedule.n_row_tile();
-  Cursor at;
-  for (int index = blockIdx.x; index < given.schedule.n_tile(n_row_tile); index += gridDim.x) {
-    const Tile tile = given.schedule.at(index, n_row_tile);
-    const bool shares = given.schedule.at(index ^ 1, n_row_tile).expert == tile.expert;
-    const int matrices[2] = {static_cast<int>(product.b[0].index_of(tile.expert)),
-                             static_cast<int>(product.b[1].index_of(tile.expert))};
-    for (int part = 0; part < parts_summed<kForm>(product); ++part) {
-      for (int step = 0; step < steps_in(tile); ++step, at.advance()) {
-        Stage& stage = shared.stages[at.stage];
-        ClusterTransactionBarrier& full = shared.stage_full[at.stage];
-        auto* arrived = reinterpret_cast<uint64_t*>(&full);
-        shared.stage_empty[at.stage].wait(at.lap ^ 1);
-          full.arrive_and_expect_tx(gathers ? sizeof(stage.b) : sizeof(stage));
-#pragma unroll
-          for (int i = 0; i < kWeightBoxes; ++i) {
-            auto [own_part, column] = weight_column<kColumns>(product, tile, i * kBox);
-            if (kForm == Form::kTransposed) own_part = part;
-            const int matrix = own_part ? matrices[1] : matrices[0];
-            const BoxAt box = kForm == Form::kPlain        ? BoxAt{column, step * kBox, matrix}
-                              : kForm == Form::kTransposed ? BoxAt{step * kBox, column, matrix}
-                                                           : window(tile.depth, step, column);
-            const CUtensorMap* map = &given.b[own_part];
-            if (!shares) {
-              cute::SM90_TMA_LOAD_3D::copy(map, arrived, kCache, &stage.b[i], box.x, box.y, box.z);
-            } else if (i / 2 == index % 2) {
-              cute::SM90_TMA_LOAD_MULTICAST_3D::copy(map, arrived, 0b11, kCache, &stage.b[i], box.x,
-                                                     box.y, box.z);
-            }
-          }
-#pragma unroll
-          for (int i = 0; i < kConsumers && !gathers; ++i) {
-            const BoxAt box = box_of_a<kForm>(product, tile, part, step, i);
-            cute::SM90_TMA_LOAD_3D::copy(&given.a, arrived, kCache, &stage.a[i], box.x, box.y, box.z);
-          }
-      }
-    }
-  }
-}
 
 // Describes the k-th 16 elements of the depth of adjacent boxes. `kMajor` is their contiguous axis.
 template <Major kMajor>
@@ -188,8 +45,9 @@ __device__ inline void multiply_stage(const Stage& stage, int consumer, bool is_
   namespace gmma = cute::SM90::GMMA;
   constexpr Major kA = kForm == Form::kWeightGrad ? Major::MN : Major::K;
   constexpr Major kB = kForm == Form::kTransposed ? Major::K : Major::MN;
-  using Mma = std::conditional_t<std::is_same_v<T, BFloat16>, gmma::MMA_64x256x16_F32BF16BF16_SS<kA, kB>,
-                                 gmma::MMA_64x256x16_F32F16F16_SS<kA, kB>>;
+  using Mma =
+      std::conditional_t<std::is_same_v<T, BFloat16>, gmma::MMA_64x256x16_F32BF16BF16_SS<kA, kB>,
+                         gmma::MMA_64x256x16_F32F16F16_SS<kA, kB>>;
   (cute::warpgroup_fence_operand(sums[kIndex]), ...);
   cute::warpgroup_arrive();
 #pragma unroll
@@ -378,13 +236,15 @@ Parameters parameters_for(const Product& product, const Plan& plan) {
     given.a = map_windows(product.a, n_row, product.depth);
   } else if (!product.sources) {
     const int n_part = product.form == Form::kTransposed ? product.n_part : 1;
-    given.a = map_slices(static_cast<const char*>(product.a), 1, gpu::kVectorBytes, n_part * n_row, product.depth);
+    given.a = map_slices(static_cast<const char*>(product.a), 1, gpu::kVectorBytes, n_part * n_row,
+                         product.depth);
   }
   for (int part = 0; part < product.n_part; ++part) {
     const Matrices& b = product.b[part];
-    given.b[part] = product.form == Form::kPlain        ? map_matrices(b, product.depth, product.width())
-                    : product.form == Form::kTransposed ? map_matrices(b, product.width(), product.depth)
-                                                        : map_windows(b.base, n_row, product.width());
+    given.b[part] = product.form == Form::kPlain ? map_matrices(b, product.depth, product.width())
+                    : product.form == Form::kTransposed
+                        ? map_matrices(b, product.width(), product.depth)
+                        : map_windows(b.base, n_row, product.width());
   }
   return given;
 }
@@ -393,7 +253,8 @@ Parameters parameters_for(const Product& product, const Plan& plan) {
 
 void multiply_sm90(Gpu device, const Product& product, const Plan& plan) {
   const Parameters given = parameters_for(product, plan);
-  const int64_t blocks = min<int64_t>(given.schedule.max_tiles(), gpu::multiprocessors() / kCluster * kCluster);
+  const int64_t blocks =
+      min<int64_t>(given.schedule.max_tiles(), gpu::multiprocessors() / kCluster * kCluster);
   visit_form(product.form, [&](auto form) {
     constexpr Form kForm = decltype(form)::value;
     const auto kernel = product.type == FloatType::kBFloat16 ? product_kernel<BFloat16, kForm>

@@ -46,7 +46,8 @@ class Schedule {
       return {own.expert, own.rows, column, {0, depth_}};
     }
     const int expert = row_tile / per_expert_, first = row_tile % per_expert_ * Plan::kRows;
-    return {expert, {first, clamp(height_ - first, 0, int{Plan::kRows})}, column, plan_.rows[expert]};
+    return {
+        expert, {first, clamp(height_ - first, 0, int{Plan::kRows})}, column, plan_.rows[expert]};
   }
 
  private:

@@ -32,9 +32,10 @@ inline CUtensorMap map_slices(const char* base, uint64_t n_slice, uint64_t step,
   const cuuint64_t sizes[] = {width, n_row, n_slice}, strides[] = {2 * width, step};
   const cuuint32_t box[] = {kBox, kBox, 1}, ones[] = {1, 1, 1};
   CUtensorMap map;
-  if (!encode || encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<char*>(base), sizes, strides, box,
-             ones, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
+  if (!encode || encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<char*>(base), sizes,
+                        strides, box, ones, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                        CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
     throw DeviceError("the driver refused a tensor map");
   }
   return map;

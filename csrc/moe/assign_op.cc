@@ -1,14 +1,9 @@
-#include "binding/register.h"
-#include "moe/assign.h"
-#include "moe/checks.h"
-#include "moe/top_k.h"
+#include "moe/routing_op.h"
 
 namespace pco::moe {
 namespace {
 
 constexpr Op kAssign("assign");
-
-enum Output { kWeights, kExperts, kSlots, kCounts, kRequested, kRows, kSources, kOutputCount };
 
 Shapes assign_shapes(const Shape& experts, const Shape& weights,
                      const paddle::optional<Shape>& scores, int64_t n_expert, int64_t capacity,
@@ -20,33 +15,11 @@ Shapes assign_shapes(const Shape& experts, const Shape& weights,
   kAssign.check_shape("weights", weights, experts);
   if (scores) kAssign.check_shape("scores", *scores, experts);
   check_counted_experts(kAssign, n_expert);
-  if (capacity < kNoCapacity || capacity > kMaxSlots / max<int64_t>(n_expert, 1)) {
-    kAssign.fail("capacity must be from 0 to 2^28 / n_expert, but is ", capacity);
-  }
-  const Shape sources =
-      capacity == kNoCapacity ? Shape{count_of(experts)} : Shape{n_expert, capacity};
-  return {experts, experts, experts, {n_expert}, {n_expert}, experts, sources};
+  return routing_shapes(kAssign, experts, n_expert, capacity);
 }
 
 Dtypes assign_dtypes(DataType, DataType weights, const paddle::optional<DataType>&) {
-  Dtypes dtypes(kOutputCount, DataType::INT64);
-  dtypes[kWeights] = weights;
-  return dtypes;
-}
-
-// From a place in the queue to its choice, when all first choices come before any second one.
-IndexMap choice_by_choice(const Shape& shape) {
-  IndexMap order;
-  order.add_outer_axis(shape[0], shape[1]);
-  order.add_outer_axis(shape[1], 1);
-  return order;
-}
-
-template <typename Device>
-void zero_dropped(Device device, const Tensor& rows, const Tensor& from, Tensor& to) {
-  for_each(device, rows.numel(),
-           ZeroDropped{int64s(rows), kAssign.floats({"weights", from}),
-                       kAssign.floats({"weights", to})});
+  return routing_dtypes(weights);
 }
 
 // Without `scores`, the weights decide under the priority "score".
@@ -56,33 +29,15 @@ Tensors forward(const Tensor& experts, const Tensor& weights,
   const Argument ids{"experts", experts}, ranked_by{"scores", scores ? *scores : weights};
   Tensors out;
   kAssign.run({ids, {"weights", weights}, ranked_by}, [&](auto device) {
-    const auto priority = static_cast<Priority>(
-        kAssign.choose("priority", priority_name, {"token", "choice", "score"}));
+    const Priority priority = choose_priority(kAssign, priority_name);
     out = allocate(assign_shapes(experts.shape(), weights.shape(), ranked_by.tensor.shape(),
                                  n_expert, capacity, priority_name, validate),
                    assign_dtypes(experts.dtype(), weights.dtype(), paddle::none), experts.place());
-    Assign work{kAssign.integers(ids),
-                IndexMap(),
-                nullptr,
-                capacity,
-                int64s(out[kExperts]),
-                int64s(out[kSlots]),
-                int64s(out[kCounts]),
-                int64s(out[kRequested]),
-                int64s(out[kRows]),
-                int64s(out[kSources])};
-    const int64_t n_choice = experts.numel();
+    Assign work = describe_assign(kAssign.integers(ids), capacity, out);
     Scratch scratch(experts.place());
     const auto rank = [&](FirstInvalid invalid) {
-      if (priority == Priority::kChoice && n_choice > 0)
-        work.order = choice_by_choice(experts.shape());
-      if (priority == Priority::kScore && n_choice > 0) {
-        const ScoreOrder order{kAssign.floats(ranked_by), n_choice};
-        work.sorted = sort_by_score(device, order, scratch.take(scratch_bytes(device, order)));
-      }
-      const Keys keys{n_choice, n_expert, invalid, work.sources, out[kSources].numel()};
-      assign(device, keys, work, scratch.take(scratch_bytes(device, keys)));
-      zero_dropped(device, out[kRows], weights, out[kWeights]);
+      rank_choices(device, work, out, priority, kAssign.floats(ranked_by), invalid, scratch);
+      zero_dropped(kAssign, device, out[kRows], weights, out[kWeights]);
     };
     const int64_t bad = kAssign.find_invalid(device, validate, experts.place(), rank);
     if (bad < 0) return;
@@ -91,18 +46,6 @@ Tensors forward(const Tensor& experts, const Tensor& weights,
   });
   return out;
 }
-
-Tensors backward(const Tensor& rows, const Tensor& grad) {
-  Tensor weights_grad;
-  kAssign.run({{"the weights' gradient", grad}, {"rows", rows}}, [&](auto device) {
-    kAssign.check_gradient(grad, rows.shape(), grad.dtype());
-    weights_grad = allocate(grad.shape(), grad.dtype(), grad.place());
-    zero_dropped(device, rows, grad, weights_grad);
-  });
-  return {weights_grad};
-}
-
-Shapes backward_shapes(const Shape& rows, const Shape&) { return {rows}; }
 
 }  // namespace
 }  // namespace pco::moe
@@ -115,13 +58,13 @@ PD_BUILD_OP(pco_moe_assign)
     .Attrs({"n_expert: int64_t", "capacity: int64_t", "priority: std::string", "validate: bool"})
     .Outputs({"KeptWeights", "KeptExperts", "Slots", "Counts", "Requested", "Rows", "Sources"})
     .SetKernelFn(PCO_KERNEL(kAssign, forward))
-    .SetInferShapeFn(PCO_INFER_SHAPES(assign_shapes, kOutputCount))
+    .SetInferShapeFn(PCO_INFER_SHAPES(assign_shapes, kRoutingOutputs))
     .SetInferDtypeFn(PD_INFER_DTYPE(assign_dtypes));
 
 PD_BUILD_GRAD_OP(pco_moe_assign)
     .Inputs({"Rows", Grad("KeptWeights")})
     .Outputs({Grad("Weights")})
-    .SetKernelFn(PCO_KERNEL(kAssign, backward))
-    .SetInferShapeFn(PD_INFER_SHAPE(backward_shapes));
+    .SetKernelFn(PCO_KERNEL(kAssign, kept_weights_grad<kAssign>))
+    .SetInferShapeFn(PD_INFER_SHAPE(kept_weights_grad_shapes));
 
 PCO_REFUSE_DOUBLE_GRAD(pco_moe_assign, kAssign, "Weights", "KeptWeights");

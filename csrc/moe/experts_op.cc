@@ -1,6 +1,6 @@
-// fused_experts. The forward pass keeps only the gate and up projections. The backward pass gets the
-// activation from them again, and needs no expert's output: a routing weight's gradient is the dot
-// product of the activation and the activation's gradient.
+// fused_experts. The forward pass keeps only the gate and up projections. The backward pass gets
+// the activation from them again, and needs no expert's output: a routing weight's gradient is the
+// dot product of the activation and the activation's gradient.
 #include "binding/register.h"
 #include "moe/experts.h"
 #include "moe/experts_operands.h"
@@ -61,20 +61,24 @@ class Experts {
   const Tensor& x() const { return call_.operands.x(); }
   int n_part() const { return call_.operands[kUp] ? 2 : 1; }
   static bool is_wanted(Stack<Tensor> grads) { return grads && grads.first->numel() > 0; }
-  static Floats floats(const Tensor& tensor) { return kExperts.floats({"routing.weights", tensor}); }
+  static Floats floats(const Tensor& tensor) {
+    return kExperts.floats({"routing.weights", tensor});
+  }
 
   Permute describe_routing() const {
     kExperts.check_dtype({"routing.rows", call_.rows}, DataType::INT64);
     kExperts.check_dtype({"routing.sources", call_.sources}, DataType::INT64);
-    return {{kExperts.float_type({"x", x()}), sizes_.n_token, static_cast<int>(call_.rows.shape()[1]),
-             sizes_.n_row, 0, int64s(call_.rows), floats(call_.operands.weights())},
-            int64s(call_.sources)};
+    return {
+        {kExperts.float_type({"x", x()}), sizes_.n_token, static_cast<int>(call_.rows.shape()[1]),
+         sizes_.n_row, 0, int64s(call_.rows), floats(call_.operands.weights())},
+        int64s(call_.sources)};
   }
 
   gemm::Groups groups() const {
     const Shape sources = call_.sources.shape();
-    return {kExperts.integers({"routing.counts", call_.counts}), static_cast<int>(call_.counts.numel()),
-            sizes_.n_row, sources.size() == 2 ? sources[1] : gemm::kNoCapacity};
+    return {kExperts.integers({"routing.counts", call_.counts}),
+            static_cast<int>(call_.counts.numel()), sizes_.n_row,
+            sources.size() == 2 ? sources[1] : gemm::kNoCapacity};
   }
 
   Tensor dispatch(const Tensor& tokens) const {
@@ -96,9 +100,11 @@ class Experts {
   }
 
   void make_gated(gemm::Epilogue& epilogue, Tensor& projections) const {
-    const int activation = kExperts.choose("activation", call_.activation, {"swiglu", "geglu", "geglu_tanh", "clamped_swiglu"});
+    const int activation = kExperts.choose("activation", call_.activation,
+                                           {"swiglu", "geglu", "geglu_tanh", "clamped_swiglu"});
     const Order joined = call_.interleaved ? Order::kInterleaved : Order::kHalves;
-    epilogue.make_gated(static_cast<gemm::Activation>(activation), n_part() == 2 ? Order::kSeparate : joined);
+    epilogue.make_gated(static_cast<gemm::Activation>(activation),
+                        n_part() == 2 ? Order::kSeparate : joined);
     epilogue.projections = data_of(projections);
   }
 
@@ -119,20 +125,23 @@ class Experts {
     work.n_token = sizes_.n_token;
     make_gated(work.epilogue, projections);
     for (int part = 0; part < n_part(); ++part) {
-      work.epilogue.bias[part] = products_.matrices("gate_up_bias", call_.operands[kGateUpBias + part]);
+      work.epilogue.bias[part] =
+          products_.matrices("gate_up_bias", call_.operands[kGateUpBias + part]);
     }
     products_.multiply(work);
     return activated;
   }
 
   // Returns the gradient of the projections.
-  Tensor through_down(Tensor& projections, const Tensor& grad, Tensor& ones, const Operands<Tensor>& grads) {
+  Tensor through_down(Tensor& projections, const Tensor& grad, Tensor& ones,
+                      const Operands<Tensor>& grads) {
     const DataType sums = x().dtype() == DataType::FLOAT64 ? x().dtype() : DataType::FLOAT32;
     const int n_dot = gemm::dots_for(device_, routing_.type, sizes_.width);
     Tensor row_weights = allocate({sizes_.n_row}, sums, x().place());
     Tensor dots = allocate({sizes_.n_row, n_dot}, sums, x().place());
     Tensor factors = products_.new_rows(is_wanted(grads[kDownBias]) ? kFactorColumns : 0);
-    for_each(device_, sizes_.n_row, RowWeights{routing_, floats(row_weights), floats(ones), floats(factors)});
+    for_each(device_, sizes_.n_row,
+             RowWeights{routing_, floats(row_weights), floats(ones), floats(factors)});
 
     const Tensor outputs_grad = dispatch(grad);
     Tensor weighted = products_.new_rows(sizes_.width);
@@ -145,19 +154,23 @@ class Experts {
     work.epilogue.n_dot = n_dot;
     products_.multiply(work);
 
-    if (is_wanted(grads[kDown])) products_.weight_grad(weighted, data_of(outputs_grad), grads[kDown]);
-    if (is_wanted(grads[kDownBias])) products_.weight_grad(factors, data_of(outputs_grad), grads[kDownBias], 1);
+    if (is_wanted(grads[kDown]))
+      products_.weight_grad(weighted, data_of(outputs_grad), grads[kDown]);
+    if (is_wanted(grads[kDownBias]))
+      products_.weight_grad(factors, data_of(outputs_grad), grads[kDownBias], 1);
     if (is_wanted(grads[kWeights])) {
       const gemm::Matrices bias = products_.matrices("down_bias", call_.operands[kDownBias]);
       Tensor bias_dots = products_.new_rows(bias.base ? 1 : 0);
       products_.multiply(products_.product(Form::kTransposed, outputs_grad, bias, bias_dots));
-      for_each(device_, call_.rows.numel(),
-               WeightGrads{routing_, floats(dots), n_dot, floats(bias_dots), floats(grads.weights())});
+      for_each(
+          device_, call_.rows.numel(),
+          WeightGrads{routing_, floats(dots), n_dot, floats(bias_dots), floats(grads.weights())});
     }
     return projections_grad;
   }
 
-  void through_gate_up(const Tensor& projections_grad, const Tensor& ones, const Operands<Tensor>& grads) {
+  void through_gate_up(const Tensor& projections_grad, const Tensor& ones,
+                       const Operands<Tensor>& grads) {
     if (is_wanted(grads[kX])) {
       Tensor by_row = products_.new_rows(sizes_.hidden);
       gemm::Product work = with_gate_up(Form::kTransposed, projections_grad, by_row);
@@ -165,11 +178,15 @@ class Experts {
       products_.multiply(work);
       sum_by_token(by_row, {}, grads.x());
     }
-    const Tensor inputs = is_wanted(grads[kGateUp]) || is_wanted(grads[kUp]) ? dispatch(x()) : Tensor();
+    const Tensor inputs =
+        is_wanted(grads[kGateUp]) || is_wanted(grads[kUp]) ? dispatch(x()) : Tensor();
     for (int part = 0; part < n_part(); ++part) {
-      const char* own = static_cast<const char*>(data_of(projections_grad)) + part * bytes_of(projections_grad) / 2;
-      if (is_wanted(grads[kGateUp + part])) products_.weight_grad(inputs, own, grads[kGateUp + part]);
-      if (is_wanted(grads[kGateUpBias + part])) products_.weight_grad(ones, own, grads[kGateUpBias + part], 1);
+      const char* own = static_cast<const char*>(data_of(projections_grad)) +
+                        part * bytes_of(projections_grad) / 2;
+      if (is_wanted(grads[kGateUp + part]))
+        products_.weight_grad(inputs, own, grads[kGateUp + part]);
+      if (is_wanted(grads[kGateUpBias + part]))
+        products_.weight_grad(ones, own, grads[kGateUpBias + part], 1);
     }
   }
 
@@ -181,8 +198,9 @@ class Experts {
   gemm::Matrices gate_up_[2], down_;
 };
 
-Shapes experts_shapes(const Shapes& operands, const Shape& counts, const Shape& rows, const Shape& sources,
-                      const ByRole& sizes, const ByRole&, const std::string&, bool, bool keep) {
+Shapes experts_shapes(const Shapes& operands, const Shape& counts, const Shape& rows,
+                      const Shape& sources, const ByRole& sizes, const ByRole&, const std::string&,
+                      bool, bool keep) {
   const ExpertSizes found = check_shapes({operands, sizes}, counts, rows, sources);
   return {{found.n_token, found.out}, {keep ? found.n_row : 0, max(2 * found.width, kUnknown)}};
 }
@@ -204,8 +222,9 @@ void run(const Call& call, const Tensors& operands, const ByRole& sizes, Body bo
                });
 }
 
-Tensors forward(const Tensors& operands, const Tensor& counts, const Tensor& rows, const Tensor& sources,
-                const ByRole& sizes, const ByRole&, const std::string& activation, bool interleaved, bool keep) {
+Tensors forward(const Tensors& operands, const Tensor& counts, const Tensor& rows,
+                const Tensor& sources, const ByRole& sizes, const ByRole&,
+                const std::string& activation, bool interleaved, bool keep) {
   const Call call{{operands, sizes}, counts, rows, sources, activation, interleaved};
   const Tensor& x = call.operands.x();
   Tensor out, projections;
@@ -216,9 +235,10 @@ Tensors forward(const Tensors& operands, const Tensor& counts, const Tensor& row
   return {out, projections};
 }
 
-Tensors backward(const Tensors& operands, const Tensor& counts, const Tensor& rows, const Tensor& sources,
-                 const Tensor& projections, const Tensor& grad, const ByRole& sizes, const ByRole& wanted,
-                 const std::string& activation, bool interleaved, bool) {
+Tensors backward(const Tensors& operands, const Tensor& counts, const Tensor& rows,
+                 const Tensor& sources, const Tensor& projections, const Tensor& grad,
+                 const ByRole& sizes, const ByRole& wanted, const std::string& activation,
+                 bool interleaved, bool) {
   const Call call{{operands, sizes}, counts, rows, sources, activation, interleaved};
   const Tensor& x = call.operands.x();
   Tensors grads;
@@ -229,10 +249,12 @@ Tensors backward(const Tensors& operands, const Tensor& counts, const Tensor& ro
     for (int role = 0; role < kRoleCount; ++role) {
       for (int64_t i = 0; i < sizes[role]; ++i) {
         const Tensor& operand = call.operands[role].first[i];
-        grads.push_back(allocate(wanted[role] ? operand.shape() : Shape{0}, operand.dtype(), x.place()));
+        grads.push_back(
+            allocate(wanted[role] ? operand.shape() : Shape{0}, operand.dtype(), x.place()));
       }
     }
-    Experts(device, call, found, /*only_forward=*/false).backward(projections, grad, {grads, sizes});
+    Experts(device, call, found, /*only_forward=*/false)
+        .backward(projections, grad, {grads, sizes});
   });
   return grads;
 }

@@ -28,10 +28,12 @@ class Operands {
         std::accumulate(sizes.begin(), sizes.end(), size_t{0}) != list.size() || sizes[kX] != 1 ||
         sizes[kWeights] != 1 || !sizes[kGateUp] || !sizes[kDown] ||
         (sizes[kUpBias] > 0) != (sizes[kUp] && sizes[kGateUpBias])) {
-      kExperts.fail("sizes ", Shape(sizes.begin(), sizes.end()), " do not fit ", list.size(), " operands");
+      kExperts.fail("sizes ", Shape(sizes.begin(), sizes.end()), " do not fit ", list.size(),
+                    " operands");
     }
     const Element* next = list.data();
-    for (int role = 0; role < kRoleCount; next += sizes[role++]) stacks_[role] = {next, sizes[role]};
+    for (int role = 0; role < kRoleCount; next += sizes[role++])
+      stacks_[role] = {next, sizes[role]};
   }
 
   Stack<Element> operator[](int role) const { return stacks_[role]; }
@@ -51,8 +53,9 @@ inline ExpertSizes check_shapes(const Operands<Shape>& operands, const Shape& co
   if (rows.size() != 2 || rows[1] > kMaxChoices || counts.size() != 1 ||
       counts[0] > kMaxCountedExperts ||
       !(sources.size() == 1 || (sources.size() == 2 && may_equal(sources[0], counts[0])))) {
-    kExperts.fail("routing must come from route or assign, but its counts, rows and sources have shapes ",
-                  counts, ", ", rows, " and ", sources);
+    kExperts.fail(
+        "routing must come from route or assign, but its counts, rows and sources have shapes ",
+        counts, ", ", rows, " and ", sources);
   }
   if (max(count_of(rows), count_of(sources)) > gemm::kMaxSize) {
     kExperts.fail("routing must have at most 2^30 choices, but its rows have shape ", rows);
@@ -67,7 +70,8 @@ inline ExpertSizes check_shapes(const Operands<Shape>& operands, const Shape& co
                           : shape;
   };
   const bool separate = operands[kUp].n_tensor;
-  const Shape first = check(kGateUp, "gate_up", {x[1], kUnknown}, separate ? "hidden, width" : "hidden, 2 * width");
+  const Shape first =
+      check(kGateUp, "gate_up", {x[1], kUnknown}, separate ? "hidden, width" : "hidden, 2 * width");
   if (!separate && first[1] % 2 == 1) {
     kExperts.fail("gate_up must have as many gate as up columns, but has ", first[1], " in all");
   }
@@ -78,8 +82,9 @@ inline ExpertSizes check_shapes(const Operands<Shape>& operands, const Shape& co
   check(kUpBias, "gate_up_bias", {first[1]}, "width");
   check(kDownBias, "down_bias", {down[1]}, "out");
   const ExpertSizes sizes{max(x[0], rows[0]), count_of(sources), first[0], down[0], down[1]};
-  kExperts.check_size("each buffer for this routing, gate_up and down",
-                      {max(sizes.n_row, sizes.n_token), std::max({sizes.hidden, 2 * sizes.width, sizes.out})});
+  kExperts.check_size(
+      "each buffer for this routing, gate_up and down",
+      {max(sizes.n_row, sizes.n_token), std::max({sizes.hidden, 2 * sizes.width, sizes.out})});
   return sizes;
 }
 

@@ -28,8 +28,8 @@ Shapes grouped_shapes(const Shapes& operands, const Shape& counts, const Wanted&
   if (counts.size() != 1 || counts[0] > kMaxCountedExperts) {
     kGrouped.fail("counts must have shape [experts], with at most 2^24, but has ", counts);
   }
-  const Shape matrix = check_stack(kGrouped, "weight", weights_in(operands), counts[0],
-                                   {x[1], kUnknown}, "K, N");
+  const Shape matrix =
+      check_stack(kGrouped, "weight", weights_in(operands), counts[0], {x[1], kUnknown}, "K, N");
   kGrouped.check_size("the result for this x and weight", {x[0], matrix[1]});
   return {{x[0], matrix[1]}};
 }
@@ -41,19 +41,21 @@ gemm::Groups groups_of(const Tensor& x, const Tensor& counts) {
           gemm::kNoCapacity};
 }
 
-Tensors forward(const Tensors& operands, const Tensor& counts, const Wanted& wanted, bool validate) {
+Tensors forward(const Tensors& operands, const Tensor& counts, const Wanted& wanted,
+                bool validate) {
   const Tensor& x = operands.at(0);
   Tensor out;
   kGrouped.run({{"x", x}, {"counts", counts}}, [&](auto device) {
     const Shape shape = grouped_shapes(shapes_of(operands), counts.shape(), wanted, validate)[0];
     const gemm::Groups groups = groups_of(x, counts);
     out = allocate(shape, x.dtype(), x.place());
-    const int64_t bad = kGrouped.find_invalid(device, validate, x.place(), [&](FirstInvalid invalid) {
-      Products products(kGrouped, device, {"x", x}, groups, /*only_plain=*/true, invalid);
-      const gemm::Matrices weights = products.matrices("weight", weights_in(operands));
-      products.multiply(products.product(Form::kPlain, x, weights, out));
-      products.zero_rest(out);
-    });
+    const int64_t bad =
+        kGrouped.find_invalid(device, validate, x.place(), [&](FirstInvalid invalid) {
+          Products products(kGrouped, device, {"x", x}, groups, /*only_plain=*/true, invalid);
+          const gemm::Matrices weights = products.matrices("weight", weights_in(operands));
+          products.multiply(products.product(Form::kPlain, x, weights, out));
+          products.zero_rest(out);
+        });
     if (bad < 0) return;
     const int64_t count = fetch(device, groups.counts, bad);
     if (count < 0) kGrouped.fail("counts must not be negative, but element ", bad, " is ", count);
@@ -69,7 +71,8 @@ Tensors backward(const Tensors& operands, const Tensor& counts, const Tensor& gr
   Tensors grads;
   kGrouped.run({{"x", x}, {"the output gradient", grad}}, [&](auto device) {
     const Shapes shapes = shapes_of(operands);
-    kGrouped.check_gradient(grad, grouped_shapes(shapes, counts.shape(), wanted, validate)[0], x.dtype());
+    kGrouped.check_gradient(grad, grouped_shapes(shapes, counts.shape(), wanted, validate)[0],
+                            x.dtype());
     for (size_t i = 0; i < shapes.size(); ++i) {
       grads.push_back(allocate(wanted[i > 0] ? shapes[i] : Shape{0}, x.dtype(), x.place()));
     }

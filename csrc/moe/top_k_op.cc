@@ -1,39 +1,17 @@
-#include "binding/register.h"
-#include "moe/top_k.h"
+// The first half of `route` as an op of its own. Only saved programs call it.
+#include "moe/routing_op.h"
 
 namespace pco::moe {
 namespace {
 
 constexpr Op kRoute("route");
 
-DataType weight_dtype(DataType logits) {
-  return logits == DataType::FLOAT64 ? logits : DataType::FLOAT32;
-}
-
 Shapes top_k_shapes(const Shape& logits, int64_t k, const std::string&, bool) {
-  if (logits.size() != 2 || logits[1] > kMaxGateExperts) {
-    kRoute.fail("logits must have shape [tokens, experts] with at most ", kMaxGateExperts,
-                " experts, but has ", logits);
-  }
-  const int64_t max_k = logits[1] < 0 ? kMaxChoices : min<int64_t>(logits[1], kMaxChoices);
-  if (k < 1 || k > max_k) {
-    kRoute.fail("k must be from 1 to ", max_k, " for logits of shape ", logits, ", but is ", k);
-  }
-  return Shapes(3, Shape{logits[0], k});
+  return Shapes(3, choices_shape(kRoute, logits, k));
 }
 
 Dtypes top_k_dtypes(DataType logits) {
   return {weight_dtype(logits), DataType::INT64, weight_dtype(logits)};
-}
-
-Gate describe(const Tensor& logits, int64_t k, const std::string& score, bool normalize) {
-  const Shape shape = logits.shape();
-  return {kRoute.floats({"logits", logits}),
-          shape[0],
-          static_cast<int>(shape[1]),
-          static_cast<int>(k),
-          kRoute.choose("score", score, {"sigmoid", "softmax"}) == 1,
-          normalize};
 }
 
 Tensors forward(const Tensor& logits, int64_t k, const std::string& score, bool normalize) {
@@ -41,7 +19,11 @@ Tensors forward(const Tensor& logits, int64_t k, const std::string& score, bool 
   kRoute.run({{"logits", logits}}, [&](auto device) {
     out = allocate(top_k_shapes(logits.shape(), k, score, normalize), top_k_dtypes(logits.dtype()),
                    logits.place());
-    const TopK work{describe(logits, k, score, normalize), int64s(out[1]), data_of(out[0]),
+    const TopK work{describe_gate(kRoute, logits, k, score, normalize),
+                    Selection{},
+                    int64s(out[1]),
+                    data_of(out[0]),
+                    nullptr,
                     data_of(out[2])};
     if (work.n_token > 0) top_k(device, work);
   });
@@ -54,8 +36,12 @@ Tensors backward(const Tensor& logits, const Tensor& experts, const Tensor& weig
   kRoute.run({{"logits", logits}, {"the weights' gradient", grad}}, [&](auto device) {
     kRoute.check_gradient(grad, weights.shape(), weights.dtype());
     logits_grad = allocate(logits.shape(), logits.dtype(), logits.place());
-    const TopKGrad work{describe(logits, k, score, normalize), int64s(experts), data_of(weights),
-                        data_of(grad), kRoute.floats({"logits", logits_grad})};
+    const TopKGrad work{describe_gate(kRoute, logits, k, score, normalize),
+                        int64s(experts),
+                        data_of(weights),
+                        nullptr,
+                        data_of(grad),
+                        kRoute.floats({"logits", logits_grad})};
     if (work.n_token > 0) top_k_grad(device, work);
   });
   return {logits_grad};

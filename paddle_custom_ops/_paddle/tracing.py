@@ -15,6 +15,7 @@ from .modes import PADDLE_3
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+_NONE_TYPE = type(None)
 _HAS_MARKER = hasattr(paddle.jit, "marker")  # Paddle 3.0 has none.
 _OLD_SOT = not PADDLE_3 and sys.version_info < (3, 12)  # On later Pythons, 2.6 has no SOT.
 
@@ -63,3 +64,8 @@ def traced_forward(function: _Function) -> _Function:
     if _OLD_SOT:
         core.eval_frame_no_skip_codes((function.__code__,))
     return function
+
+
+def is_none(value: object) -> bool:
+    """For code that SOT steps into. It breaks the graph at `if tensor is None`."""
+    return isinstance(value, _NONE_TYPE)

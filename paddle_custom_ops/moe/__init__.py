@@ -1,5 +1,6 @@
 """Mixture-of-experts routing, experts and layers."""
 
+from .balance import gate_loss
 from .experts import GatedExperts, fused_experts, grouped_matmul
 from .layer import MoELayer
 from .permute import combine, dispatch
@@ -16,6 +17,7 @@ __all__ = [
     "expert_capacity",
     "full_state_dict",
     "fused_experts",
+    "gate_loss",
     "grouped_matmul",
     "route",
     "set_full_state_dict",

@@ -120,7 +120,17 @@ def fused_experts(
     _check_routing("fused_experts", routing)
     _, weights, _, counts, _, rows, sources = routing
     return _fused_experts(
-        x, weights, counts, rows, sources, gate_up, down, gate_up_bias, down_bias, activation, interleaved
+        x,
+        weights,
+        counts,
+        rows,
+        sources,
+        gate_up,
+        down,
+        gate_up_bias,
+        down_bias,
+        activation,
+        interleaved,
     )
 
 

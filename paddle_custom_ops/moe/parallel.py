@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 import pickle
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,18 +15,75 @@ from paddle import Tensor, distributed
 from paddle.distributed.communication.group import Group
 
 from .._paddle import autograd, modes
+from .permute import combine, dispatch
+from .routing import NO_SHARE, Routing, Share, assign, compact
 
 # Numbers each group's exchanges. All its ranks make them in the same order.
 _exchange_numbers: dict[int, Any] = collections.defaultdict(itertools.count)
+
+
+def run_on_ranks(
+    run_experts: Callable[[Tensor, Routing], Tensor],
+    tokens: Tensor,
+    fields: Sequence[Tensor],
+    share: Share,
+    group: Group,
+    depths_differ: bool,
+) -> tuple[Tensor, Tensor]:
+    """This rank's output and all ranks' load, from the fields of a routing without a capacity.
+
+    `run_experts` runs this rank's experts. Apart from that, this waits for the device once, for the
+    ranks' counts, and once more if the depth of the experts' backward graph may differ by rank.
+    """
+    routing, n_rank = Routing(*fields), group.nranks
+    asked = _gather_tensor(routing.requested, group)
+    granted = _grant(asked, routing.experts.shape[1], share)
+    counts = granted.reshape(n_rank, n_rank, -1)  # From, to, and the expert there.
+    traffic, n_local = counts.sum(2), counts.shape[2]
+    ids = np.tile(np.arange(n_local, dtype=np.int32), n_rank).repeat(counts[:, group.rank].ravel())
+    # A copy to the device waits for it too, so these come before it has anything more to do.
+    ids, load = (
+        paddle.to_tensor(ids[:, None] if ids.size else [[-1]]),
+        paddle.to_tensor(asked.sum(0)),
+    )
+    if share != NO_SHARE:
+        routing = compact(routing, limits=paddle.to_tensor(granted[group.rank]))
+
+    arrived = exchange(dispatch(tokens, routing), traffic, group, ids.shape[0])
+    ones = paddle.ones(ids.shape, routing.weights.dtype)
+    outputs = run_experts(arrived, assign(ids, ones, n_local, validate=False))
+    if depths_differ:
+        outputs = equalize_depth(outputs, arrived, group)
+    returned = exchange(outputs, traffic.T, group, routing.sources.shape[0])
+    return combine(returned, routing), load
+
+
+def _grant(asked: NDArray[np.int64], k: int, share: Share) -> NDArray[np.int64]:
+    """The choices that each rank may send to each expert. Lower ranks are served first."""
+    if share == NO_SHARE:
+        return asked
+    numerator, offset, denominator = share
+    capacity = (int(asked.sum()) // k * numerator + offset) // denominator
+    return np.diff(np.minimum(asked.cumsum(0), capacity), axis=0, prepend=0)
 
 
 def gather(integers: ArrayLike, group: Group) -> NDArray[np.int64]:
     """Every rank's integers, stacked in the order of the ranks."""
     table = np.zeros((group.nranks, *np.shape(integers)), np.int64)
     table[group.rank] = integers
-    summed = paddle.to_tensor(table)
-    distributed.all_reduce(summed, group=group)
-    return summed.numpy()
+    return _summed(paddle.to_tensor(table), group)
+
+
+def _gather_tensor(integers: Tensor, group: Group) -> NDArray[np.int64]:
+    """The same for integers on the device, which are not read before they have been gathered."""
+    rows = [paddle.zeros_like(integers)] * group.nranks
+    rows[group.rank] = integers
+    return _summed(paddle.stack(rows), group)
+
+
+def _summed(table: Tensor, group: Group) -> NDArray[np.int64]:
+    distributed.all_reduce(table, group=group)
+    return table.numpy()
 
 
 def broadcast(value: Any, source: int, group: Group) -> Any:

@@ -78,3 +78,9 @@ def _combine(y: Tensor, weights: Tensor, rows: Tensor, sources: Tensor) -> Tenso
     _checks.tensor("combine", "routing.rows", rows, dtypes.INT64)
     _checks.tensor("combine", "routing.sources", sources, dtypes.INT64)
     return ops.call("pco_moe_combine", y, weights, rows, sources)[0]
+
+
+@tracing.traced_whole
+def zero_padding(x: Tensor, mask: Tensor) -> Tensor:
+    """`x`, `[tokens, hidden]`, with zeros in the rows where `mask` is False. Differentiable."""
+    return ops.call("pco_moe_zero_padding", x, mask)[0]

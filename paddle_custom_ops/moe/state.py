@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import Tensor, nn
 from paddle.distributed.communication.group import Group
 
 from .. import _checks
 from . import parallel
+from .experts import GatedExperts
 from .layer import MoELayer
 
 
@@ -26,14 +28,29 @@ def full_state_dict(model: nn.Layer) -> dict[str, Tensor]:
     """
     model = _unwrapped("full_state_dict", model)
     state = dict(model.state_dict())
-    for prefix, n_local, group in _spread_experts(model):
-        own = [_take(state, f"{prefix}{i}.") for i in range(n_local)]
-        for expert in range(n_local * group.nranks):
-            rank, local = divmod(expert, n_local)
-            arrays = {name: t.numpy() for name, t in own[local].items() if rank == group.rank}
-            for name, array in parallel.broadcast(arrays, rank, group).items():
-                state[f"{prefix}{expert}.{name}"] = paddle.to_tensor(array, place=paddle.CPUPlace())
+    for prefix, experts, group in _spread_experts(model):
+        gather = _gather_stacked if isinstance(experts, GatedExperts) else _gather_list
+        for name, array in gather(_take(state, prefix), experts, group):
+            state[prefix + name] = paddle.to_tensor(array, place=paddle.CPUPlace())
     return state
+
+
+def _gather_stacked(own: dict[str, Tensor], _: nn.Layer, group: Group) -> Iterator[tuple[str, Any]]:
+    for name, tensor in own.items():
+        array = tensor.numpy()
+        parts = [parallel.broadcast(array, rank, group) for rank in range(group.nranks)]
+        yield name, np.concatenate(parts)
+
+
+def _gather_list(
+    own: dict[str, Tensor], experts: nn.LayerList, group: Group
+) -> Iterator[tuple[str, Any]]:
+    states = [_take(own, f"{i}.") for i in range(len(experts))]
+    for expert in range(len(experts) * group.nranks):
+        rank, local = divmod(expert, len(experts))
+        arrays = {name: t.numpy() for name, t in states[local].items() if rank == group.rank}
+        for name, array in parallel.broadcast(arrays, rank, group).items():
+            yield f"{expert}.{name}", array
 
 
 def set_full_state_dict(model: nn.Layer, state: Mapping[str, Any]) -> tuple[list[str], list[str]]:
@@ -52,7 +69,12 @@ def set_full_state_dict(model: nn.Layer, state: Mapping[str, Any]) -> tuple[list
         raise _checks.wrong_type(op, "state", "a dict", state)
     rest, names = dict(state), list(model.state_dict())
     full_names = {}
-    for prefix, n_local, group in _spread_experts(model):
+    for prefix, layer, group in _spread_experts(model):
+        if isinstance(layer, GatedExperts):
+            for key in (name for name in names if name.startswith(prefix)):
+                rest[key] = _own_part(rest.get(key), key, layer.n_expert, group)
+            continue
+        n_local = len(layer)
         experts = [_take(rest, f"{prefix}{e}.") for e in range(n_local * group.nranks)]
         for local in range(n_local):
             expert = group.rank * n_local + local
@@ -60,16 +82,30 @@ def set_full_state_dict(model: nn.Layer, state: Mapping[str, Any]) -> tuple[list
             needed = [name.removeprefix(here) for name in names if name.startswith(here)]
             if needed and not (experts[expert] and any(experts[n_local:])):
                 lacking = prefix + str(n_local if experts[expert] else expert)
-                raise ValueError(
-                    f"{op}: state must have all the experts, but has no {lacking!r}. "
-                    "Load a state that one rank saved for itself with set_state_dict, on that rank."
-                )
+                raise _lacks(f"no {lacking!r}")
             rest.update({here + name: value for name, value in experts[expert].items()})
             full_names.update({here + name: there + name for name in (*needed, *experts[expert])})
     missing, unexpected = (
         [full_names.get(n, n) for n in keys] for keys in model.set_state_dict(rest)
     )
     return missing, unexpected
+
+
+def _own_part(stacked: Any, key: str, n_local: int, group: Group) -> Any:
+    """This rank's experts, from a tensor or an array whose first axis has all the ranks'."""
+    if stacked is None:
+        raise _lacks(f"no {key!r}")
+    if list(stacked.shape[:1]) != [n_local * group.nranks]:
+        raise _lacks(f"{key!r} of shape {list(stacked.shape)} for {n_local * group.nranks}")
+    array = stacked.numpy() if isinstance(stacked, Tensor) else stacked
+    return array[group.rank * n_local :][:n_local]
+
+
+def _lacks(found: str) -> ValueError:
+    return ValueError(
+        f"set_full_state_dict: state must have all the experts, but has {found}. "
+        "Load a state that one rank saved for itself with set_state_dict, on that rank."
+    )
 
 
 def _unwrapped(op: str, model: nn.Layer) -> nn.Layer:
@@ -83,12 +119,12 @@ def _unwrapped(op: str, model: nn.Layer) -> nn.Layer:
     return model
 
 
-def _spread_experts(layer: nn.Layer, prefix: str = "") -> Iterator[tuple[str, int, Group]]:
-    """For each layer with a group: its experts' prefix in the state, this rank's number of them,
-    and the group. A layer that the model holds twice comes twice, as in the state."""
+def _spread_experts(layer: nn.Layer, prefix: str = "") -> Iterator[tuple[str, Any, Group]]:
+    """For each layer with a group: its experts' prefix in the state, this rank's experts, and
+    the group. A layer that the model holds twice comes twice, as in the state."""
     for key, child in layer._sub_layers.items():
         if key == "experts" and isinstance(layer, MoELayer) and layer._group:
-            yield f"{prefix}experts.", len(child), layer._group
+            yield f"{prefix}experts.", child, layer._group
         elif child is not None:
             yield from _spread_experts(child, f"{prefix}{key}.")
 

@@ -1,6 +1,7 @@
 """The build's decisions. test_install.py runs real builds."""
 
 import importlib.util
+import subprocess
 import sys
 from pathlib import Path
 
@@ -20,7 +21,7 @@ def load(name):
 
 
 cuda, find_paddle, ninja, rocm = map(load, ["cuda", "find_paddle", "ninja", "rocm"])
-sources = load("sources")
+cutlass, sources = map(load, ["cutlass", "sources"])
 
 
 @pytest.mark.parametrize(
@@ -206,6 +207,37 @@ def test_the_requirement_is_the_installed_paddle_and_no_other(monkeypatch, tmp_p
     importlib.invalidate_caches()
     with pytest.raises(SystemExit, match="expected one installed Paddle"):
         find_paddle.make_importable()
+
+
+@pytest.mark.parametrize(
+    ("name", "variable", "fetches"),
+    [
+        ("paddlepaddle", None, False),
+        ("paddlepaddle-dcu", None, False),
+        ("paddlepaddle-gpu", None, True),
+        ("paddlepaddle-gpu", "PCO_CPU_ONLY", False),
+        ("paddlepaddle-gpu", "PCO_PORTABLE", False),
+        ("paddlepaddle-gpu", "CUTLASS_PATH", False),
+    ],
+)
+def test_only_a_cuda_build_fetches_cutlass(tmp_path, name, variable, fetches):
+    install_fake_paddle(tmp_path, name, "3.1.0")
+    code = "from builder import backend; print(backend.get_requires_for_build_wheel())"
+    variables = {"PYTHONPATH": str(tmp_path)} | ({variable: "1"} if variable else {})
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, env=variables)
+    assert printed.decode().strip() == str([cutlass.REQUIREMENT] * fetches)
+
+
+def test_a_copy_of_cutlass_is_used_or_refused(monkeypatch, tmp_path):
+    monkeypatch.setenv("CUTLASS_PATH", str(tmp_path))
+    with pytest.raises(SystemExit, match=r"has no include/cute.*pip install"):
+        cutlass.flags()
+    (tmp_path / "include/cute").mkdir(parents=True)
+    assert str(tmp_path / "include") in cutlass.flags()
+
+
+def test_the_manual_names_the_cutlass_that_the_build_asks_for():
+    assert cutlass.REQUIREMENT in (ROOT / "docs/install.md").read_text()
 
 
 def test_only_what_changed_is_compiled_again(tmp_path):

@@ -55,6 +55,9 @@ def test_a_rocm_paddle_is_told_from_a_cuda_one(monkeypatch, rocm, backend):
 
 def test_every_gpu_kernel_waits_for_the_one_before():
     """Kernels are launched early, so one without this call would race, and mostly get away."""
-    sources = "".join(path.read_text() for path in ROOT.glob("csrc/**/*.cu*"))
-    openings = re.findall(r"__global__[^{]*{\s*([^;]*);", sources)
-    assert {line.partition("(")[0] for line in openings} == {"gpu::wait_for_previous_kernel"}
+    wait, late = "gpu::wait_for_previous_kernel();", []
+    for path in sorted(ROOT.glob("csrc/**/*.cu*")):
+        for body in re.findall(r"__global__[^{]*{\s*(.*?)\n}\n", path.read_text(), re.DOTALL):
+            assert wait in body, path
+            late += [] if body.startswith(wait) else [path.name]
+    assert late == ["product_mma_gpu.cu", "product_sm90.cu"]  # They first do what needs no input.

@@ -22,7 +22,7 @@ from paddle_custom_ops.integrations.paddlenlp import TokenPenaltyProcessor, acce
 from paddle_custom_ops.quantization import QuantizedLinear, quantize_model
 from sample_functions import signature_of
 from support import numpy
-from wrong_values import HUGE, NINE_AXES, Argument, choice, flag, integer, ones, tensor
+from wrong_values import HUGE, NINE_AXES, Argument, choice, flag, integer, number, ones, tensor
 
 
 class Entry(NamedTuple):
@@ -114,6 +114,17 @@ PARTICULAR = {
         "logits": shapes((), (5,), (5, 0), (1, 2049)),
         "k": bounds(1, EXPERTS, 2**32 + 1),
         "capacity": SLOTS,
+        "bias": shapes((), (0,), (3,), (1, EXPERTS), dtypes=[np.float16, np.float64]),
+        "n_group": bounds(1, 32, 3, *MISTYPED),
+        "topk_group": bounds(1, 2, *MISTYPED),
+        "scale": also(0, 1e-60),
+        "mask": shapes((), (0,), (3,), (N, 1)),
+    },
+    "gate_loss": {
+        "logits": shapes((), (5,), (5, 0), (1, 2049)),
+        "load": shapes((), (0,), (3,), (1, EXPERTS), dtypes=[np.int32]),
+        "k": bounds(1, EXPERTS, 2**32 + 1),
+        "mask": shapes((), (0,), (3,), (N, 1)),
     },
     "assign": {
         "experts": shapes((), (2 * N,), (N, 33)),
@@ -233,10 +244,30 @@ MOE_LAYER = {
     "capacity_factor": FACTOR.optional(),
     "score": choice("sigmoid"),
     "normalize": flag(True),
+    "selection_bias": flag(True),
+    "n_group": bounds(1, 32, 3)(integer(2)),
+    "topk_group": bounds(2, 2)(integer(2)).optional(),
+    "group_score": choice("max"),
+    "scale": number(2.5).also(0),
+    "shared_expert": LAYER.optional(),
+    "balance_weight": number(0.0),
+    "z_weight": number(0.5),
     "group": Argument(None, [-1, [0, 1], "world"], [Group(-1, 1, [1, 2])]),
 }
-TOKENS = {"x": tensor(ones((5, 2)))._replace(value_errors=[ones(()), ones((5, 0))])}
+TOKENS = {
+    "x": tensor(ones((5, 2)))._replace(value_errors=[ones(()), ones((5, 0))]),
+    "mask": shapes((), (0,), (4,), (5, 1))(tensor(ones(5, bool))).optional(),
+}
+BIAS_UPDATE = {
+    "load": shapes((), (0,), (3,), (1, 2), dtypes=[np.int32])(tensor(ones(2, np.int64))),
+    "rate": number(0.5),
+    "group": MOE_LAYER["group"],
+}
 QUANTIZED_LINEAR = QuantizedLinear(LINEAR())
+
+
+def moe_layer():
+    return pco.moe.MoELayer(LINEAR(), [LINEAR(), LINEAR()], 2, selection_bias=True)
 
 
 def not_finite():
@@ -302,8 +333,9 @@ ENTRIES = {
         "fused_experts",
     ),
     "MoELayer": Entry(pco.moe.MoELayer, MOE_LAYER),
-    "MoELayer.forward": Entry(
-        lambda x: pco.moe.MoELayer(LINEAR(), [LINEAR(), LINEAR()], 2)(x), TOKENS, "MoELayer"
+    "MoELayer.forward": Entry(lambda x, mask: moe_layer()(x, mask), TOKENS, "MoELayer"),
+    "MoELayer.update_bias": Entry(
+        lambda **given: moe_layer().update_bias(**given) is None, BIAS_UPDATE, static=False
     ),
     "full_state_dict": Entry(pco.moe.full_state_dict, {"model": LAYER}, static=False),
     "set_full_state_dict": Entry(

@@ -10,9 +10,9 @@ import paddle
 import pytest
 
 import paddle_custom_ops as pco
-from arguments import ENTRIES, OPS, RECORDS
+from arguments import ENTRIES, RECORDS
 from paddle_custom_ops._paddle import ops
-from paddle_custom_ops._samples import HIDDEN
+from paddle_custom_ops._samples import HIDDEN, SAMPLES
 from paddle_custom_ops.integrations import incubate, paddlenlp
 from support import builtins_work, programs, tensor
 from wrong_values import NINE_AXES, ones
@@ -114,10 +114,11 @@ def test_every_argument_of_every_public_function_has_wrong_values():
 
 def test_the_samples_call_every_registered_op(monkeypatch):
     helpers = {"pco_copy", "pco_forward_only", "pco_link", "pco_quantize_unfolded"}
-    called, run = helpers, ops.run_bare
+    only_in_saved_programs = {"pco_moe_top_k"}
+    called, run = helpers | only_in_saved_programs, ops.run_bare
     monkeypatch.setattr(ops, "run_bare", lambda op, *rest: called.add(op) or run(op, *rest))
-    for name in OPS:
-        call(name, {})
+    for sample in SAMPLES.values():
+        sample.bind({})()
     protos = paddle.base.framework.get_all_op_protos()
     assert called == {proto.type for proto in protos if proto.type.startswith("pco_")}
 
@@ -193,6 +194,7 @@ def test_a_tensor_that_was_never_filled(name):
     assert fault(name, key, ValueError, {key: paddle.Tensor()}) is None
 
 
+PLAIN_GATE = {"bias": None, "mask": None, "topk_group": None}
 NO_ROUTES = {"routing.rows": ones((0, 2), np.int64)}
 
 
@@ -236,7 +238,7 @@ def test_a_limit_that_takes_several_arguments_to_pass(name, key, changes, mode, 
     ("name", "changes"),
     [
         ("masked_scatter", {"x": ones((1,) * 7 + (HIDDEN,))}),
-        ("route", {"logits": ones((1, 2048)), "k": 32, "capacity": 2**28 // 2048}),
+        ("route", {"logits": ones((1, 2048)), "k": 32, "capacity": 2**28 // 2048, **PLAIN_GATE}),
         ("assign", {"n_expert": 2**24, "capacity": 16}),
         ("number_count", {"n_expert": 2**24, "gate_idx": ones((1,) * 8, np.int64)}),
         ("quantize", {"x": ones((0, 2**40)), "seed": 2**64 - 1, "group_size": 2**63 - 1}),

@@ -50,7 +50,9 @@ def tensor(good):
 
 def stack(good):
     """It holds an array for each expert, in the dtype of another argument."""
-    return tensor(good).also([], shapes=[(), good.shape[1:], (3, *good.shape[1:])], dtypes=[np.float64])
+    return tensor(good).also(
+        [], shapes=[(), good.shape[1:], (3, *good.shape[1:])], dtypes=[np.float64]
+    )
 
 
 def tensor_or_number(good):
@@ -62,6 +64,11 @@ def tensor_or_number(good):
 def integer(good):
     types = [None, 1.0, "1", True, [1], ones((), np.int64)]
     return Argument(good, types, [-1, np.int64(-7), 2**64, -(2**70), HUGE])
+
+
+def number(good):
+    types = [None, "1", True, 1j, [1.0], ones(())]
+    return Argument(good, types, [-1, np.nan, np.inf, np.float16("inf"), 1e39, HUGE])
 
 
 def choice(good):
@@ -86,6 +93,7 @@ _KINDS = {
     "GatedStack": stack,
     "Penalty": tensor_or_number,
     "int": integer,
+    "float": number,
     "str": choice,
     "bool": flag,
     "Routing": record,

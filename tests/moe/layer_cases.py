@@ -6,6 +6,7 @@ from fractions import Fraction
 import numpy as np
 import paddle
 
+import paddle_custom_ops as pco
 from support import numpy, tensor
 
 HIDDEN, WIDTH, N_EXPERT = 5, 3, 6
@@ -45,6 +46,39 @@ def data(*leading, dtype=np.float64):
     """An input, and a gradient for the output."""
     rng = np.random.default_rng(2)
     return [rng.normal(size=(*leading, size)).astype(dtype) for size in (HIDDEN, WIDTH)]
+
+
+def gated_layer(group=None, shunned=(), seed=3, **options):
+    """A float32 layer with every option, and with this rank's part of the same stacked experts."""
+    rng = np.random.default_rng(seed)
+    rank, n_local = (group.rank, N_EXPERT // group.nranks) if group else (0, N_EXPERT)
+    gate, shared = paddle.nn.Linear(HIDDEN, N_EXPERT), paddle.nn.Linear(HIDDEN, HIDDEN)
+    experts = pco.moe.GatedExperts(n_local, HIDDEN, 4, bias=True)
+    options |= {"score": "sigmoid", "n_group": 3, "topk_group": 2, "scale": 2.5, "z_weight": 0.25}
+    layer = pco.moe.MoELayer(
+        gate, experts, 2, selection_bias=True, shared_expert=shared, group=group, **options
+    )
+    for name, parameter in layer.named_parameters():
+        values = rng.normal(0, 0.5, (N_EXPERT, *parameter.shape[1:])).astype(np.float32)
+        first = rank * n_local if name.startswith("experts.") else 0
+        parameter.set_value(values[first:][: parameter.shape[0]])
+    bias = rng.random(N_EXPERT, np.float32) / 4
+    bias[list(shunned)] = -9
+    layer.selection_bias.set_value(bias)
+    return layer
+
+
+def padded_data(*leading):
+    """For `gated_layer`: an input, a gradient for the output, and a mask. Padding holds NaN."""
+    rng = np.random.default_rng(4)
+    x, seed = rng.standard_normal((2, *leading, HIDDEN), np.float32)
+    mask = rng.random(leading) < 0.7
+    x[~mask] = np.nan
+    return x, seed, mask
+
+
+def masked_step(layer, x, seed, mask, call=None):
+    return step(layer, x, seed, call=lambda given: (call or layer)(given, tensor(mask)))
 
 
 class Dense(paddle.nn.Layer):

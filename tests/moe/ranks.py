@@ -1,8 +1,10 @@
 """One rank of test_expert_parallel.py, run as a script. It pickles what each case returns."""
 
+import contextlib
 import pickle
 import sys
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
@@ -10,7 +12,17 @@ import paddle_custom_ops as pco  # isort: skip
 import paddle
 from paddle import distributed, nn
 
-from layer_cases import HIDDEN, N_EXPERT, WIDTH, data, parts, step
+from layer_cases import (
+    HIDDEN,
+    N_EXPERT,
+    WIDTH,
+    data,
+    gated_layer,
+    masked_step,
+    padded_data,
+    parts,
+    step,
+)
 from support import PADDLE_3, manual, numpy, tensor
 
 
@@ -34,6 +46,13 @@ SHARDED = {
     "three ranks": Sharded((9, 4, 7)),
     "three ranks, dropping, middle one idle": Sharded((9, 0, 7), 0.8, (2, 3)),
 }
+# Those that also run with GatedExperts, padding and every option of the layer.
+GATED = [
+    "no dropping",
+    "first rank has no tokens, dropping",
+    "last rank receives nothing",
+    "three ranks, dropping, middle one idle",
+]
 
 
 def spread(group, gate, experts, factor=None):
@@ -107,6 +126,60 @@ def run_sharded(group, case):
     x, seed = (a[start:][: case.tokens[group.rank]] for a in data(sum(case.tokens)))
     layer = spread(group, *parts(case.shunned), case.factor)
     return step(layer, x, seed, x_needs_gradient=group.rank != case.constant_input)
+
+
+def run_gated(group, case):
+    start = sum(case.tokens[: group.rank])
+    inputs = (a[start:][: case.tokens[group.rank]] for a in padded_data(sum(case.tokens)))
+    return masked_step(gated_layer(group, case.shunned, capacity_factor=case.factor), *inputs)
+
+
+def waits(world, pair):
+    """How often a forward pass reads a tensor on the host."""
+    layer, (x, _, mask) = gated_layer(world, capacity_factor=0.8), map(tensor, padded_data(9))
+    with contextlib.ExitStack() as stack:
+        readers = [
+            stack.enter_context(mock.patch.object(paddle.Tensor, name, counted(name)))
+            for name in ("numpy", "tolist", "item")
+        ]
+        layer(x, mask)
+    return sum(reader.calls for reader in readers)
+
+
+def counted(name):
+    method = getattr(paddle.Tensor, name)
+
+    def wrapper(*arguments):
+        wrapper.calls += 1
+        return method(*arguments)
+
+    wrapper.calls = 0
+    return wrapper
+
+
+def stacked_states(world, pair):
+    """From three ranks to three, and to two."""
+    state, results = pco.moe.full_state_dict(gated_layer(world)), {}
+    for group in (g for g in (world, pair) if g.rank >= 0):
+        model = gated_layer(group, seed=0)
+        leftovers = pco.moe.set_full_state_dict(model, state if group is world else arrays(state))
+        results[group.nranks] = leftovers, arrays(pco.moe.full_state_dict(model))
+    model = gated_layer(world)
+    results["refusals"] = [
+        message_of(ValueError, pco.moe.set_full_state_dict, model, wrong)
+        for wrong in (model.state_dict(), {})
+    ]
+    return results
+
+
+def bias_updates(world, pair):
+    """With the experts spread over the ranks, and with a copy of them on each."""
+    (x, _, mask), biases = (tensor(a[world.rank]) for a in padded_data(world.nranks, 7)), []
+    for shares_experts, has_copies in ((world, None), (None, world)):
+        layer = gated_layer(shares_experts)
+        layer.update_bias(layer(x, mask)[2], 0.125, group=has_copies)
+        biases.append(numpy(layer.selection_bias))
+    return biases
 
 
 def data_parallel(world, pair):
@@ -202,6 +275,9 @@ CASES = [
     backward_twice,
     no_tokens_at_all,
     states,
+    stacked_states,
+    waits,
+    bias_updates,
     clipping,
     *([data_parallel, buffers_under_data_parallel, sharded_tensor] if PADDLE_3 else []),
 ]
@@ -215,6 +291,8 @@ def run_rank():
         group = world if len(case.tokens) == world.nranks else pair
         if group.rank >= 0:
             results[name] = run_sharded(group, case)
+            if name in GATED:
+                results[name, "gated"] = run_gated(group, case)
     results.update({case.__name__: case(world, pair) for case in CASES})
     distributed.barrier()
     return results

@@ -12,10 +12,22 @@ import paddle
 import pytest
 
 import ranks as script
-from layer_cases import HIDDEN, N_EXPERT, WIDTH, Dense, assert_close, data, parts, step
+from layer_cases import (
+    HIDDEN,
+    N_EXPERT,
+    WIDTH,
+    Dense,
+    assert_close,
+    data,
+    gated_layer,
+    masked_step,
+    padded_data,
+    parts,
+    step,
+)
 from paddle_custom_ops.moe import MoELayer
-from ranks import SHARDED, Stacked
-from support import PADDLE_3, assert_same_bits
+from ranks import GATED, SHARDED, Stacked
+from support import PADDLE_3, assert_same_bits, tensor
 from support.checkout import SCRIPT_PATH
 
 needs_data_parallel = pytest.mark.skipif(
@@ -99,6 +111,41 @@ def test_ranks_match_one_process(processes, name, kind):
     assert [len(rank["y"]) for rank in ranks] == list(case.tokens)
     assert all(np.array_equal(rank["load"], expected["load"]) for rank in ranks)
     assert not expected["load"][list(case.shunned)].any()
+
+
+@pytest.mark.parametrize("name", GATED)
+def test_gated_experts_match_one_process(processes, name):
+    case = SHARDED[name]
+    ranks = [results[name, "gated"] for results in processes if name in results]
+    layer = gated_layer(None, case.shunned, capacity_factor=case.factor)
+    expected = masked_step(layer, *padded_data(sum(case.tokens)))
+    whole = {}
+    for key in expected:
+        own = [rank[key] for rank in ranks if key in rank]
+        is_split = key in ("x", "y") or key.startswith("experts.")
+        whole[key] = np.concatenate(own) if is_split else own[0] if key == "load" else sum(own)
+    assert_close(whole, expected, 2e-5)
+
+
+def test_gated_experts_wait_once(processes):
+    assert [results["waits"] for results in processes] == [1] * N_PROCESS
+
+
+def test_a_full_state_of_gated_experts(processes):
+    expected = script.arrays(gated_layer().state_dict())
+    for n_rank, members in ((3, processes), (2, processes[1:])):
+        for leftovers, state in (results["stacked_states"][n_rank] for results in members):
+            assert leftovers == ([], [])
+            assert_close(state, expected, 0)
+    for message in processes[0]["stacked_states"]["refusals"]:
+        assert "state must have all the experts" in message
+
+
+def test_the_bias_follows_the_load_of_all_ranks(processes):
+    layer, (x, _, mask) = gated_layer(), map(tensor, padded_data(N_PROCESS, 7))
+    layer.update_bias(layer(x, mask)[2], 0.125)
+    for bias in (bias for results in processes for bias in results["bias_updates"]):
+        assert_same_bits(layer.selection_bias, bias)
 
 
 def assert_two_layers_match(ranks, expected):

@@ -15,7 +15,11 @@ N_EXPERT, K = 5, 2
 
 def make(rng, n_token=300, hidden=72, width=40, dtype=np.float32, bias=False, n_expert=N_EXPERT):
     """The experts' ids, of which one is idle, the differentiable arrays, and an output gradient."""
-    shapes = {"x": (n_token, hidden), "gate_up": (n_expert, hidden, 2 * width), "down": (n_expert, width, hidden)}
+    shapes = {
+        "x": (n_token, hidden),
+        "gate_up": (n_expert, hidden, 2 * width),
+        "down": (n_expert, width, hidden),
+    }
     if bias:
         shapes |= {"gate_up_bias": (n_expert, 2 * width), "down_bias": (n_expert, hidden)}
     scales = {"gate_up": 2 / np.sqrt(hidden or 1), "down": 1 / np.sqrt(width or 1)}
@@ -23,7 +27,9 @@ def make(rng, n_token=300, hidden=72, width=40, dtype=np.float32, bias=False, n_
         name: (rng.standard_normal(shape) * scales.get(name, 1)).astype(dtype)
         for name, shape in shapes.items()
     }
-    arrays["weights"] = rng.random((n_token, K)).astype(np.float64 if dtype == np.float64 else np.float32)
+    arrays["weights"] = rng.random((n_token, K)).astype(
+        np.float64 if dtype == np.float64 else np.float32
+    )
     ids = rng.choice([-1, 0, *range(2, n_expert)], (n_token, K))
     return ids, arrays, rng.standard_normal((n_token, hidden)).astype(dtype)
 
@@ -45,7 +51,9 @@ LAYOUTS = {
 
 
 def nested(function, value):
-    return [nested(function, item) for item in value] if isinstance(value, list) else function(value)
+    return (
+        [nested(function, item) for item in value] if isinstance(value, list) else function(value)
+    )
 
 
 def run(ids, arrays, grad, capacity=None, layout="stacked", frozen=(), offset=0, **options):
@@ -61,10 +69,14 @@ def run(ids, arrays, grad, capacity=None, layout="stacked", frozen=(), offset=0,
     }
     inputs = dict(given)
     routing = moe.assign(tensor(ids), inputs.pop("weights"), len(arrays["down"]), capacity)
-    out = moe.fused_experts(routing=routing, interleaved=layout == "interleaved", **inputs, **options)
+    out = moe.fused_experts(
+        routing=routing, interleaved=layout == "interleaved", **inputs, **options
+    )
     names = [name for name in given if name not in frozen]
     flat = iter(paddle.grad(out, paddle.utils.flatten([given[n] for n in names]), tensor(grad)))
-    grads = {n: LAYOUTS[layouts[n]][1](nested(lambda _: numpy(next(flat)), given[n])) for n in names}
+    grads = {
+        n: LAYOUTS[layouts[n]][1](nested(lambda _: numpy(next(flat)), given[n])) for n in names
+    }
     return numpy(routing.experts), {"out": numpy(out), **grads}
 
 
@@ -77,9 +89,9 @@ def check(ids, arrays, grad, activation="swiglu", **options):
     for name, result in results.items():
         assert result.dtype == arrays.get(name, grad).dtype
         # The loop's sums are exact, which those of float32 are not.
-        allowed = {8: 1e-8, 4: 1e-6, 2: 0}[dtype.itemsize] + experts.error(loop[name], exact[name]) * (
-            1.1 if result.size > 5000 else 2
-        )
+        allowed = {8: 1e-8, 4: 1e-6, 2: 0}[dtype.itemsize] + experts.error(
+            loop[name], exact[name]
+        ) * (1.1 if result.size > 5000 else 2)
         assert experts.error(result, exact[name]) <= allowed, name
 
 
@@ -168,7 +180,10 @@ def test_a_wrong_routing_is_memory_safe(products, rng):
     given = {name: tensor(array, grad=True) for name, array in arrays.items()}
     routing = moe.assign(tensor(ids), given.pop("weights"), N_EXPERT)
     wild = [-(2**62), -1, 0, 150, 200, 2**31, 2**62]
-    fields = {n: tensor(rng.choice(wild, getattr(routing, n).shape)) for n in ("counts", "rows", "sources")}
+    fields = {
+        n: tensor(rng.choice(wild, getattr(routing, n).shape))
+        for n in ("counts", "rows", "sources")
+    }
     out = moe.fused_experts(routing=routing._replace(**fields), **given)
     (x_grad,) = paddle.grad(out, given["x"], tensor(grad))
     assert numpy(out).shape == numpy(x_grad).shape == grad.shape
@@ -231,7 +246,9 @@ def test_auto_cast_is_followed_as_by_matmul(gpu, rng, options, dtype):
     routing = moe.assign(tensor(ids), tensor(arrays.pop("weights")), N_EXPERT)
 
     def both(x, gate_up, down):
-        return moe.fused_experts(x, routing, gate_up, down), moe.grouped_matmul(x, gate_up, tensor([4] * 5))
+        return moe.fused_experts(x, routing, gate_up, down), moe.grouped_matmul(
+            x, gate_up, tensor([4] * 5)
+        )
 
     leaves = [tensor(array, grad=True) for array in arrays.values()]
     with paddle.amp.auto_cast(**options):
@@ -278,7 +295,11 @@ def test_only_the_projections_are_kept_for_the_backward_pass(rng):
         gc.collect()
         before = paddle.base.core.host_memory_stat_current_value("Allocated", 0)
         out = moe.fused_experts(routing=routing, **given)
-        return paddle.base.core.host_memory_stat_current_value("Allocated", 0) - before - out.numpy().nbytes
+        return (
+            paddle.base.core.host_memory_stat_current_value("Allocated", 0)
+            - before
+            - out.numpy().nbytes
+        )
 
     assert growth() == ids.size * 2 * 64 * 4
     with paddle.no_grad():
@@ -304,7 +325,7 @@ def test_gated_experts(device, rng, bias):
 
 @pytest.mark.large
 def test_past_two_to_the_31(device):
-    """Only the last token is not zero. Its gate is 1 and up is 2, and `down` picks the last column."""
+    """Only the last token is not zero: its gate is 1 and up is 2. `down` picks the last column."""
     n_token, width = 131073, 8192
     x, down = np.zeros((n_token, 8), np.float16), np.zeros((1, width, 8), np.float16)
     x[-1, 0] = down[0, -1] = 1

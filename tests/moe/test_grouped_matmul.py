@@ -16,7 +16,9 @@ def integers(rng, shape, dtype):
 def run(x, weight, counts, grad, as_list=False, offset=0, validate=True):
     x = tensor(x, grad=True, offset=offset)
     weights = [tensor(w, grad=True, offset=offset) for w in (weight if as_list else [weight])]
-    out = moe.grouped_matmul(x, weights if as_list else weights[0], tensor(counts), validate=validate)
+    out = moe.grouped_matmul(
+        x, weights if as_list else weights[0], tensor(counts), validate=validate
+    )
     x_grad, *grads = paddle.grad(out, [x, *weights], tensor(grad))
     return numpy(out), numpy(x_grad), np.stack([*map(numpy, grads)]).reshape(weight.shape)
 

@@ -1,5 +1,6 @@
 """MoELayer in one process, against a dense layer made of Paddle's own ops."""
 
+import itertools
 import json
 import re
 import runpy
@@ -78,6 +79,42 @@ def test_idle_experts_get_zero_gradients(builtins, shunned):
     results = step(layer, *data(23))
     assert_close(results, step(dense, *data(23)))
     assert not results[f"experts.{shunned[0]}.bias"].any()
+
+
+def test_inference_skips_idle_experts(builtins):
+    (layer, dense), called = both(), []
+    for i, expert in enumerate(layer.experts):
+        expert.register_forward_pre_hook(lambda _, inputs, i=i: called.append(i))
+    x = tensor(data(1)[0])
+    expected = numpy(dense(x)[0])
+    for training, with_gradients in itertools.product([False, True], repeat=2):
+        called.clear()
+        layer.train() if training else layer.eval()
+        with paddle.set_grad_enabled(with_gradients):
+            y, _, load = layer(x)
+        np.testing.assert_allclose(numpy(y), expected)
+        busy = np.flatnonzero(numpy(load)).tolist()
+        assert called == (list(range(N_EXPERT)) if training or with_gradients else busy)
+
+
+def test_inference_on_nothing_but_padding(builtins):
+    layer = MoELayer(*parts(), 2)
+    layer.eval()
+    with paddle.no_grad():
+        y, loss, load = layer(tensor(data(3)[0]), tensor([False] * 3))
+    assert (y.tolist(), loss.item(), load.tolist()) == ([[0] * WIDTH] * 3, 0, [0] * N_EXPERT)
+
+
+@pytest.mark.parametrize("capacity_factor", [None, 0.7])
+def test_padding_changes_nothing(builtins, rng, capacity_factor):
+    layer, dense = both(capacity_factor=capacity_factor)
+    (x, seed), mask = data(4, 9), rng.random((4, 9)) < 0.6
+    x[~mask] = seed[~mask] = np.nan
+    results = step(layer, x, seed, call=lambda given: layer(given, tensor(mask)))
+    for name in ("y", "x"):
+        assert not results[name][~mask].any()
+        results[name] = results[name][mask]
+    assert_close(results, step(dense, x[mask], seed[mask]))
 
 
 @pytest.mark.parametrize("leading", [(0,), (0, 4), (2, 0)])
@@ -163,6 +200,9 @@ def test_half_precision_keeps_the_loss_in_float32(builtins):
         ({"capacity_factor": np.nan}, ValueError, "capacity_factor must be positive"),
         ({"score": "tanh"}, ValueError, "score must be one of"),
         ({"normalize": 1}, TypeError, "normalize must be a bool"),
+        ({"n_group": 4}, ValueError, "n_group must divide the 6 experts"),
+        ({"n_group": 6, "topk_group": 1}, ValueError, "topk_group must be at least 2"),
+        ({"n_group": 6, "topk_group": 2}, ValueError, "group_score must be one of .'max',."),
         ({"group": [0, 1]}, TypeError, "group must be a process group"),
         ({"group": Group(-1, 1, [1, 2])}, ValueError, "group must include this rank"),
     ],
@@ -191,6 +231,8 @@ def test_bad_output_of_gate_or_expert(function, error):
         MoELayer(Returns(function), experts, 2)(x)
     with pytest.raises(error, match=r"MoELayer: .*experts\[5\] must"):
         MoELayer(gate, [*experts[:5], Returns(function)], 2)(x)
+    with pytest.raises(error, match=r"MoELayer: .*shared_expert must"):
+        MoELayer(gate, experts, 2, shared_expert=Returns(function))(x)
 
 
 def test_a_group_of_one_is_no_group():

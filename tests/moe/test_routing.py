@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import paddle_custom_ops as pco
 import support
 from paddle_custom_ops import moe
+from paddle_custom_ops._paddle import ops
 from support import FLOATS, assert_same_bits, numpy, reference, tensor
 
 PRIORITIES = ["token", "choice", "score"]
@@ -83,6 +84,17 @@ def test_the_gpu_routes_as_the_cpu_does(gpu, rng, score, dtype):
         moe.route(t, 6, 500, score=score, priority="score") for t in (logits, logits.cpu())
     )
     assert_same_routing(on_gpu, map(numpy, on_cpu))
+
+
+@pytest.mark.parametrize("score", SCORES)
+@pytest.mark.parametrize("normalize", [True, False])
+def test_the_op_in_saved_programs_agrees_with_route(device, rng, score, normalize):
+    logits = tensor(rng.standard_normal((50, 40)), np.float32, grad=True)
+    weights, experts, _ = ops.call("pco_moe_top_k", logits, 3, score, normalize)
+    routing, seed = moe.route(logits, 3, score=score, normalize=normalize), weights.detach()
+    assert_same_routing([experts, weights], map(numpy, routing[:2]))
+    old, new = (paddle.grad(out, logits, seed)[0] for out in (weights, routing.weights))
+    assert_same_bits(old, numpy(new))
 
 
 def test_score_priority_by_hand(device):

@@ -49,7 +49,11 @@ def fused_experts(ids, arrays, grad, activation="swiglu", dtype=np.float64):
     first_bias = given.get("gate_up_bias", np.zeros(gate_up.shape[::2]))
     last_bias = given.get("down_bias", np.zeros(down.shape[::2]))
     sums = {name: np.zeros_like(array) for name, array in given.items()}
-    sums |= {"out": np.zeros(grad.shape), "gate_up_bias": 0 * first_bias, "down_bias": 0 * last_bias}
+    sums |= {
+        "out": np.zeros(grad.shape),
+        "gate_up_bias": 0 * first_bias,
+        "down_bias": 0 * last_bias,
+    }
     function, step, grad = ACTIVATIONS[activation], 2.0**-20, grad.astype(np.float64)
     for e in range(len(gate_up)):
         tokens, j = np.nonzero(ids == e)
@@ -70,7 +74,9 @@ def fused_experts(ids, arrays, grad, activation="swiglu", dtype=np.float64):
         both = rounded(np.hstack([activated_grad * slope / (2 * step) for slope in slopes]))
         sums["gate_up"][e], sums["gate_up_bias"][e] = x[tokens].T @ both, both.sum(0)
         np.add.at(sums["x"], tokens, rounded(both @ gate_up[e].T))
-    return {name: sums[name] if name == "weights" else rounded(sums[name]) for name in ("out", *given)}
+    return {
+        name: sums[name] if name == "weights" else rounded(sums[name]) for name in ("out", *given)
+    }
 
 
 def error(actual, exact):

@@ -53,13 +53,41 @@ def top_k(logits, k, score, normalize):
     """The chosen experts, their weights, and their scores before normalizing, in float64."""
     logits = logits.astype(np.float64)
     experts = np.argsort(-logits, axis=1, kind="stable")[:, :k]
-    if score == "softmax":
-        terms = np.exp(logits - logits.max(axis=1, keepdims=True))
-        every = terms / terms.sum(axis=1, keepdims=True)
-    else:
-        every = 1 / (1 + np.exp(-logits))
-    scores = np.take_along_axis(every, experts, axis=1)
+    scores = np.take_along_axis(gate_scores(logits, score), experts, axis=1)
     return experts, scores / scores.sum(axis=1, keepdims=True) if normalize else scores, scores
+
+
+def gate_scores(logits, score):
+    logits = logits.astype(np.float64)
+    if score == "sigmoid":
+        return 1 / (1 + np.exp(-logits))
+    terms = np.exp(logits - logits.max(axis=1, keepdims=True))
+    return terms / terms.sum(axis=1, keepdims=True)
+
+
+def choose(keys, k, n_group=1, topk_group=None, group_score="top2"):
+    """Each row's k largest keys' columns, within its best groups. Ties go to the lower one."""
+    if topk_group is not None:
+        groups = keys.reshape(len(keys), n_group, keys.shape[1] // n_group).copy()
+        merits = np.sort(groups, axis=2)[..., -2 if group_score == "top2" else -1 :].sum(axis=2)
+        for row, order in zip(groups, np.argsort(-merits, axis=1, kind="stable")):
+            row[order[topk_group:]] = -np.inf
+        keys = groups.reshape(keys.shape)
+    return np.argsort(-keys, axis=1, kind="stable")[:, :k]
+
+
+def gate_weights(scores, experts, normalize, scale=1):
+    weights = np.take_along_axis(scores, experts, axis=1)
+    return scale * (weights / weights.sum(axis=1, keepdims=True) if normalize else weights)
+
+
+def gate_loss(logits, load, k, score="softmax", balance_weight=1, z_weight=0):
+    n_token = max(load.sum(), 1) / k
+    scores = gate_scores(logits, score)
+    mean_scores = (scores / scores.sum(axis=1, keepdims=True)).sum(axis=0) / n_token
+    balance = len(load) * (load / (n_token * k)) @ mean_scores
+    z = (np.logaddexp.reduce(logits.astype(np.float64), axis=1) ** 2).sum() / n_token
+    return balance_weight * balance + z_weight * z
 
 
 def assign(experts, weights, n_expert, capacity, priority, scores=None):

@@ -11,7 +11,7 @@ from paddle import Tensor, nn
 from paddle.nn import functional
 
 from ... import moe
-from ._experts import run_experts
+from ...moe.runner import run_experts
 
 
 class DenseMaskLayer(nn.Layer):
@@ -22,7 +22,7 @@ class DenseMaskLayer(nn.Layer):
     ) -> tuple[Tensor, Tensor, Tensor]:
         _, routing, _, _, aux_loss, z_loss = self.gate(hidden_state)
         tokens = _flat(hidden_state)
-        result = run_experts(self.experts, tokens, routing, run_idle=paddle.is_grad_enabled())
+        result = _run(self, tokens, routing, run_idle=paddle.is_grad_enabled())
         return result.reshape(hidden_state.shape), aux_loss, z_loss
 
 
@@ -33,7 +33,7 @@ class SortingLayer(nn.Layer):
         _, weights, chosen, fits, aux_loss, z_loss = self.gate(hidden_state)
         kept = paddle.where(fits.astype("bool"), chosen, paddle.full_like(chosen, -1))
         routing = moe.assign(kept, weights, len(self.experts), validate=False)
-        result = run_experts(self.experts, _flat(hidden_state), routing, run_idle=_learning(self))
+        result = _run(self, _flat(hidden_state), routing, run_idle=_learning(self))
         return result.reshape(hidden_state.shape), aux_loss, z_loss
 
 
@@ -65,7 +65,11 @@ class RouterBlock(nn.Layer):
 
     def moe(self, hidden_states: Tensor, topk_indices: Tensor, topk_weights: Tensor) -> Tensor:
         routing = moe.assign(topk_indices, topk_weights, len(self.experts), validate=False)
-        return run_experts(self.experts, hidden_states, routing).astype(hidden_states.dtype)
+        return _run(self, hidden_states, routing).astype(hidden_states.dtype)
+
+
+def _run(block: nn.Layer, tokens: Tensor, routing: moe.Routing, run_idle: bool = False) -> Tensor:
+    return run_experts("accelerate", block.experts, tokens, routing, run_idle)
 
 
 def _flat(hidden: Tensor) -> Tensor:
@@ -86,5 +90,5 @@ def _softmax_block(
         if normalize:
             weights = weights / weights.sum(axis=1, keepdim=True)
     routing = moe.assign(chosen, weights, len(block.experts), validate=False)
-    result = run_experts(block.experts, tokens, routing, run_idle=run_idle)
+    result = _run(block, tokens, routing, run_idle=run_idle)
     return result.astype(hidden.dtype).reshape(hidden.shape), logits
