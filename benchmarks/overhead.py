@@ -21,6 +21,7 @@ DIFFERENTIABLE = [
     "masked_scatter(x, mask, value)",
     "moe.route(x, 2, 3)",
     "moe.assign(ids, weights, 4, 3)",
+    "moe.gate_loss(x, counts, 2)",
     "moe.dispatch(x, routing)",
     "moe.combine(sent, routing)",
     "sampling_scaling_penalties(x, 1.5)",

@@ -1,4 +1,4 @@
-"""route, dispatch and combine, and their gradients."""
+"""route, gate_loss, dispatch and combine, and their gradients."""
 
 from __future__ import annotations
 
@@ -57,6 +57,19 @@ def _route(
     moved = sets[0].nbytes + chosen.size * (3 * 8 + 4) + n_expert * capacity * 8
     name = f"route {n_token} tokens, {n_expert} experts, k={k}, by {priority}"
     return Work(name + ", one expert" * crowded, moved, calls, peers)
+
+
+def _gate(n_token: int) -> Iterator[Work]:
+    """The gate of DeepSeek-V3, and both of its losses."""
+    sets = [to_paddle(_logits(n_token, 256, seed)) for seed in range(16)]
+    bias = to_paddle(noise((256,), "f32", scale=0.01))
+    route = partial(moe.route, k=8, score="sigmoid", bias=bias, n_group=8, topk_group=4, scale=2.5)
+    load = route(sets[0]).requested
+    loss = partial(moe.gate_loss, load=load, k=8, score="sigmoid", z_weight=0.001)
+    sizes, read = f"{n_token} tokens, 256 experts, k=8", n_token * 256 * 4
+    written = n_token * 8 * (4 * 8 + 4)
+    yield Work(f"route {sizes}, bias and groups", read + written, [partial(route, s) for s in sets])
+    yield Work(f"gate_loss {sizes}", read, [partial(loss, logits) for logits in sets])
 
 
 def _torch_dispatch(x: Any, tokens: Any) -> Any:
@@ -153,3 +166,5 @@ def works() -> Iterator[Work]:
         yield _route(16384, n_expert, k)
         yield _route(16384, n_expert, k, "score")
         yield _route(32, n_expert, k)
+    yield from _gate(16384)
+    yield from _gate(32)
