@@ -66,8 +66,8 @@ def _torch_replay(calls: Sequence[Call]) -> Call:
             graph.capture_begin(pool)
             call()
             graph.capture_end()
-    turns = itertools.cycle(graphs)
-    return lambda: next(turns).replay()
+    turns = itertools.cycle(zip(graphs, calls))  # A graph does not keep its inputs alive.
+    return lambda: next(turns)[0].replay()
 
 
 def on_ampere_kernel(call: Call) -> Any:

@@ -135,6 +135,13 @@ void Products<Device>::multiply_by_blas(const gemm::Product& work, int expert) c
   };
   const auto multiply_part = [&](int part) {
     if (depth == 0) return paddle::full({rows.count, width}, 0, wide, place);
+    if constexpr (std::is_same_v<Device, Cpu>) {
+      if (work.form == Form::kPlain && rows.count <= gemm::kMaxFewCpuRows) {
+        Tensor result = allocate({rows.count, width}, wide, place);
+        gemm::multiply_few_rows(device_, work, expert, rows, part, data_of(result));
+        return result;
+      }
+    }
     const bool is_transposed = work.form == Form::kTransposed;
     const void* b = work.b[part].of<char>(expert);
     return paddle::matmul(

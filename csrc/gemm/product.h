@@ -141,6 +141,10 @@ struct Finish {
 void finish(Cpu, const Finish&);
 void finish(Gpu, const Finish&);
 
+// In place of BLAS, for Form::kPlain and up to this many rows. It writes one part of a `Finish`.
+constexpr int kMaxFewCpuRows = 8;
+void multiply_few_rows(Cpu, const Product&, int expert, Rows, int part, void* result);
+
 // For `Epilogue::n_dot`.
 inline int dots_for(Cpu, FloatType, int width) { return width > 0; }
 int dots_for(Gpu, FloatType, int width);

@@ -14,20 +14,18 @@
 namespace pco::gemm {
 namespace {
 
-// Five stages hide the memory's latency. GPUs with 99 KiB of shared memory may fit only three.
-constexpr int kStages = 5, kFewerStages = 3;
-
+// `kStages` hide the memory's latency. GPUs with 99 KiB of shared memory may fit only the fewer.
 template <typename T>
 struct ManyRows {
-  static constexpr int kRows = Plan::kRows, kColumns = kWarpColumns<T>, kDepth = 64 / sizeof(T);
-  static constexpr int kWarpsDown = 2, kWarpsAcross = 4;
+  static constexpr int kRows = Plan::kRows, kColumns = kWarpColumns<T>, kDepth = 128 / sizeof(T);
+  static constexpr int kWarpsDown = 2, kWarpsAcross = 4, kStages = 3, kFewerStages = 2;
 };
 
 // In narrower tiles, the gate's and up's pieces of a row would be too short for the memory.
 template <typename T>
 struct FewRows {
   static constexpr int kRows = Plan::kFewRows, kColumns = 128, kDepth = 128 / sizeof(T);
-  static constexpr int kWarpsDown = 1, kWarpsAcross = 4;
+  static constexpr int kWarpsDown = 1, kWarpsAcross = 4, kStages = 5, kFewerStages = 3;
 };
 
 template <typename T, Form kForm, typename Shape>
@@ -87,6 +85,13 @@ class Loader {
     }
   }
 
+  // The same, with the weights in the step's first slice, and the rest in its second.
+  template <bool kAligned>
+  __device__ void copy_slice(typename Block::Stage& stage, int slice) {
+    if (slice == 0) copy_b<kAligned>(stage);
+    if (slice == 1) copy_next<kAligned, true, false>(stage);
+  }
+
   template <bool kWithA, bool kWithB>
   __device__ void fill(typename Block::Stage* stages, int n_stage, bool aligned) {
 #pragma unroll 1
@@ -142,6 +147,7 @@ __global__ void __launch_bounds__(Own::kThreads)
   // With few rows, the first stages of weights come before anything else, so that the memory does
   // not idle. The fence drops what the L1 cache may hold of an earlier plan.
   constexpr bool kWeightsFirst = Shape::kRows == Plan::kFewRows;
+  constexpr int kStages = Shape::kStages, kFewerStages = Shape::kFewerStages;
   if (kWeightsFirst && product.follows_product) {
     __threadfence();
   } else {
@@ -160,7 +166,9 @@ __global__ void __launch_bounds__(Own::kThreads)
     Loader<T, kForm, Own>(loader).template fill<false, true>(stages, n_stage, aligned);
     gpu::wait_for_previous_kernel();
   }
-  loader.template fill<true, !kWeightsFirst>(stages, n_stage, aligned);
+  // With many rows, a stage is refilled during the next step, between its products.
+  constexpr int kLag = !kWeightsFirst;
+  loader.template fill<true, !kWeightsFirst>(stages, n_stage - kLag, aligned);
 
   // Fragments are loaded one slice ahead of their use, also from one stage to the next.
   const int top = gpu::warp_in_block() / Shape::kWarpsAcross * Own::kDown * 16;
@@ -175,7 +183,8 @@ __global__ void __launch_bounds__(Own::kThreads)
       b[slice % 2][j] = stage.b.template fragment<false>(left + 16 * j, slice);
   };
   float sums[Own::kDown][Own::kAcross][8] = {};
-  n_stage == kStages ? cute::cp_async_wait<kStages - 1>() : cute::cp_async_wait<kFewerStages - 1>();
+  n_stage == kStages ? cute::cp_async_wait<kStages - 1 - kLag>()
+                     : cute::cp_async_wait<kFewerStages - 1 - kLag>();
   __syncthreads();
   load_fragments(stages[0], 0);
   constexpr int kCount = Own::kDown * Own::kAcross;
@@ -188,21 +197,22 @@ __global__ void __launch_bounds__(Own::kThreads)
   };
   const auto multiply_all = [&](auto is_aligned) {
 #pragma unroll 1
-    for (int step = loader.n_step(), stage = 0; step > 0; --step) {
+    for (int step = loader.n_step(), stage = 0, used = n_stage - 1; step > 0; --step) {
 #pragma unroll
       for (int slice = 0; slice < Own::kSlices - 1; ++slice) {
         load_fragments(stages[stage], slice + 1);
+        if (kLag) loader.template copy_slice<decltype(is_aligned)::value>(stages[used], slice);
         multiply(slice, 0, kCount);
       }
       n_stage == kStages ? cute::cp_async_wait<kStages - 2>()
                          : cute::cp_async_wait<kFewerStages - 2>();
       __syncthreads();
-      typename Own::Stage& used = stages[stage];
+      used = stage;
       stage = stage == n_stage - 1 ? 0 : stage + 1;
       load_fragments(stages[stage], 0);
       multiply(Own::kSlices - 1, 0, kCount / 2);
       // While the tensor cores are busy.
-      loader.template copy_next<decltype(is_aligned)::value>(used);
+      if (!kLag) loader.template copy_next<decltype(is_aligned)::value>(stages[used]);
       multiply(Own::kSlices - 1, kCount / 2, kCount);
     }
   };
@@ -227,7 +237,8 @@ template <typename T, Form kForm, typename Shape>
 void launch(Gpu device, const Product& product, const Plan& plan) {
   using Own = Block<T, kForm, Shape>;
   constexpr int kStageBytes = sizeof(typename Own::Stage);
-  const int n_stage = kStages * kStageBytes <= gpu::max_shared_memory() ? kStages : kFewerStages;
+  const bool has_room = Shape::kStages * kStageBytes <= gpu::max_shared_memory();
+  const int n_stage = has_room ? Shape::kStages : Shape::kFewerStages;
   const int bytes = max<int>(n_stage * kStageBytes, Shape::kRows * sizeof(typename Own::ResultRow));
   const Schedule schedule(product, plan, Shape::kColumns);
   if (schedule.max_tiles() == 0) return;

@@ -43,6 +43,11 @@ def test_results_and_gradients(products, rng, counts, dtype):
     check(rng, counts, 328, 264, dtype, spare=5)
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_few_rows_of_odd_sizes_on_several_threads(products, rng, dtype):
+    check(rng, [1, 2, 0, 3, 8, 9], 331, 709, dtype)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, bfloat16])
 @pytest.mark.parametrize(("depth", "width"), [(1, 1), (8, 8), (67, 131), (64, 3), (0, 8), (8, 0)])
 def test_any_size(products, rng, depth, width, dtype):
