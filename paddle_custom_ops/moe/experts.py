@@ -23,7 +23,7 @@ _MAX_SIZE = 2**29
 
 
 def _listed(op: str, name: str, stack: Any) -> list[Tensor]:
-    tensors = list(stack) if isinstance(stack, (list, tuple)) else [stack]
+    tensors = list(stack) if isinstance(stack, (list, tuple, nn.ParameterList)) else [stack]
     if not tensors:
         raise ValueError(f"{op}: {name} must hold an array for each expert, but is empty")
     for tensor in tensors:

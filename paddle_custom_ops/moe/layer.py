@@ -28,7 +28,7 @@ from .routing import (
     _route,
 )
 from .runner import run_experts
-from .tokens import as_rows, flat_mask, mask_or_stand_in, shaped_like, without_padding
+from .tokens import as_rows, flat_mask, mask_or_stand_in, shaped_like
 
 _OP = "MoELayer"
 _MAX_TOKENS = 2**31
@@ -108,14 +108,14 @@ class MoELayer(nn.Layer):
             _checks.float32(_OP, "balance_weight", balance_weight, 0),
             _checks.float32(_OP, "z_weight", z_weight, 0),
         )
-        if shared_expert is not None:
-            _check_layer("shared_expert", shared_expert)
-        self.shared_expert = shared_expert
-        if not _checks.flag(_OP, "selection_bias", selection_bias):
-            self.selection_bias = None
-        elif modes.in_dynamic_mode():
+        # Without these options, the two attributes' names are free for a subclass's own use.
+        self._has_shared = shared_expert is not None
+        self._has_bias = _checks.flag(_OP, "selection_bias", selection_bias)
+        if self._has_shared:
+            self.shared_expert = _check_layer("shared_expert", shared_expert)
+        if self._has_bias and modes.in_dynamic_mode():
             self.register_buffer("selection_bias", paddle.zeros([self._n_expert], "float32"))
-        else:  # A layer that is made in a static program can have no buffer.
+        elif self._has_bias:  # A layer that is made in a static program can have no buffer.
             frozen = paddle.ParamAttr(initializer=nn.initializer.Constant(0), trainable=False)
             self.selection_bias = self.create_parameter([self._n_expert], frozen, "float32")
         self._mark_experts()
@@ -126,17 +126,19 @@ class MoELayer(nn.Layer):
         tokens = as_rows(x, on_ranks)
         if not tracing.is_none(mask):
             mask = flat_mask(x, mask)
-            tokens = without_padding(tokens, mask)
+            # A weight's gradient sums over all rows, so NaN in padding would reach it even times 0.
+            tokens = zero_padding(tokens, mask)
         logits = self.gate(tokens)
         options = (self._n_expert, self._k, self._score, *self._choice_options)
-        routing = _choose(x, tokens, logits, self.selection_bias, mask, *options)
+        bias = self.selection_bias if self._has_bias else None
+        routing = _choose(x, tokens, logits, bias, mask, *options)
         if on_ranks:
             y, load = self._run_on_ranks(tokens, routing)
         else:
             if self._share[2] != 0:
                 routing = _compact(routing, self._share, None, False)
             y, load = self._run_experts(tokens, routing), routing[4]
-        if self.shared_expert is not None:
+        if self._has_shared:
             y = _add_shared(y, self.shared_expert(tokens), mask)
         loss = _loss(x, logits, load, mask, self._k, self._score, *self._loss_weights)
         return shaped_like(x, y, on_ranks), loss, load
@@ -154,7 +156,7 @@ class MoELayer(nn.Layer):
         op = "update_bias"
         _checks.tensor(op, "load", load, dtypes.INT64)
         rate, group = _checks.float32(op, "rate", rate, 0), _check_group(op, group)
-        if self.selection_bias is None:
+        if not self._has_bias:
             raise ValueError(f"{op}: the layer has no bias. Make it with selection_bias=True.")
         if not modes.in_dynamic_mode():
             raise ValueError(f"{op}: it runs only in dygraph. Call it outside the static program.")
@@ -197,9 +199,10 @@ class MoELayer(nn.Layer):
 
     def _apply(self, func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> None:
         """`Layer.to` and `amp.decorate` come through here: move the bias, but do not cast it."""
+        bias = self.selection_bias if self._has_bias else None
 
         def keep_bias_dtype(tensor: Tensor, device: Any, dtype: Any, blocking: Any) -> Tensor:
-            return func(tensor, device, None if tensor is self.selection_bias else dtype, blocking)
+            return func(tensor, device, None if tensor is bias else dtype, blocking)
 
         super()._apply(keep_bias_dtype, *args, **kwargs)
 

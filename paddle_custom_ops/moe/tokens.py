@@ -9,7 +9,6 @@ from paddle import Tensor
 
 from .. import _checks
 from .._paddle import autograd, dtypes, modes, tracing
-from .permute import zero_padding
 
 _OP = "MoELayer"
 
@@ -72,11 +71,3 @@ def flat_mask(x: Tensor, mask: Tensor) -> Tensor:
             f"but has {list(mask.shape)}"
         )
     return _reshaped(mask_or_stand_in(x, mask), [-1], False)
-
-
-@tracing.traced_whole
-def without_padding(tokens: Tensor, mask: Tensor) -> Tensor:
-    """A weight's gradient sums over all rows, so NaN in padding would reach it even times 0."""
-    if modes.in_dynamic_mode() and not modes.is_grad_enabled():
-        return tokens
-    return zero_padding(tokens, mask)

@@ -153,6 +153,28 @@ def test_a_captured_graph_follows_new_routing(gpu, rng, options, training):
             results.clear()
 
 
+def test_a_subclass_may_have_its_own_shared_expert_and_bias():
+    class Own(MoELayer):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.shared_expert = nn.Linear(4, 4)
+            self.register_buffer("selection_bias", paddle.to_tensor([0.0, 9.0]))
+
+    parts, x = (nn.Linear(4, 2), [nn.Linear(4, 4), nn.Linear(4, 4)], 1), paddle.randn([20, 4])
+    for result, right in zip(Own(*parts)(x), MoELayer(*parts)(x)):
+        assert_same_bits(result, numpy(right))
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_the_gate_sees_zeros_for_padding(training):
+    """It may mix the tokens, as a batch norm does."""
+    layer, seen = MoELayer(nn.Linear(1, 2), GatedExperts(2, 1, 1), 1), []
+    layer.gate.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].tolist()))
+    with paddle.set_grad_enabled(training):
+        layer(paddle.to_tensor([[np.nan], [3.0]]), tensor([False, True]))
+    assert seen == [[[0], [3]]]
+
+
 def test_a_forward_pass_ranks_once_in_few_calls(monkeypatch):
     called, run = [], ops.run_bare
     monkeypatch.setattr(ops, "run_bare", lambda op, *rest: called.append(op) or run(op, *rest))

@@ -80,6 +80,13 @@ def test_an_idle_experts_gradient_is_written_as_zero(products):
     assert (out.ravel().tolist(), weight_grad.ravel().tolist()) == ([2, 4, 9], [3, 0, 3])
 
 
+def test_a_parameter_list():
+    weights = paddle.nn.ParameterList([paddle.create_parameter([1, 1], "float32") for _ in "ab"])
+    out = moe.grouped_matmul(paddle.ones([3, 1]), weights, tensor([1, 2]))
+    out.sum().backward()
+    assert [weight.grad.item() for weight in weights] == [1, 2]
+
+
 @pytest.mark.parametrize(
     ("counts", "cut", "message"),
     [
