@@ -11,7 +11,7 @@ import numpy as np
 import paddle
 import pytest
 
-import paddle_custom_ops as pco
+from paddle_custom_ops._paddle import ops
 from paddle_custom_ops.integrations.paddlenlp import accelerate
 from support import manual, tensor
 
@@ -206,10 +206,10 @@ def test_same_experts_when_all_scores_tie(name, mode):
 
 @every_model
 def test_every_block_runs_on_our_ops(name, monkeypatch):
-    model, calls, combine = switched(build(name)), [], pco.moe.combine
-    monkeypatch.setattr(pco.moe, "combine", lambda *given: calls.append(1) or combine(*given))
+    model, called, run = switched(build(name)), [], ops.run_bare
+    monkeypatch.setattr(ops, "run_bare", lambda op, *rest: called.append(op) or run(op, *rest))
     model(token_ids())
-    assert len(calls) == SMALL["num_hidden_layers"]
+    assert called.count("pco_moe_combine") == SMALL["num_hidden_layers"]
 
 
 @every_model
