@@ -6,7 +6,7 @@ import pytest
 
 from paddle_custom_ops._samples import SAMPLES
 from sample_functions import call_of
-from support import assert_same_bits, numpy, tensor
+from support import assert_same_bits, numpy, require_tensor_cores, tensor
 
 
 @pytest.fixture(scope="module")
@@ -17,6 +17,8 @@ def large_buffers():
 @pytest.mark.parametrize("validate", [False, True])
 @pytest.mark.parametrize("name", SAMPLES)
 def test_an_op_waits_for_its_inputs_on_another_stream(gpu, large_buffers, name, validate):
+    if name.startswith(("grouped_matmul", "fused_experts")):
+        require_tensor_cores()
     function, arrays, _ = call_of(name, validate)
     unvalidated = call_of(name, False).function
     expected = [numpy(t) for t in function(*(tensor(a).cpu() for a in arrays))]

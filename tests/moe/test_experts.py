@@ -262,6 +262,7 @@ def test_auto_cast_is_followed_as_by_matmul(gpu, rng, options, dtype):
 
 @pytest.mark.parametrize("layout", ["stacked", "list"])
 def test_captured_graph_follows_a_changed_routing_in_both_passes(gpu, rng, layout):
+    support.require_tensor_cores()
     ids, arrays, grad = make(rng, dtype=bfloat16)
     x, weights, down = (tensor(arrays[name], grad=True) for name in ("x", "weights", "down"))
     gate_up = nested(lambda a: tensor(a, grad=True), LAYOUTS[layout][0](arrays["gate_up"]))

@@ -127,6 +127,7 @@ OPTIONS = {"capacity_factor": 0.75, "selection_bias": True, "n_group": 4, "topk_
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("options", [{}, OPTIONS], ids=["plain", "every option"])
 def test_a_captured_graph_follows_new_routing(gpu, rng, options, training):
+    support.require_tensor_cores()
     layer = bare_layer("bfloat16", **options)
     x = tensor(np.zeros((3, 50, 32), support.bfloat16))
     mask, results = tensor(np.ones((3, 50), bool)), []

@@ -121,6 +121,7 @@ def test_a_second_derivative_is_refused():
 
 
 def test_captured_graph_follows_changed_counts(gpu, rng):
+    support.require_tensor_cores()
     x, weight = integers(rng, (300, 64), bfloat16), integers(rng, (3, 64, 64), bfloat16)
     given = tensor(x), [tensor(matrix) for matrix in weight], tensor([300, 0, 0])
     with support.captured(lambda: moe.grouped_matmul(*given, validate=False)) as replay:

@@ -83,6 +83,12 @@ def require_memory_pool():
         pytest.skip("Paddle counts memory and captures graphs only with its pool")
 
 
+def require_tensor_cores():
+    portable = library.BUILD["backend"] == "rocm" or os.environ.get("PCO_PORTABLE", "0") != "0"
+    if portable or paddle.device.cuda.get_device_capability() < (8, 0):
+        pytest.skip("the products use Paddle's BLAS here, so they wait, and ignore stream_guard")
+
+
 @contextlib.contextmanager
 def threads(count):
     if paddle.device.get_device() != "cpu":

@@ -12,7 +12,7 @@ void probe(Gpu device, int64_t* out) {
   if constexpr (gpu::kBuiltForSm90) {
     if (gpu::is_sm90()) return probe_sm90(device, out);
   }
-  const bool early = gpu::can_launch_early(reinterpret_cast<const void*>(portable_kernel));
+  const bool early = gpu::compiled_arch(reinterpret_cast<const void*>(portable_kernel)) >= 90;
   gpu::launch(device, {1, 128}, portable_kernel, out, early);
 }
 

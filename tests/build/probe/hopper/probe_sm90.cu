@@ -10,7 +10,7 @@ __global__ void hopper_kernel(int64_t* out, bool early) {
 }
 
 void probe_sm90(Gpu device, int64_t* out) {
-  const bool early = gpu::can_launch_early(reinterpret_cast<const void*>(hopper_kernel));
+  const bool early = gpu::compiled_arch(reinterpret_cast<const void*>(hopper_kernel)) >= 90;
   gpu::launch(device, {1, 128}, hopper_kernel, out, early);
 }
 
