@@ -84,8 +84,12 @@ def require_memory_pool():
 
 
 def require_tensor_cores():
-    portable = library.BUILD["backend"] == "rocm" or os.environ.get("PCO_PORTABLE", "0") != "0"
-    if portable or paddle.device.cuda.get_device_capability() < (8, 0):
+    portable = os.environ.get("PCO_PORTABLE", "") not in ("", "0")  # As the builder reads it.
+    if (
+        portable
+        or library.BUILD["backend"] == "rocm"
+        or paddle.device.cuda.get_device_capability() < (8, 0)
+    ):
         pytest.skip("the products use Paddle's BLAS here, so they wait, and ignore stream_guard")
 
 
