@@ -1,7 +1,8 @@
 """Mixture-of-experts routing, experts and layers."""
 
 from .balance import gate_loss
-from .experts import GatedExperts, fused_experts, grouped_matmul
+from .experts import fused_experts, grouped_matmul
+from .gated import GatedExperts
 from .layer import MoELayer
 from .permute import combine, dispatch
 from .routing import Routing, assign, expert_capacity, route

@@ -14,7 +14,7 @@ from .. import _checks
 from .._paddle import dtypes, modes, tracing
 from . import parallel
 from .balance import gate_loss, step_bias
-from .experts import GatedExperts
+from .gated import GatedExperts
 from .permute import zero_padding
 from .routing import (
     GROUP_SCORES,

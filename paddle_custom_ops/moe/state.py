@@ -12,7 +12,7 @@ from paddle.distributed.communication.group import Group
 
 from .. import _checks
 from . import parallel
-from .experts import GatedExperts
+from .gated import GatedExperts
 from .layer import MoELayer
 
 
