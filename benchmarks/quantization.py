@@ -12,7 +12,7 @@ from paddle import Tensor
 
 import paddle_custom_ops as pco
 from harness import HAS_TORCH, Array, Work, check, compiled, noise, to_paddle, to_torch
-from paddle_custom_ops.quantization.tensor import FORMATS
+from paddle_custom_ops.quantization.schemes import FORMATS
 from timer import Call, on_gpu
 
 _ML_DTYPES: dict[str, Any] = {

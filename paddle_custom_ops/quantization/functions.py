@@ -11,7 +11,8 @@ from paddle import Tensor
 
 from .. import _checks
 from .._paddle import dtypes, modes, ops, tracing
-from .tensor import FORMATS, LAYOUTS, QuantizedTensor, dtype_name
+from .schemes import FORMATS, LAYOUTS
+from .tensor import QuantizedTensor, dtype_name
 
 # Makes each unseeded stochastic call distinct, so that a static program does not merge two.
 _call_numbers = itertools.count()

@@ -11,7 +11,8 @@ from paddle import Tensor, nn
 from .. import _checks
 from .._paddle import autograd, dtypes, modes, ops, tracing
 from .functions import dequantize, quantize
-from .tensor import FORMATS, QuantizedTensor
+from .schemes import FORMATS
+from .tensor import QuantizedTensor
 
 # Saved states hold these names. Paddle loads a state by name and shape, and asks no sublayer, so
 # only the name can keep out codes that have the same shape and another meaning.

@@ -14,23 +14,13 @@ from paddle.base import core
 
 from .. import _checks
 from .._paddle import dtypes
+from . import schemes
+from .schemes import GroupSize
 
-FORMAT_BITS = {
-    "fp8_e4m3": 8,
-    "fp8_e5m2": 8,
-    "fp8_e4m3_full": 8,
-    "fp8_e5m2_full": 8,
-    "fp12_e4m7": 12,
-    "fp6_e3m2": 6,
-    "fp6_e2m3": 6,
-    "fp4_e2m1": 4,
-}
-FORMATS = tuple(FORMAT_BITS)
-LAYOUTS = ("planar", "packed")
 DTYPES = {"float32": paddle.float32, "float16": paddle.float16, "bfloat16": paddle.bfloat16}
 
-_VERSION = 1
-_SCALE_BYTES = 4
+_VERSION = 2
+_TENSORS = ("codes", "scales", "outer_scales")
 _MAX_AXES = 8
 _PLACES = (core.Place, core.CPUPlace, core.CUDAPlace, core.CUDAPinnedPlace)
 
@@ -41,12 +31,15 @@ class QuantizedTensor:
 
     Attributes:
         codes: The packed codes, as uint8.
-        scales: `[n_group, 1]` float32, or None in the packed layout, where `codes` holds them.
+        scales: `[n_group, 1]`, or None in the packed layout, where `codes` holds them. They are
+            float32, or uint8 in the MX formats and nvfp4.
         shape: The shape of the tensor that it stands for,
         dtype: and that tensor's dtype.
-        format: The name of the codes' number format.
-        group_size: The elements of the last axis that share a scale.
+        format: The name of the scheme.
+        group_size: The elements of the last axis that share a scale, or a block's (rows, columns).
         layout: "planar" or "packed".
+        outer_scales: For nvfp4, `[n_matrix * parts, 2]` float32: a multiplier and a divisor for each
+            of the equal parts into which a matrix's rows are split. Otherwise None.
     """
 
     codes: Tensor
@@ -54,42 +47,50 @@ class QuantizedTensor:
     shape: list[int]
     dtype: Any
     format: str
-    group_size: int
+    group_size: GroupSize
     layout: str
+    outer_scales: Tensor | None = None
+
+    def _tensors(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _TENSORS if getattr(self, name) is not None}
 
     @property
     def nbytes(self) -> int:
-        """The bytes of the codes and the scales."""
-        n_scale = 0 if self.scales is None else math.prod(self.scales.shape)
-        return math.prod(self.codes.shape) + _SCALE_BYTES * n_scale
+        """The bytes of the codes and of all scales."""
+        dtype_of = schemes.stored_dtypes(self.format)
+        return sum(
+            math.prod(tensor.shape) * schemes.DTYPE_BYTES[dtype_of[name]]
+            for name, tensor in self._tensors().items()
+        )
 
     def to(self, device: Any) -> QuantizedTensor:
         """The same on a device, given as a name such as "gpu:0" or as a Paddle place."""
         _check_device("to", device)
-        codes, scales = (
-            None if t is None else paddle.to_tensor(t, place=device)
-            for t in (self.codes, self.scales)
-        )
-        return dataclasses.replace(self, codes=codes, scales=scales)
+        moved: dict[str, Any] = {
+            name: paddle.to_tensor(tensor, place=device) for name, tensor in self._tensors().items()
+        }
+        return dataclasses.replace(self, **moved)
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and plain values for `paddle.save`, with the version of their format.
+
+        That is the lowest version that can hold them, so that earlier releases open what they can.
 
         Example:
             >>> q = pco.quantize(paddle.to_tensor([1.0, -6.0]), "fp4_e2m1")
             >>> pco.dequantize(QuantizedTensor.from_state_dict(q.state_dict())).tolist()
             [1.0, -6.0]
         """
-        state = {
-            "version": _VERSION,
-            "codes": self.codes,
+        group_size = check_scheme("state_dict", self.format, self.group_size, self.layout, "q.")
+        return {
+            "version": 1 if schemes.fits_version_1(self.format, group_size) else 2,
             "shape": [int(size) for size in self.shape],
             "dtype": dtype_name("state_dict", "q.dtype", self.dtype),
             "format": self.format,
-            "group_size": self.group_size,
+            "group_size": list(group_size) if isinstance(group_size, tuple) else group_size,
             "layout": self.layout,
+            **self._tensors(),
         }
-        return state if self.scales is None else {**state, "scales": self.scales}
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any]) -> QuantizedTensor:
@@ -123,6 +124,17 @@ def dtype_name(op: str, name: str, dtype: Any) -> str:
     return found
 
 
+def check_scheme(
+    op: str, format: str, group_size: GroupSize, layout: str, prefix: str = ""
+) -> GroupSize:
+    """Check these fields of a stored tensor, and return its group size in the usual form."""
+    resolved = schemes.resolve_group_size(op, format, group_size, prefix)
+    if resolved is None:
+        raise _checks.wrong_type(op, f"{prefix}group_size", "an int or (rows, columns)", None)
+    schemes.check_layout(op, format, resolved, layout, prefix)
+    return resolved
+
+
 def _check_device(op: str, device: Any) -> None:
     """Paddle may end the process if it is asked for a GPU that is not there."""
     if isinstance(device, _PLACES):
@@ -134,50 +146,52 @@ def _check_device(op: str, device: Any) -> None:
     _checks.one_of(op, "device", device.lower(), tuple(names))
 
 
-def _stored_shapes(
-    shape: list[int], bits: int, group_size: int, packed: bool
-) -> dict[str, list[int]]:
-    *rows, width = shape or [1]
-    group_size = max(min(group_size, width), 1)
-    n_whole, rest = divmod(width, group_size)
-    n_group = math.prod(rows) * (n_whole + (rest > 0))
-    group_bytes = (group_size * bits + 7) // 8
-    if packed:
-        return {"codes": [n_group, group_bytes + _SCALE_BYTES]}
-    return {
-        "codes": [*rows, n_whole * group_bytes + (rest * bits + 7) // 8],
-        "scales": [n_group, 1],
-    }
-
-
 def _read_fields(op: str, state: Mapping[str, Any]) -> dict[str, Any]:
     if _checks.integer(op, "version", state["version"], 1) > _VERSION:
         raise ValueError(
             f"{op}: state has version {state['version']}, but this release reads up to {_VERSION}"
         )
-    _checks.one_of(op, "format", state["format"], FORMATS)
-    _checks.one_of(op, "layout", state["layout"], LAYOUTS)
+    format, layout = state["format"], state["layout"]
+    group_size = check_scheme(op, format, state["group_size"], layout)
     if not isinstance(state["shape"], (list, tuple)):
         raise ValueError(f"{op}: shape must be a list, but is {type(state['shape']).__name__}")
     if len(state["shape"]) > _MAX_AXES:
         raise ValueError(f"{op}: shape must have at most {_MAX_AXES} axes, but has more")
+    shape = [_checks.integer(op, "shape", size, 0) for size in state["shape"]]
     fields = {
         "scales": None,
-        "shape": [_checks.integer(op, "shape", size, 0) for size in state["shape"]],
+        "shape": shape,
         "dtype": DTYPES[dtype_name(op, "dtype", state["dtype"])],
-        "format": state["format"],
-        "group_size": _checks.integer(op, "group_size", state["group_size"], 1),
-        "layout": state["layout"],
+        "format": format,
+        "group_size": group_size,
+        "layout": layout,
     }
-    bits, packed = FORMAT_BITS[state["format"]], state["layout"] == "packed"
-    for name, shape in _stored_shapes(fields["shape"], bits, fields["group_size"], packed).items():
-        tensor, dtype = state[name], "uint8" if name == "codes" else "float32"
-        if isinstance(tensor, np.ndarray):
-            if tensor.dtype != dtype:
-                raise ValueError(f"{op}: {name} must be {dtype}, but is {tensor.dtype}")
-            tensor = paddle.to_tensor(tensor)
-        _checks.tensor(op, name, tensor, (dtype,))
-        if list(tensor.shape) != shape:
-            raise ValueError(f"{op}: {name} must have shape {shape}, but has {list(tensor.shape)}")
-        fields[name] = tensor
+    shapes = schemes.stored_shapes(shape, format, group_size, layout)
+    if "outer_scales" not in shapes and state.get("outer_scales") is not None:
+        raise ValueError(f"{op}: outer_scales must be left out for {format}, but is given")
+    for name, expected in shapes.items():
+        fields[name] = _read_tensor(op, name, state[name], schemes.stored_dtypes(format)[name])
+        found = list(fields[name].shape)
+        if name == "outer_scales":
+            _check_outer_shape(op, found, n_matrix=expected[0], height=[1, 1, *shape][-2])
+        elif found != expected:
+            raise ValueError(f"{op}: {name} must have shape {expected}, but has {found}")
     return fields
+
+
+def _read_tensor(op: str, name: str, value: Any, dtype: str) -> Tensor:
+    if isinstance(value, np.ndarray):
+        if value.dtype != dtype:
+            raise ValueError(f"{op}: {name} must be {dtype}, but is {value.dtype}")
+        value = paddle.to_tensor(value)
+    _checks.tensor(op, name, value, (dtype,))
+    return value
+
+
+def _check_outer_shape(op: str, found: list[int], n_matrix: int, height: int) -> None:
+    parts = max(found[0] // n_matrix, 1) if found and n_matrix else 1
+    if found != [n_matrix * parts, 2] or height % parts:
+        raise ValueError(
+            f"{op}: outer_scales must have shape [{n_matrix} * parts, 2], where parts divides "
+            f"{height}, but has {found}"
+        )

@@ -57,7 +57,7 @@ DAMAGE = {
     "format": ["fp12_e4m7", "int8"],
     "layout": ["packed", 0],
     "dtype": ["int8", None],
-    "version": [2, 0, "1"],
+    "version": [3, 0, "1"],
 }
 
 

@@ -5,7 +5,7 @@ import runpy
 import numpy as np
 import pytest
 
-from paddle_custom_ops.quantization.tensor import FORMATS
+from paddle_custom_ops.quantization.schemes import FORMATS
 from support import bfloat16
 from support.checkout import ROOT
 from test_quantized_linear import normal, rounded

@@ -1,0 +1,134 @@
+"""The quantization schemes, and the shapes of the tensors that each one stores.
+
+csrc/quantization/schemes.h has the same table for the kernels.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Union
+
+from .. import _checks
+
+# The elements of a row that share a scale, or the (rows, columns) of a block that does.
+GroupSize = Union[int, tuple[int, int]]
+
+
+class Scheme(NamedTuple):
+    """What a format's name stands for.
+
+    Attributes:
+        element: The number format of the codes.
+        bits: The width of a code.
+        scale_dtype: The dtype of the tensor that holds the groups' scales.
+        group_size: The only group size that the scheme has, or None if the caller chooses.
+        has_outer_scale: Whether each matrix has a float32 scale on top of the groups' scales.
+    """
+
+    element: str
+    bits: int
+    scale_dtype: str = "float32"
+    group_size: int | None = None
+    has_outer_scale: bool = False
+
+
+SCHEMES = {
+    "fp8_e4m3": Scheme("fp8_e4m3", 8),
+    "fp8_e5m2": Scheme("fp8_e5m2", 8),
+    "fp8_e4m3_full": Scheme("fp8_e4m3_full", 8),
+    "fp8_e5m2_full": Scheme("fp8_e5m2_full", 8),
+    "fp12_e4m7": Scheme("fp12_e4m7", 12),
+    "fp6_e3m2": Scheme("fp6_e3m2", 6),
+    "fp6_e2m3": Scheme("fp6_e2m3", 6),
+    "fp4_e2m1": Scheme("fp4_e2m1", 4),
+    "mxfp8": Scheme("fp8_e4m3", 8, "uint8", 32),
+    "mxfp4": Scheme("fp4_e2m1", 4, "uint8", 32),
+    "nvfp4": Scheme("fp4_e2m1", 4, "uint8", 16, has_outer_scale=True),
+}
+FORMATS = tuple(SCHEMES)
+LAYOUTS = ("planar", "packed")
+DTYPE_BYTES = {"uint8": 1, "float32": 4}
+
+
+class _DefaultGroup(int):
+    """A group size that the caller did not choose, so that a scheme's own may replace it."""
+
+
+DEFAULT_GROUP: int = _DefaultGroup(128)
+
+
+def resolve_group_size(
+    op: str, format: str, group_size: GroupSize | None, prefix: str = ""
+) -> GroupSize | None:
+    """Check both arguments, and return a plain int, a tuple for blocks, or None for whole rows.
+
+    In messages, the arguments' names start with `prefix`.
+    """
+    _checks.one_of(op, f"{prefix}format", format, FORMATS)
+    name, fixed = f"{prefix}group_size", SCHEMES[format].group_size
+    if isinstance(group_size, _DefaultGroup):
+        return fixed or int(group_size)
+    if isinstance(group_size, (tuple, list)) and len(group_size) == 2:
+        rows, columns = (_checks.integer(op, name, size, 1) for size in group_size)
+        group_size = columns if rows == 1 else (rows, columns)
+    elif isinstance(group_size, (tuple, list)):
+        raise TypeError(
+            f"{op}: {name} must be an int or (rows, columns), but has length {len(group_size)}"
+        )
+    elif group_size is not None:
+        group_size = _checks.integer(op, name, group_size, 1)
+    if fixed and group_size != fixed:
+        raise ValueError(f"{op}: {name} must be {fixed} for {format}, but is {group_size}")
+    return group_size
+
+
+def block_of(group_size: GroupSize) -> tuple[int, int]:
+    """The rows and the columns that share a scale."""
+    return group_size if isinstance(group_size, tuple) else (1, group_size)
+
+
+def fits_version_1(format: str, group_size: GroupSize | None) -> bool:
+    """Whether each group lies in one row and has a float32 scale, as in the first stored format."""
+    return SCHEMES[format].scale_dtype == "float32" and not isinstance(group_size, tuple)
+
+
+def check_layout(
+    op: str, format: str, group_size: GroupSize | None, layout: str, prefix: str = ""
+) -> None:
+    """`group_size` is as `resolve_group_size` returns it."""
+    _checks.one_of(op, f"{prefix}layout", layout, LAYOUTS)
+    if layout == "packed" and not fits_version_1(format, group_size):
+        raise ValueError(
+            f"{op}: {prefix}layout must be 'planar' for {format} with group_size={group_size}, "
+            "but is 'packed'"
+        )
+
+
+def stored_dtypes(format: str) -> dict[str, str]:
+    """The dtype of each tensor that `stored_shapes` may name."""
+    return {"codes": "uint8", "scales": SCHEMES[format].scale_dtype, "outer_scales": "float32"}
+
+
+def stored_shapes(
+    shape: Sequence[int], format: str, group_size: GroupSize, layout: str
+) -> dict[str, list[int]]:
+    """The shape of each tensor that `quantize` writes, by its name in a `QuantizedTensor`.
+
+    That is one outer scale for each matrix. A tensor from elsewhere may have several.
+    """
+    scheme = SCHEMES[format]
+    *matrices, height, width = [1, 1, *shape]
+    block_rows, columns = block_of(group_size)
+    columns = max(min(columns, width), 1)
+    n_whole, rest = divmod(width, columns)
+    n_matrix = math.prod(matrices)
+    n_group = n_matrix * -(-height // block_rows) * (n_whole + (rest > 0))
+    group_bytes = (columns * scheme.bits + 7) // 8
+    if layout == "packed":
+        return {"codes": [n_group, group_bytes + DTYPE_BYTES[scheme.scale_dtype]]}
+    shapes = {
+        "codes": [*shape[:-1], n_whole * group_bytes + (rest * scheme.bits + 7) // 8],
+        "scales": [n_group, 1],
+    }
+    return {**shapes, "outer_scales": [n_matrix, 2]} if scheme.has_outer_scale else shapes
