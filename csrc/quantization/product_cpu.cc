@@ -1,0 +1,138 @@
+// Chooses the instruction set, prepares `x`, and shares the weight's rows among threads.
+#include "quantization/product_cpu.h"
+
+#include <array>
+#include <cstdlib>
+#include <string_view>
+
+#include "cpu/threads.h"
+#include "quantization/layout.h"
+#include "quantization/product_kernel_cpu.h"
+
+namespace pco::quantization {
+namespace {
+
+// One lane at a time, for any CPU.
+struct Portable {
+  using Floats = float;
+  static constexpr int kLanes = 1, kXRows = 1;
+  static constexpr int weight_rows(int) { return 1; }
+
+  static float fma(float a, float b, float c) { return std::fma(a, b, c); }
+
+  static float sum(float* lanes) {
+    for (int half = kRun / 2; half > 0; half /= 2) {
+      for (int i = 0; i < half; ++i) lanes[i] += lanes[i + half];
+    }
+    return lanes[0];
+  }
+
+  static float fp4_table(float scale) { return scale; }
+
+  static float fp4(const uint8_t* run, int lane, float scale) {
+    return kFp4Values[code_at(run, column_of(lane, 4), 4) >> 28] * scale;
+  }
+
+  static float e4m3(const uint8_t* run, int lane) { return decode_e4m3(run[lane]) / kE4M3Factor; }
+
+  template <int kBits>
+  static void unpack(const uint8_t* run, int lane, uint32_t* top) {
+    *top = code_at(run, lane, kBits);
+  }
+};
+
+constexpr CpuKernel kPortableKernel = {multiply_rows<Portable>, Portable::kXRows, 1};
+
+// For tests and benchmarks, PCO_PRODUCTS may name an older instruction set than the CPU's.
+const CpuKernel& choose_kernel() {
+#ifdef __x86_64__
+  const char* value = std::getenv("PCO_PRODUCTS");
+  const std::string_view forced = value ? value : "";
+  if (forced != "portable" && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    return forced != "avx2" && __builtin_cpu_supports("avx512vl") ? kAvx512Kernel : kAvx2Kernel;
+  }
+#endif
+  return kPortableKernel;
+}
+
+template <float kDecode(uint32_t)>
+const float* byte_values() {
+  static const auto values = [] {
+    std::array<float, 256> values;
+    for (int byte = 0; byte < 256; ++byte) values[byte] = kDecode(byte);
+    return values;
+  }();
+  return values.data();
+}
+
+const float* byte_scales(ScaleType type) {
+  if (type == ScaleType::kFloat32) return nullptr;
+  return type == ScaleType::kE8M0 ? byte_values<decode_e8m0>() : byte_values<decode_e4m3>();
+}
+
+template <typename T, int kBits>
+PCO_CPU_CLONES void pack_row(const T* row, int depth, int tile_rows, float* __restrict packed) {
+  for (int column = 0; column < depth; column += kRun, packed += tile_rows * kRun) {
+#pragma GCC unroll 16
+    for (int lane = 0; lane < kRun; ++lane) {
+      packed[lane] = static_cast<float>(row[column + column_of(lane, kBits)]);
+    }
+  }
+}
+
+// Writes `x` as PackedProduct describes it.
+void pack(const CpuProduct& product, int x_rows, float* packed) {
+  const int64_t depth = product.weights.depth;
+  visit_up_to_float32(product.type, [&](auto element) {
+    using T = decltype(element);
+    const auto pack_one = product.weights.format.bits() == 4 ? pack_row<T, 4> : pack_row<T, 8>;
+    cpu::parallel_for(product.n_row, depth * sizeof(float), [&](int first, int end) {
+      for (int row = first; row < end; ++row) {
+        const int top = row - row % x_rows;
+        pack_one(static_cast<const T*>(product.x) + row * depth, depth,
+                 min(x_rows, product.n_row - top), packed + top * depth + (row - top) * kRun);
+      }
+    });
+  });
+}
+
+void apply_outer_scales(const CpuProduct& product, int first, int end) {
+  const Weights& weights = product.weights;
+  while (first < end) {
+    const float scale = weights.outer_scale(product.expert, first);
+    const int n = min(weights.outer_rows - first % weights.outer_rows, end - first);
+    for (int64_t row = 0; row < product.n_row; ++row) {
+      float* sums = product.result + row * weights.n_row + first;
+      for (int i = 0; i < n; ++i) sums[i] *= scale;
+    }
+    first += n;
+  }
+}
+
+constexpr int kAlignment = 64;  // Of the widest vector.
+
+}  // namespace
+
+bool is_worthwhile(Cpu, const Weights&, int64_t n_row) { return n_row <= choose_kernel().max_rows; }
+
+int64_t scratch_bytes(Cpu, const CpuProduct& product) {
+  return int64_t{product.n_row} * product.weights.depth * sizeof(float) + kAlignment;
+}
+
+void multiply(Cpu, const CpuProduct& product, void* scratch) {
+  const Weights& weights = product.weights;
+  const CpuKernel& kernel = choose_kernel();
+  auto* x = reinterpret_cast<float*>(ceil_div(reinterpret_cast<intptr_t>(scratch), kAlignment) *
+                                     kAlignment);
+  pack(product, kernel.x_rows, x);
+  const PackedProduct packed = {
+      weights, product.expert, x, product.n_row, byte_scales(weights.scale_type), product.result};
+  const int64_t bytes = kRowsTogether * weights.row_bytes() * product.n_row;
+  cpu::parallel_for(ceil_div(weights.n_row, kRowsTogether), bytes, [&](int first, int end) {
+    first *= kRowsTogether, end = min(end * kRowsTogether, weights.n_row);
+    kernel.multiply(packed, first, end);
+    if (weights.outer_scales.base) apply_outer_scales(product, first, end);
+  });
+}
+
+}  // namespace pco::quantization

@@ -1,0 +1,41 @@
+// What product_cpu.cc hands to the kernel, which is compiled once for each instruction set.
+#pragma once
+
+#include "quantization/product.h"
+
+namespace pco::quantization {
+
+struct PackedProduct {
+  Weights weights;
+  int expert;
+  // Float32, in tiles of the kernel's `x_rows` rows. The last tile may have fewer. Each tile is
+  // [depth / kRun, its rows, kRun], and the columns of a run are in the order of `column_of`.
+  const float* x;
+  int n_row;
+  const float* byte_scales;  // The value of each byte, or null if the scales are float32.
+  float* result;
+};
+
+// The column of a run that a lane holds. A run of 4-bit codes is two words, and repeating them
+// across a vector gives the first to the even lanes and the second to the odd ones.
+constexpr int column_of(int lane, int bits) { return bits == 4 ? lane / 2 + lane % 2 * 8 : lane; }
+
+// Threads and blocks take weight rows in multiples of this: whole tiles, and a cache line of
+// results.
+constexpr int kRowsTogether = 16;
+
+// An fp8_e4m3 code has this many times the value of the float16 with the same fields.
+constexpr float kE4M3Factor = 256;
+
+alignas(64) constexpr float kFp4Values[] = {0,     0.5,  1,  1.5,  2,  3,  4,  6,
+                                            -0.0f, -0.5, -1, -1.5, -2, -3, -4, -6};
+
+struct CpuKernel {
+  void (*multiply)(const PackedProduct&, int first, int end);  // For these rows of the weight.
+  int x_rows;
+  int max_rows;  // With more rows of `x`, dequantizing for the BLAS is faster.
+};
+
+extern const CpuKernel kAvx512Kernel, kAvx2Kernel;
+
+}  // namespace pco::quantization
