@@ -1,6 +1,9 @@
 // dequantize, selective_dequantize and get_scales.
 #pragma once
 
+#include <numeric>
+#include <utility>
+
 #include "core/for_each.h"
 #include "quantization/layout.h"
 
@@ -39,6 +42,25 @@ struct Dequantize {
   }
 };
 
+// If the rows hold only full groups, consecutive ones can be treated as one long row, which is
+// faster. They must belong to one slice and have one outer scale.
+inline Dequantize with_merged_rows(Dequantize work) {
+  Layout& layout = work.layout;
+  if (layout.width % layout.group_size != 0 || layout.has_blocks()) return work;
+  int64_t slice_rows = work.slice_rows.value();
+  if (!work.slices.indexes.data) slice_rows *= std::exchange(work.slices.n_index, 1);
+  int64_t merged = slice_rows;
+  if (layout.outer_scales) {
+    merged = std::gcd(merged, std::gcd(layout.outer_rows.value(), layout.first_row));
+    layout.outer_rows = Divisor(layout.outer_rows.value() / merged);
+    layout.first_row /= merged;
+  }
+  layout.n_row /= merged, layout.width *= merged, layout.row_stride *= merged;
+  layout.row_groups = Divisor(layout.row_groups.value() * merged);
+  work.slice_rows = Divisor(slice_rows / merged);
+  return work;
+}
+
 void dequantize(Cpu, const Dequantize&);
 void dequantize(Gpu, const Dequantize&);
 
@@ -68,9 +90,10 @@ struct SelectElement {
     const int64_t index = work.slices[position];
     float value = 0;
     if (index >= 0) {
-      const Layout::Group group = work.layout.group(0, index / work.layout.group_size);
-      value = decode_element(work.codec, group.codes, index - group.first, load_scale(group.scale),
-                             work.type);
+      const int64_t in_row = index / work.layout.group_size;
+      const Layout::Group group = work.layout.group(0, in_row);
+      value = decode_element(work.codec, group.codes, index - group.first,
+                             work.layout.scale(0, in_row), work.type);
     }
     Floats{work.out, work.type}.set(position, value);
   }
@@ -84,6 +107,17 @@ struct ExtractScale {
 
   PCO_HOST_DEVICE void operator()(int64_t group) const {
     scales[group] = load_scale(packed + (group + 1) * row_bytes - sizeof(float));
+  }
+};
+
+// For `for_each`: a group's scale of one byte as a float, with its outer scale applied.
+struct DecodeScale {
+  Layout layout;
+  float* scales;
+
+  PCO_HOST_DEVICE void operator()(int64_t group) const {
+    const int64_t row = layout.row_groups.divide(group);
+    scales[group] = layout.scale(row, group - row * layout.row_groups.value());
   }
 };
 

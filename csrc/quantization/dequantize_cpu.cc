@@ -21,7 +21,7 @@ PCO_CPU_CLONES void dequantize_groups(const Dequantize& work, int64_t first, int
       std::fill_n(out, group.size, T{});
       continue;
     }
-    const float scale = load_scale(group.scale);
+    const float scale = layout.scale(row, in_row);
     for (int64_t done = 0; done < group.size; done += kBlock) {
       const int n = std::min<int64_t>(kBlock, group.size - done);
       unpack<kBits>(group.codes + done * kBits / 8, ceil_div(n * kBits, 8), tops);
@@ -37,7 +37,8 @@ PCO_CPU_CLONES void dequantize_groups(const Dequantize& work, int64_t first, int
 
 }  // namespace
 
-void dequantize(Cpu, const Dequantize& work) {
+void dequantize(Cpu, const Dequantize& given) {
+  const Dequantize work = with_merged_rows(given);
   const int64_t n_group = work.n_out_row() * work.layout.row_groups.value();
   for_groups(work, n_group, [&](auto element, auto bits, int64_t first, int64_t end) {
     dequantize_groups<decltype(element), bits.value>(work, first, end);
@@ -48,4 +49,5 @@ void dequantize(Cpu, const Dequantize& work) {
 
 template void pco::for_each(Cpu, int64_t, const quantization::SelectElement&);
 template void pco::for_each(Cpu, int64_t, const quantization::ExtractScale&);
+template void pco::for_each(Cpu, int64_t, const quantization::DecodeScale&);
 template void pco::for_each(Cpu, int64_t, const quantization::CheckIndex&);

@@ -4,6 +4,7 @@
 #include "gpu/for_each.cuh"
 #include "quantization/codes_gpu.cuh"
 #include "quantization/dequantize.h"
+#include "quantization/schemes.h"
 
 namespace pco::quantization {
 namespace {
@@ -48,7 +49,25 @@ __device__ inline gpu::Vector<T> decode(const Codec& codec, const Codes<kBits, k
   return gpu::round_to<T>(values);
 }
 
-template <typename T, int kBits>
+// A scale as it lies in memory, so that its load can be in flight with the others.
+template <ScaleType kType>
+struct StoredScale {
+  Unsigned<size_of(kType)> bits;
+
+  __device__ void load(const uint8_t* from) {
+    bits = *reinterpret_cast<const decltype(bits)*>(from);
+  }
+
+  __device__ float value() const {
+    if constexpr (kType == ScaleType::kFloat32) {
+      return bit_cast<float>(bits);
+    } else {
+      return kType == ScaleType::kE8M0 ? decode_e8m0(bits) : decode_e4m3(bits);
+    }
+  }
+};
+
+template <typename T, typename K>
 __global__ void __launch_bounds__(kThreads) dequantize_kernel(Dequantize work, Tiling tiling) {
   gpu::wait_for_previous_kernel();
   constexpr int kWidth = gpu::Vector<T>::kSize;
@@ -63,8 +82,10 @@ __global__ void __launch_bounds__(kThreads) dequantize_kernel(Dequantize work, T
   const auto column = [&](int v) { return (first + (v << tiling.log_threads)) * kWidth; };
   const Layout::Group row_start = layout.group(max<int64_t>(row, 0), 0);
 
-  Codes<kBits, kWidth> codes[kVectors];
-  float scales[kVectors];
+  OuterScale outer;
+  if (K::kHasOuterScale) outer = layout.outer_scale(max<int64_t>(row, 0));
+  Codes<K::kBits, kWidth> codes[kVectors];
+  StoredScale<K::kScaleType> scales[kVectors];
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
     // Past the row's end it loads the first vector, since a branch would serialize the loads.
@@ -72,13 +93,14 @@ __global__ void __launch_bounds__(kThreads) dequantize_kernel(Dequantize work, T
     const int64_t group = tiling.group_vectors.divide(vector);
     const int64_t in_group = vector - group * tiling.group_vectors.value();
     codes[v].load(row_start.codes + group * layout.group_stride + in_group * codes[v].kBytes);
-    scales[v] = *reinterpret_cast<const float*>(row_start.scale + group * layout.scale_stride);
+    scales[v].load(row_start.scale + group * layout.scale_stride);
   }
   T* out = static_cast<T*>(work.out) + out_row * layout.width;
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
-    if (row < 0) codes[v] = {}, scales[v] = 0;
-    gpu::store<true>(out + column(v), decode<T>(work.codec, codes[v], scales[v]),
+    float scale = K::kHasOuterScale ? outer.apply(scales[v].value()) : scales[v].value();
+    if (row < 0) codes[v] = {}, scale = 0;
+    gpu::store<true>(out + column(v), decode<T>(work.codec, codes[v], scale),
                      layout.width - column(v));
   }
 }
@@ -97,7 +119,7 @@ struct DequantizeElements {
     const int64_t in_row = out_group - out_row * layout.row_groups.value(),
                   row = work.source_row(out_row);
     const Layout::Group group = layout.group(max<int64_t>(row, 0), in_row);
-    const float scale = load_scale(group.scale);
+    const float scale = layout.scale(max<int64_t>(row, 0), in_row);
     const auto index = [&](int i) { return thread + (i - out_group) * group_threads.value(); };
     float values[kCount];
 #pragma unroll
@@ -114,22 +136,22 @@ struct DequantizeElements {
   }
 };
 
-template <typename T, int kBits>
+template <typename T, typename K>
 void dequantize_as(Gpu device, const Dequantize& work) {
   const Layout& layout = work.layout;
   constexpr int kWidth = gpu::Vector<T>::kSize;
   const auto scales = reinterpret_cast<uintptr_t>(layout.scales) | layout.scale_stride;
   const auto codes =
       reinterpret_cast<uintptr_t>(layout.codes) | layout.row_stride | layout.group_stride;
-  if ((layout.width | layout.group_size) % kWidth || scales % sizeof(float) ||
-      codes % Codes<kBits, kWidth>::kLoadBytes) {
+  if ((layout.width | layout.group_size) % kWidth || scales % size_of(K::kScaleType) ||
+      codes % Codes<K::kBits, kWidth>::kLoadBytes) {
     const Divisor group_threads(ceil_div(layout.group_size, DequantizeElements::kCount));
     return for_each(device, work.n_out_row() * layout.row_groups.value() * group_threads.value(),
                     DequantizeElements{work, group_threads});
   }
   const Tiling tiling(layout, kWidth);
   const int64_t threads = work.n_out_row() * tiling.row_tiles.value() << tiling.log_threads;
-  gpu::launch(device, {ceil_div(threads, kThreads), kThreads}, dequantize_kernel<T, kBits>, work,
+  gpu::launch(device, {ceil_div(threads, kThreads), kThreads}, dequantize_kernel<T, K>, work,
               tiling);
 }
 
@@ -137,8 +159,8 @@ void dequantize_as(Gpu device, const Dequantize& work) {
 
 void dequantize(Gpu device, const Dequantize& work) {
   visit_up_to_float32(work.type, [&](auto element) {
-    visit_bits(work.codec.format, [&](auto bits) {
-      dequantize_as<decltype(element), decltype(bits)::value>(device, work);
+    visit_kind(work.codec.format, work.layout.scale_type, [&](auto kind) {
+      dequantize_as<decltype(element), decltype(kind)>(device, with_merged_rows(work));
     });
   });
 }
@@ -147,4 +169,5 @@ void dequantize(Gpu device, const Dequantize& work) {
 
 template void pco::for_each(Gpu, int64_t, const quantization::SelectElement&);
 template void pco::for_each(Gpu, int64_t, const quantization::ExtractScale&);
+template void pco::for_each(Gpu, int64_t, const quantization::DecodeScale&);
 template void pco::for_each(Gpu, int64_t, const quantization::CheckIndex&);

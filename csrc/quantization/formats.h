@@ -17,17 +17,6 @@ struct Format {
   PCO_HOST_DEVICE constexpr int bits() const { return 1 + exponent_bits + mantissa_bits; }
 };
 
-struct NamedFormat {
-  const char* name;
-  Format format;
-};
-
-constexpr NamedFormat kFormats[] = {
-    {"fp8_e4m3", {4, 3, 1}},      {"fp8_e5m2", {5, 2, 4}},  {"fp8_e4m3_full", {4, 3, 0}},
-    {"fp8_e5m2_full", {5, 2, 0}}, {"fp12_e4m7", {4, 7, 0}}, {"fp6_e3m2", {3, 2, 0}},
-    {"fp6_e2m3", {2, 3, 0}},      {"fp4_e2m1", {2, 1, 0}},
-};
-
 // Calls `function` with the width of a format's codes as a constant.
 template <typename Function>
 void visit_bits(const Format& format, Function function) {

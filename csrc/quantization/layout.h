@@ -2,45 +2,9 @@
 #pragma once
 
 #include "core/broadcast.h"
-#include "quantization/formats.h"
+#include "quantization/scales.h"
 
 namespace pco::quantization {
-
-// For a matrix that is not empty. The planar and the packed layout differ only in their strides.
-struct Layout {
-  int64_t n_row;
-  int64_t width;
-  int64_t group_size;  // At most `width`.
-  Divisor row_groups;
-  int64_t last_bytes;  // Of the codes of a row's last group. The others have `group_bytes`.
-  int64_t group_bytes;
-  int64_t row_stride, group_stride, scale_stride;  // In bytes.
-  uint8_t* codes;
-  uint8_t* scales;  // They may lie at any address.
-
-  struct Group {
-    int64_t first;  // The flat index of its first element.
-    int64_t size;
-    int64_t n_byte;
-    uint8_t* codes;
-    uint8_t* scale;
-  };
-
-  PCO_HOST_DEVICE int64_t n_group() const { return n_row * row_groups.value(); }
-
-  PCO_HOST_DEVICE Group group(int64_t row, int64_t in_row) const {
-    const int64_t column = in_row * group_size;
-    return {row * width + column, min(group_size, width - column),
-            in_row == row_groups.value() - 1 ? last_bytes : group_bytes,
-            codes + row * row_stride + in_row * group_stride,
-            scales + (row * row_groups.value() + in_row) * scale_stride};
-  }
-
-  PCO_HOST_DEVICE Group group(int64_t index) const {
-    const int64_t row = row_groups.divide(index);
-    return group(row, index - row * row_groups.value());
-  }
-};
 
 // The bytes are volatile because nvcc would otherwise merge both branches into the aligned load.
 PCO_HOST_DEVICE float load_scale(const uint8_t* from) {
@@ -59,6 +23,83 @@ PCO_HOST_DEVICE void store_scale(uint8_t* to, float scale) {
   volatile uint8_t* bytes = to;
   for (int b = 0; b < 4; ++b) bytes[b] = bit_cast<uint32_t>(scale) >> 8 * b;
 }
+
+// The rows of a tensor that is not empty. The planar and the packed layout differ only in their
+// strides. A group lies in one row, and the groups of a 2-D block share one scale.
+struct Layout {
+  int64_t n_row;
+  int64_t width;
+  int64_t group_size;  // At most `width`.
+  Divisor row_groups;
+  int64_t last_bytes;  // Of the codes of a row's last group. The others have `group_bytes`.
+  int64_t group_bytes;
+  int64_t row_stride, group_stride, scale_stride;  // In bytes.
+  uint8_t* codes;
+  uint8_t* scales;  // They may lie at any address.
+  ScaleType scale_type;
+
+  Divisor matrix_rows;
+  Divisor block_rows;        // At most `matrix_rows`.
+  Divisor matrix_blocks;     // The blocks from a matrix's top to its bottom.
+  OuterScale* outer_scales;  // Null if the scheme has none.
+  Divisor outer_rows;        // The rows that share an outer scale.
+  int64_t first_row = 0;     // Where row 0 lies among the blocks and the outer scales.
+
+  struct Group {
+    int64_t first;  // The flat index of its first element.
+    int64_t size;
+    int64_t n_byte;
+    uint8_t* codes;
+    uint8_t* scale;
+  };
+
+  PCO_HOST_DEVICE int64_t n_group() const { return n_row * row_groups.value(); }
+  PCO_HOST_DEVICE bool has_blocks() const { return block_rows.value() > 1; }
+
+  // The layout of `count` rows from `first` on.
+  Layout rows(int64_t first, int64_t count) const {
+    Layout part = *this;
+    part.n_row = count;
+    part.first_row += first;
+    part.codes += first * row_stride;
+    if (!has_blocks()) part.scales += first * row_groups.value() * scale_stride;
+    return part;
+  }
+
+  // The row of scales that serves a row of codes.
+  PCO_HOST_DEVICE int64_t scale_row(int64_t row) const {
+    if (!has_blocks()) return row;
+    const int64_t matrix = matrix_rows.divide(first_row + row);
+    return matrix * matrix_blocks.value() +
+           block_rows.divide(first_row + row - matrix * matrix_rows.value());
+  }
+
+  PCO_HOST_DEVICE Group group(int64_t row, int64_t in_row) const {
+    const int64_t column = in_row * group_size;
+    return {row * width + column, min(group_size, width - column),
+            in_row == row_groups.value() - 1 ? last_bytes : group_bytes,
+            codes + row * row_stride + in_row * group_stride,
+            scales + (scale_row(row) * row_groups.value() + in_row) * scale_stride};
+  }
+
+  PCO_HOST_DEVICE Group group(int64_t index) const {
+    const int64_t row = row_groups.divide(index);
+    return group(row, index - row * row_groups.value());
+  }
+
+  // Needs a scheme that has them.
+  PCO_HOST_DEVICE OuterScale outer_scale(int64_t row) const {
+    return outer_scales[outer_rows.divide(first_row + row)];
+  }
+
+  // The factor for the codes of a row's group, with the outer scale applied.
+  PCO_HOST_DEVICE float scale(int64_t row, int64_t in_row) const {
+    const uint8_t* stored = group(row, in_row).scale;
+    if (scale_type == ScaleType::kFloat32) return load_scale(stored);
+    const float own = scale_type == ScaleType::kE8M0 ? decode_e8m0(*stored) : decode_e4m3(*stored);
+    return outer_scales ? outer_scale(row).apply(own) : own;
+  }
+};
 
 // One code, in the top bits of a word whose other bits are zero.
 PCO_HOST_DEVICE uint32_t code_at(const uint8_t* codes, uint64_t index, int bits) {

@@ -15,7 +15,7 @@ Shapes quantize_shapes(const Shape& x, const std::string& format, int64_t group_
   if (!x.empty() && x.back() < 0) {
     return {layout == "packed" ? Shape{kUnknown, kUnknown} : x, {kUnknown, 1}};
   }
-  const Storage storage(kQuantize, x, format, group_size, layout);
+  const Storage storage(kQuantize, "x", {format, layout, 1, group_size, x});
   return {storage.codes_shape(), storage.scales_shape()};
 }
 
@@ -30,7 +30,7 @@ Tensors quantize_op(const Tensor& x, const std::string& format, int64_t group_si
   Tensors out;
   kQuantize.run({{"x", x}}, [&](auto device) {
     kQuantize.check_size("x", x.shape());
-    const Storage storage(kQuantize, x.shape(), format, group_size, layout);
+    const Storage storage(kQuantize, "x", {format, layout, 1, group_size, x.shape()});
     const FloatType type = kQuantize.up_to_float32({"x", x});
     const int rounding =
         kQuantize.choose("rounding", rounding_name, {"nearest", "seeded", "fresh"});
@@ -41,8 +41,8 @@ Tensors quantize_op(const Tensor& x, const std::string& format, int64_t group_si
     out = allocate({storage.codes_shape(), storage.scales_shape()}, quantize_dtypes(x.dtype()),
                    x.place());
     if (x.numel() == 0) return;
-    Quantize work{storage.layout(out[0], data_of(out[1])),
-                  Codec(storage.format),
+    Quantize work{storage.layout(data_of(out[0]), data_of(out[1]), nullptr),
+                  Codec(storage.scheme.format),
                   type,
                   x.data(),
                   rounding != kNearest,

@@ -3,84 +3,59 @@
 
 #include "binding/op.h"
 #include "quantization/layout.h"
+#include "quantization/schemes.h"
 
 namespace pco::quantization {
 
-constexpr int64_t kMaxElements = int64_t{1} << 56;  // So that no count of bits overflows.
-
-inline Format find_format(const Op& op, const std::string& name) {
-  for (const NamedFormat& entry : kFormats) {
-    if (name == entry.name) return entry.format;
-  }
-  op.fail("format cannot be '", name, "'");
-}
+// A quantized tensor's fields, other than its tensors, before they are checked.
+struct Description {
+  std::string format, layout;
+  int64_t block_rows, group_size;
+  Shape shape;
+};
 
 // How a tensor of some shape is stored. Its leading sizes may be unknown.
 class Storage {
  public:
-  Storage(const Op& op, const Shape& shape, const std::string& format, int64_t group_size,
-          const std::string& layout)
-      : format(find_format(op, format)),
-        packed(op.choose("layout", layout, {"planar", "packed"}) == 1),
-        rows_(shape.begin(), shape.end() - !shape.empty()),
-        width_(shape.empty() ? 1 : shape.back()) {
-    if (group_size < 1) op.fail("group_size must be at least 1, but is ", group_size);
-    if (width_ < 0) op.fail("q must have a last axis of known size, but has shape ", shape);
-    double count = 1;
-    for (const int64_t size : shape) count *= max<int64_t>(size, 1);
-    if (count > kMaxElements) op.fail("the shape ", shape, " is too large");
-    op.check_rank("x", shape);
-    group_size_ = clamp<int64_t>(width_, 1, group_size);
-    row_groups_ = ceil_div(width_, group_size_);
-  }
+  // `name` is the tensor's, for messages.
+  Storage(const Op& op, const std::string& name, const Description& description);
 
-  Shape codes_shape() const {
-    if (packed) return {n_group(), group_stride()};
-    Shape shape = rows_;
-    shape.push_back(row_stride());
-    return shape;
-  }
-
+  Shape codes_shape() const;
   // The packed layout has its scales among its codes.
-  Shape scales_shape() const { return {packed ? 0 : n_group(), 1}; }
+  Shape scales_shape() const { return {packed ? 0 : n_scale(), 1}; }
+  // With one for each matrix.
+  Shape outer_scales_shape() const { return {scheme.has_outer_scale ? n_matrix() : 0, 2}; }
+  DataType scales_dtype() const { return dtype_of(scheme.scale_type); }
 
-  Layout layout(const Tensor& codes, const void* scales) const {
-    auto* bytes = static_cast<uint8_t*>(const_cast<void*>(data_of(codes)));
-    return {
-        count_of(rows_),
-        width_,
-        group_size_,
-        Divisor(row_groups_),
-        last_bytes(),
-        bytes_for(group_size_),
-        row_stride(),
-        group_stride(),
-        packed ? group_stride() : kScaleBytes,
-        bytes,
-        packed ? bytes + bytes_for(group_size_) : static_cast<uint8_t*>(const_cast<void*>(scales))};
+  static DataType dtype_of(ScaleType type) {
+    return type == ScaleType::kFloat32 ? DataType::FLOAT32 : DataType::UINT8;
   }
 
-  int64_t row_groups() const { return row_groups_; }
+  // The matrices are the last two axes. With fewer axes, there is one of one row.
+  int64_t n_matrix() const;
+  int64_t height() const { return size_from_end(shape, 1); }
+  int64_t width() const { return size_from_end(shape, 0); }
+  int64_t row_groups() const { return ceil_div(width(), group_size); }
 
-  const Format format;
-  const bool packed;
+  // Needs a tensor that is not empty.
+  Layout layout(const void* codes, const void* scales, const void* outer_scales) const;
+
+  Shape shape;
+  Scheme scheme;
+  bool packed;
+  int64_t group_size;  // The columns that share a scale, at most all of them,
+  int64_t block_rows;  // and the rows.
+  int64_t outer_rows;  // The rows that share an outer scale.
 
  private:
-  static constexpr int64_t kScaleBytes = sizeof(float);
-
-  int64_t n_group() const { return count_of(rows_) < 0 ? kUnknown : count_of(rows_) * row_groups_; }
-  int64_t bytes_for(int64_t n_code) const { return ceil_div(n_code * format.bits(), 8); }
-  int64_t group_stride() const { return bytes_for(group_size_) + (packed ? kScaleBytes : 0); }
-  int64_t last_bytes() const {
-    return bytes_for(packed ? group_size_ : width_ - (row_groups_ - 1) * group_size_);
-  }
-  int64_t row_stride() const {
-    if (packed || row_groups_ == 0) return row_groups_ * group_stride();
-    return (row_groups_ - 1) * group_stride() + last_bytes();
-  }
-
-  Shape rows_;
-  int64_t width_, group_size_, row_groups_;
+  int64_t n_scale() const;
+  int64_t bytes_for(int64_t n_code) const { return ceil_div(n_code * scheme.format.bits(), 8); }
+  int64_t group_stride() const;
+  int64_t last_bytes() const;
+  int64_t row_stride() const;
 };
+
+// Null for an unknown name.
+const Scheme* find_scheme(const std::string& name);
 
 }  // namespace pco::quantization

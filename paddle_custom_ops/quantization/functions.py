@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from typing import Any
 
@@ -11,7 +10,8 @@ from paddle import Tensor
 
 from .. import _checks
 from .._paddle import dtypes, modes, ops, tracing
-from .schemes import FORMATS, LAYOUTS
+from . import stored
+from .schemes import FORMATS, LAYOUTS, SCHEMES, GroupSize
 from .tensor import QuantizedTensor, dtype_name
 
 # Makes each unseeded stochastic call distinct, so that a static program does not merge two.
@@ -121,9 +121,8 @@ def dequantize(q: QuantizedTensor, dtype: Any = None) -> Tensor:
     op = "dequantize"
     _check_quantized(op, q)
     dtype = q.dtype if dtype is None else dtype
-    return _decode(
-        op, q.codes, q.scales, None, q.shape, q.format, q.group_size, q.layout, dtype, False
-    )
+    tensors, fields = (q.codes, q.scales, q.outer_scales), (q.format, q.group_size, q.layout)
+    return _decode(op, *tensors, q.shape, *fields, None, dtype, False)
 
 
 @tracing.traced_inside
@@ -147,23 +146,8 @@ def selective_dequantize(
     op = "selective_dequantize"
     _check_quantized(op, q)
     dtype = q.dtype if dtype is None else dtype
-    return _decode(
-        op, q.codes, q.scales, indexes, q.shape, q.format, q.group_size, q.layout, dtype, validate
-    )
-
-
-def _attributes(
-    op: str, format: str, group_size: int, layout: str, *shape: int
-) -> tuple[str, str, int, str]:
-    """How a tensor is stored, as the ops take it."""
-    _checks.one_of(op, "q.format", format, FORMATS)
-    _checks.one_of(op, "q.layout", layout, LAYOUTS)
-    # The TypeError for a size that SOT has left open makes it fix that size and try again.
-    sizes = " ".join(str(_checks.integer(op, "q.shape", size, -1)) for size in shape)
-    return sizes, format, _checks.integer(op, "q.group_size", group_size, 1), layout
-
-
-_remembered_attributes = functools.lru_cache(maxsize=1024, typed=True)(_attributes)
+    tensors, fields = (q.codes, q.scales, q.outer_scales), (q.format, q.group_size, q.layout)
+    return _decode(op, *tensors, q.shape, *fields, indexes, dtype, validate)
 
 
 @tracing.traced_whole
@@ -171,31 +155,26 @@ def _decode(
     op: str,
     codes: Tensor,
     scales: Tensor | None,
-    indexes: Tensor | None,
+    outer_scales: Tensor | None,
     shape: list[int],
     format: str,
-    group_size: int,
+    group_size: GroupSize,
     layout: str,
+    indexes: Tensor | None,
     dtype: Any,
     validate: bool,
 ) -> Tensor:
-    _checks.tensor(op, "q.codes", codes, dtypes.UINT8)
-    if scales is not None:
-        _checks.tensor(op, "q.scales", scales, dtypes.FLOAT32)
-    if not isinstance(shape, (list, tuple)):
-        raise _checks.wrong_type(op, "q.shape", "a list", shape)
-    try:
-        stored = _remembered_attributes(op, format, group_size, layout, *shape)
-    except TypeError:  # It may come from the cache, whose message does not name the argument.
-        stored = _attributes(op, format, group_size, layout, *shape)
+    description = stored.describe(op, "q", shape, format, group_size, layout)
+    tensors = codes, scales, outer_scales
+    stored.check_tensors(op, "q", *tensors, format)
     dtype = dtype_name(op, "dtype", dtype)
     if op == "dequantize":
-        (out,) = ops.call("pco_dequantize", codes, scales, *stored, dtype)
+        (out,) = ops.call("pco_dequantize_v2", *tensors, description, dtype)
     else:
         _checks.tensor(op, "indexes", indexes, dtypes.INDEX)
         validate = _checks.flag(op, "validate", validate)
         (out,) = ops.call(
-            "pco_selective_dequantize", codes, scales, indexes, *stored, dtype, validate
+            "pco_selective_dequantize_v2", *tensors, indexes, description, dtype, validate
         )
     out.stop_gradient = True
     return out
@@ -205,19 +184,32 @@ def _decode(
 def get_scales(q: QuantizedTensor) -> Tensor:
     """The groups' scales, in either layout, as float32 of shape `[n_group, 1]`.
 
+    Each is the factor for its group's codes: a byte is decoded, and an outer scale is applied.
+
     Example:
         >>> q = quantize(paddle.to_tensor([3.0, 12.0]), "fp4_e2m1", 1, layout="packed")
         >>> get_scales(q).tolist()
         [[0.5], [2.0]]
     """
     _check_quantized("get_scales", q)
-    return _scales(q.codes, q.scales)
+    return _scales(q.codes, q.scales, q.outer_scales, q.shape, q.format, q.group_size, q.layout)
 
 
 @tracing.traced_whole
-def _scales(codes: Tensor, scales: Tensor | None) -> Tensor:
-    if scales is not None:
-        _checks.tensor("get_scales", "q.scales", scales, dtypes.FLOAT32)
-        return paddle.assign(scales)
-    _checks.tensor("get_scales", "q.codes", codes, dtypes.UINT8)
-    return ops.call("pco_get_scales", codes)[0]
+def _scales(
+    codes: Tensor,
+    scales: Tensor | None,
+    outer_scales: Tensor | None,
+    shape: list[int],
+    format: str,
+    group_size: GroupSize,
+    layout: str,
+) -> Tensor:
+    op = "get_scales"
+    description = stored.describe(op, "q", shape, format, group_size, layout)
+    stored.check_tensors(op, "q", codes, scales, outer_scales, format)
+    if SCHEMES[format].scale_dtype != "float32":
+        (out,) = ops.call("pco_decode_scales", codes, scales, outer_scales, description)
+        out.stop_gradient = True
+        return out
+    return ops.call("pco_get_scales", codes)[0] if scales is None else paddle.assign(scales)

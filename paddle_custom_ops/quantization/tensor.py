@@ -38,8 +38,8 @@ class QuantizedTensor:
         format: The name of the scheme.
         group_size: The elements of the last axis that share a scale, or a block's (rows, columns).
         layout: "planar" or "packed".
-        outer_scales: For nvfp4, `[n_matrix * parts, 2]` float32: a multiplier and a divisor for each
-            of the equal parts into which a matrix's rows are split. Otherwise None.
+        outer_scales: For nvfp4, `[n_matrix * parts, 2]` float32: a multiplier and a divisor for
+            each of the equal parts into which a matrix's rows are split. Otherwise None.
     """
 
     codes: Tensor

@@ -93,6 +93,7 @@ _KINDS = {
     "GatedStack": stack,
     "Penalty": tensor_or_number,
     "int": integer,
+    "GroupSize": integer,
     "float": number,
     "str": choice,
     "bool": flag,
