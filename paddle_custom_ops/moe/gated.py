@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any, Union
+
 import paddle
 from paddle import Tensor, nn
 
 from .. import _checks
 from .._paddle import tracing
-from .experts import _ACTIVATIONS, _fused_experts
+from ..quantization.base import QuantizedLayer, Weights, as_bias, from_stored
+from ..quantization.stacking import as_planar, stack
+from ..quantization.tensor import QuantizedTensor
+from .experts import _ACTIVATIONS, _fused_experts, fused_experts
 from .permute import _check_routing
 from .routing import MAX_GATE_EXPERTS, Routing
 
 _MAX_SIZE = 2**29
+
+_Quantized = Union[QuantizedTensor, Sequence[QuantizedTensor]]
 
 
 class GatedExperts(nn.Layer):
@@ -60,6 +68,50 @@ class GatedExperts(nn.Layer):
         self.gate_up_bias = vectors(2 * width)
         self.down_bias = vectors(hidden)
 
+    @staticmethod
+    def from_quantized(
+        gate_up: _Quantized | Sequence[Sequence[QuantizedTensor]],
+        down: _Quantized,
+        *,
+        activation: str = "swiglu",
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        interleaved: bool = False,
+    ) -> GatedExperts:
+        """Experts whose weights are frozen, and stored only as codes and scales.
+
+        The layer shares the tensors of a stacked weight, if it is planar. It stacks a list into new
+        ones, without changing a value.
+
+        Args:
+            gate_up: `[n_expert, 2 * width, hidden]`, with the gate's rows first. Or a list with a
+                `[2 * width, hidden]` or a `(gate, up)` pair of `[width, hidden]` for each expert.
+            down: `[n_expert, hidden, width]`, or a list of `[hidden, width]`.
+            activation: As in `fused_experts`.
+            gate_up_bias: `[n_expert, 2 * width]`. A parameter is shared, and any other tensor is
+                copied into one.
+            down_bias: `[n_expert, hidden]`, likewise.
+            interleaved: Whether the gate's rows are the even ones and up's the odd ones.
+
+        Example:
+            >>> gate_up, down = paddle.randn([4, 64, 32]), paddle.randn([4, 32, 32])
+            >>> experts = GatedExperts.from_quantized(pco.quantize(gate_up), pco.quantize(down))
+            >>> list(experts(paddle.randn([5, 32]), pco.moe.route(paddle.randn([5, 4]), 2)).shape)
+            [5, 32]
+        """
+        op = "from_quantized"
+        _checks.one_of(op, "activation", activation, _ACTIVATIONS)
+        interleaved = _checks.flag(op, "interleaved", interleaved)
+        has_pairs = isinstance(gate_up, (list, tuple)) and any(map(_is_list, gate_up))
+        if has_pairs and interleaved:
+            raise ValueError(f"{op}: interleaved must be False when gate_up holds (gate, up) pairs")
+        role = "gate_up_interleaved" if interleaved else "gate_up_proj"
+        weights = {
+            role: _stacked(op, "gate_up", gate_up, has_pairs),
+            "down_proj": _stacked(op, "down", down, False),
+        }
+        return QuantizedExperts._made_of(weights, activation, gate_up_bias, down_bias)
+
     @tracing.traced_forward
     def forward(self, x: Tensor, routing: Routing) -> Tensor:
         _check_routing("fused_experts", routing)
@@ -77,3 +129,102 @@ class GatedExperts(nn.Layer):
             self._activation,
             False,
         )
+
+
+class QuantizedExperts(QuantizedLayer, GatedExperts):
+    """What `GatedExperts.from_quantized` and `quantize_model` make."""
+
+    @classmethod
+    def _made_of(
+        cls,
+        weights: Weights,
+        activation: str,
+        gate_up_bias: Tensor | None,
+        down_bias: Tensor | None,
+    ) -> QuantizedExperts:
+        op = "from_quantized"
+        (role,) = set(weights) - {"down_proj"}
+        n_expert, hidden, width = weights["down_proj"].shape
+        expected, found = [n_expert, 2 * width, hidden], weights[role].shape
+        if found != expected:
+            raise ValueError(
+                f"{op}: gate_up must have shape {expected} to go with down, but has {found}"
+            )
+        if not (0 < n_expert <= MAX_GATE_EXPERTS and hidden and width):
+            raise ValueError(
+                f"{op}: down must hold 1 to {MAX_GATE_EXPERTS} matrices that are not empty, "
+                f"but has shape {[n_expert, hidden, width]}"
+            )
+        layer = cls._empty()
+        layer._hold({role: weights[role], "down_proj": weights["down_proj"]})
+        layer.n_expert, layer._activation, layer._gate_up_role = n_expert, activation, role
+        layer.gate_up_bias = as_bias(op, "gate_up_bias", gate_up_bias, [n_expert, 2 * width])
+        layer.down_bias = as_bias(op, "down_bias", down_bias, [n_expert, hidden])
+        return layer
+
+    @classmethod
+    def _replacing(cls, layer: nn.Layer, weights: Weights) -> QuantizedExperts:
+        return cls._made_of(weights, layer._activation, layer.gate_up_bias, layer.down_bias)
+
+    @property
+    def gate_up_proj(self) -> Tensor:
+        return self._float_weight(self._gate_up_role, True)
+
+    @property
+    def down_proj(self) -> Tensor:
+        return self._float_weight("down_proj", True)
+
+    @tracing.traced_forward
+    def forward(self, x: Tensor, routing: Routing) -> Tensor:
+        _check_routing("fused_experts", routing)
+        return _run_quantized(
+            x,
+            list(routing),
+            self._stored(self._gate_up_role),
+            self._stored("down_proj"),
+            self.gate_up_bias,
+            self.down_bias,
+            self._activation,
+            self._gate_up_role == "gate_up_interleaved",
+        )
+
+    def extra_repr(self) -> str:
+        (n_expert, hidden, width), format, _ = self._fields["down_proj"]
+        return f"n_expert={n_expert}, hidden={hidden}, width={width}, format={format}"
+
+
+@tracing.traced_whole
+def _run_quantized(
+    x: Tensor,
+    routing: list[Tensor],
+    gate_up: tuple[Any, ...],
+    down: tuple[Any, ...],
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    activation: str,
+    interleaved: bool,
+) -> Tensor:
+    return fused_experts(
+        x,
+        Routing(*routing),
+        from_stored(paddle.float32, *gate_up),
+        from_stored(paddle.float32, *down),
+        activation=activation,
+        gate_up_bias=gate_up_bias,
+        down_bias=down_bias,
+        interleaved=interleaved,
+    )
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, (list, tuple))
+
+
+def _stacked(op: str, name: str, weight: Any, has_pairs: bool) -> QuantizedTensor:
+    if not _is_list(weight):
+        return as_planar(op, name, weight, 3)
+    if not weight:
+        raise ValueError(f"{op}: {name} must hold a matrix for each expert, but is empty")
+    if has_pairs and not all(_is_list(pair) and len(pair) == 2 for pair in weight):
+        raise ValueError(f"{op}: if {name} holds one (gate, up) pair, it must hold only pairs")
+    return stack(op, name, weight if has_pairs else [[matrix] for matrix in weight])

@@ -67,19 +67,19 @@ def set_full_state_dict(model: nn.Layer, state: Mapping[str, Any]) -> tuple[list
     model = _unwrapped(op, model)
     if not isinstance(state, Mapping):
         raise _checks.wrong_type(op, "state", "a dict", state)
-    rest, names = dict(state), list(model.state_dict())
+    rest, own = dict(state), model.state_dict()
     full_names = {}
     for prefix, layer, group in _spread_experts(model):
         if isinstance(layer, GatedExperts):
-            for key in (name for name in names if name.startswith(prefix)):
-                rest[key] = _own_part(rest.get(key), key, layer.n_expert, group)
+            for key in (name for name in own if name.startswith(prefix)):
+                rest[key] = _own_part(rest.get(key), key, own[key].shape[0], group)
             continue
         n_local = len(layer)
         experts = [_take(rest, f"{prefix}{e}.") for e in range(n_local * group.nranks)]
         for local in range(n_local):
             expert = group.rank * n_local + local
             here, there = f"{prefix}{local}.", f"{prefix}{expert}."
-            needed = [name.removeprefix(here) for name in names if name.startswith(here)]
+            needed = [name.removeprefix(here) for name in own if name.startswith(here)]
             if needed and not (experts[expert] and any(experts[n_local:])):
                 lacking = prefix + str(n_local if experts[expert] else expert)
                 raise _lacks(f"no {lacking!r}")
@@ -92,7 +92,10 @@ def set_full_state_dict(model: nn.Layer, state: Mapping[str, Any]) -> tuple[list
 
 
 def _own_part(stacked: Any, key: str, n_local: int, group: Group) -> Any:
-    """This rank's experts, from a tensor or an array whose first axis has all the ranks'."""
+    """This rank's `n_local` entries, from a tensor or an array whose first axis has all the ranks'.
+
+    Quantized experts' scales have many entries for each expert, but also in the experts' order.
+    """
     if stacked is None:
         raise _lacks(f"no {key!r}")
     if list(stacked.shape[:1]) != [n_local * group.nranks]:

@@ -1,8 +1,7 @@
-"""A linear layer that stores its weight quantized."""
+"""A linear layer and an embedding that store their weights quantized."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import paddle
@@ -10,25 +9,23 @@ from paddle import Tensor, nn
 
 from .. import _checks
 from .._paddle import autograd, dtypes, modes, ops, tracing
-from .functions import dequantize, quantize
-from .schemes import FORMATS
+from .base import QuantizedLayer, Weights, as_bias, from_stored, quantize_weight
+from .functions import dequantize, selective_dequantize
+from .schemes import DEFAULT_GROUP, GroupSize, resolve_group_size
+from .stacking import as_planar
 from .tensor import QuantizedTensor
 
-# Saved states hold these names. Paddle loads a state by name and shape, and asks no sublayer, so
-# only the name can keep out codes that have the same shape and another meaning.
-_BUFFER_NAME = "weight_v1_{format}_g{group_size}_{part}"
 
-
-class QuantizedLinear(nn.Layer):
+class QuantizedLinear(QuantizedLayer):
     """`linear`, with its weight frozen and stored only as codes and scales.
 
-    It dequantizes the weight to the input's dtype for each pass. In dygraph it does so again for
-    the input's gradient, and keeps nothing in between.
+    It computes `quantized_matmul(x, layer.quantized_weight(), layer.bias)`.
 
     Args:
         linear: Its weight is quantized and its bias is shared. It is not changed.
         format: As in `quantize`.
-        group_size: The input features that share a scale, or None for all.
+        group_size: The input features that share a scale, None for all, or a block of
+            (output, input) features.
 
     Example:
         >>> linear = paddle.nn.Linear(2, 1)
@@ -37,84 +34,178 @@ class QuantizedLinear(nn.Layer):
         [[6.5]]
     """
 
+    _transposed = True  # Whether the float layer's weight was `[in_features, out_features]`.
+
     def __init__(
-        self, linear: nn.Linear, format: str = "fp8_e4m3", group_size: int | None = 128
+        self,
+        linear: nn.Linear,
+        format: str = "fp8_e4m3",
+        group_size: GroupSize | None = DEFAULT_GROUP,
     ) -> None:
         super().__init__()
         op = "QuantizedLinear"
-        check_options(op, format, group_size)
+        group_size = resolve_group_size(op, format, group_size)
         if not isinstance(linear, nn.Linear):
             raise _checks.wrong_type(op, "linear", "an nn.Linear", linear)
-        if not modes.in_dynamic_mode():
-            raise ValueError(f"{op}: linear has values only in dygraph, so make the layer there")
-        _checks.tensor(op, "linear.weight", linear.weight, dtypes.UP_TO_FLOAT32)
-        self.in_features, self.out_features = linear.weight.shape
-        self.format = format
-        self.group_size = max(int(min(group_size or self.in_features, self.in_features)), 1)
-        try:
-            q = quantize(linear.weight.detach().t(), format, self.group_size)
-        except ValueError as error:
-            raise ValueError(f"{op}: linear.weight cannot be quantized ({error})") from None
-        self._weight_dtype = q.dtype
-        self._codes_name, self._scales_name = (
-            _BUFFER_NAME.format(format=format, group_size=self.group_size, part=part)
-            for part in ("codes", "scales")
-        )
-        self.register_buffer(self._codes_name, q.codes)
-        self.register_buffer(self._scales_name, q.scales)
-        self.bias = linear.bias
+        q = quantize_weight(op, "linear.weight", linear.weight, True, format, group_size)
+        self._fill(q, linear.bias)
         self.training = linear.training
+
+    @classmethod
+    def from_quantized(cls, q: QuantizedTensor, bias: Tensor | None = None) -> QuantizedLinear:
+        """A layer with a weight that is quantized already.
+
+        Args:
+            q: `[out_features, in_features]`. The layer shares its tensors, if it is planar.
+            bias: `[out_features]`. A parameter is shared, and any other tensor is copied into one.
+
+        Example:
+            >>> q = pco.quantize(paddle.to_tensor([[0.7, 6.0]]), "fp4_e2m1")
+            >>> QuantizedLinear.from_quantized(q)(paddle.ones([1, 2])).tolist()
+            [[6.5]]
+        """
+        op = "from_quantized"
+        q = as_planar(op, "q", q, 2)
+        layer = cls._empty()
+        layer._fill(q, as_bias(op, "bias", bias, q.shape[:1]))
+        return layer
+
+    @classmethod
+    def _replacing(cls, layer: nn.Layer, weights: Weights) -> QuantizedLinear:
+        return cls.from_quantized(weights["weight"], getattr(layer, "bias", None))
+
+    def _fill(self, q: QuantizedTensor, bias: Tensor | None) -> None:
+        self._hold({"weight": q})
+        (self.out_features, self.in_features), self.format, self.group_size = self._fields["weight"]
+        self.bias = bias
 
     def quantized_weight(self) -> QuantizedTensor:
         """The weight, not copied. Its shape is `[out_features, in_features]`, unlike Linear's."""
-        codes, scales = getattr(self, self._codes_name), getattr(self, self._scales_name)
-        shape = [self.out_features, self.in_features]
-        return QuantizedTensor(
-            codes, scales, shape, self._weight_dtype, self.format, self.group_size, "planar"
-        )
+        return self._weights()["weight"]
+
+    @property
+    def weight(self) -> Tensor:
+        """A dequantized copy, in layers that `load` or `layers="auto"` put into a model."""
+        return self._float_weight("weight", self._transposed)
 
     @tracing.traced_forward
     def forward(self, x: Tensor) -> Tensor:
         """From `[..., in_features]` to `[..., out_features]`."""
-        codes, scales = getattr(self, self._codes_name), getattr(self, self._scales_name)
-        shape = [self.out_features, self.in_features]
-        return _linear(x, codes, scales, self.bias, shape, self.format, self.group_size)
+        return _linear("QuantizedLinear", x, self.bias, *self._stored("weight"))
 
     def extra_repr(self) -> str:
-        names = ("in_features", "out_features", "format", "group_size")
-        return ", ".join(f"{name}={getattr(self, name)}" for name in names)
-
-    def _apply(self, func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> None:
-        """`Layer.to` and `amp.decorate` come through here: move the buffers, but cast neither."""
-
-        def keep_buffer_dtypes(tensor: Tensor, device: Any, dtype: Any, blocking: Any) -> Tensor:
-            is_buffer = any(tensor is buffer for buffer in self._buffers.values())
-            return func(tensor, device, None if is_buffer else dtype, blocking)
-
-        super()._apply(keep_buffer_dtypes, *args, **kwargs)
+        return _described(self, "in_features", "out_features", "format", "group_size")
 
 
-def check_options(op: str, format: str, group_size: int | None) -> None:
-    _checks.one_of(op, "format", format, FORMATS)
-    if group_size is not None:
-        _checks.integer(op, "group_size", group_size, 1)
+class QuantizedEmbedding(QuantizedLayer):
+    """`embedding`, with its table frozen and stored only as codes and scales.
+
+    Args:
+        embedding: Its weight is quantized and its `padding_idx` is kept. It is not changed.
+        format: As in `quantize`.
+        group_size: As in `quantize`.
+
+    Attributes:
+        validate: Whether an id outside the table raises `ValueError`, which waits for the device.
+            If it is set to False, such an id gives zeros.
+
+    Example:
+        >>> embedding = paddle.nn.Embedding(2, 2)
+        >>> embedding.weight.set_value(paddle.to_tensor([[0.7, 6.0], [3.0, 12.0]]))
+        >>> QuantizedEmbedding(embedding, "fp4_e2m1")(paddle.to_tensor([1, 0])).tolist()
+        [[3.0, 12.0], [0.5, 6.0]]
+    """
+
+    def __init__(
+        self,
+        embedding: nn.Embedding,
+        format: str = "fp8_e4m3",
+        group_size: GroupSize | None = DEFAULT_GROUP,
+    ) -> None:
+        super().__init__()
+        op = "QuantizedEmbedding"
+        group_size = resolve_group_size(op, format, group_size)
+        if not isinstance(embedding, nn.Embedding):
+            raise _checks.wrong_type(op, "embedding", "an nn.Embedding", embedding)
+        if getattr(embedding, "_max_norm", None) is not None:
+            raise ValueError(f"{op}: embedding must have no max_norm, which rewrites its weight")
+        q = quantize_weight(op, "embedding.weight", embedding.weight, False, format, group_size)
+        self._fill(op, q, embedding._padding_idx)
+        self.training = embedding.training
+
+    @classmethod
+    def from_quantized(
+        cls, q: QuantizedTensor, padding_idx: int | None = None
+    ) -> QuantizedEmbedding:
+        """A layer with a table that is quantized already.
+
+        Args:
+            q: `[num_embeddings, embedding_dim]`. The layer shares its tensors, if it is planar.
+            padding_idx: The id that gives zeros. A negative one counts from the end.
+        """
+        op = "from_quantized"
+        layer = cls._empty()
+        layer._fill(op, as_planar(op, "q", q, 2), padding_idx)
+        return layer
+
+    @classmethod
+    def _replacing(cls, layer: nn.Layer, weights: Weights) -> QuantizedEmbedding:
+        return cls.from_quantized(weights["weight"], layer._padding_idx)
+
+    def _fill(self, op: str, q: QuantizedTensor, padding_idx: int | None) -> None:
+        self._hold({"weight": q})
+        shape, self.format, self.group_size = self._fields["weight"]
+        self.num_embeddings, self.embedding_dim = shape
+        if padding_idx is not None:
+            count = self.num_embeddings
+            padding_idx = _checks.integer(op, "padding_idx", padding_idx, -count, count - 1) % count
+        self._padding_idx = padding_idx
+        self.validate = True
+
+    def quantized_weight(self) -> QuantizedTensor:
+        """The table, not copied. `QuantizedLinear.from_quantized` makes a tied layer of it."""
+        return self._weights()["weight"]
+
+    @property
+    def weight(self) -> Tensor:
+        """A dequantized copy, in layers that `load` or `layers="auto"` put into a model."""
+        return self._float_weight("weight", False)
+
+    @tracing.traced_forward
+    def forward(self, x: Tensor) -> Tensor:
+        """From ids `[...]`, int64 or int32, to `[..., embedding_dim]`."""
+        return _look_up(x, self._padding_idx, self.validate, self._dtype, *self._stored("weight"))
+
+    def extra_repr(self) -> str:
+        return _described(self, "num_embeddings", "embedding_dim", "format", "group_size")
+
+
+def _described(layer: nn.Layer, *names: str) -> str:
+    return ", ".join(f"{name}={getattr(layer, name)}" for name in names)
 
 
 @tracing.traced_whole
-def _linear(
-    x: Tensor,
-    codes: Tensor,
-    scales: Tensor,
-    bias: Tensor | None,
-    shape: list[int],
-    format: str,
-    group_size: int,
+def _look_up(
+    x: Tensor, padding_idx: int | None, validate: bool, dtype: Any, *stored: Any
 ) -> Tensor:
-    op = "QuantizedLinear"
+    _checks.tensor("QuantizedEmbedding", "x", x, dtypes.INDEX)
+    table = from_stored(dtype, *stored)
+    if padding_idx is None:
+        return selective_dequantize(table, x, validate=validate)
+    if validate:
+        selective_dequantize(table, x)
+    # An id outside the table gives zeros. Paddle's CPU could not mask rows of 16-bit floats.
+    ids = paddle.where(x == padding_idx, paddle.full_like(x, -1), x)
+    return selective_dequantize(table, ids, validate=False)
+
+
+@tracing.traced_whole
+def _linear(op: str, x: Tensor, bias: Tensor | None, *stored: Any) -> Tensor:
     _checks.tensor(op, "x", x, dtypes.UP_TO_FLOAT32)
+    weight = from_stored(x.dtype, *stored)
+    shape = weight.shape
     if not x.shape or x.shape[-1] not in (shape[1], -1):
         raise ValueError(f"{op}: x must have shape [..., {shape[1]}], but has {list(x.shape)}")
-    weight = QuantizedTensor(codes, scales, shape, x.dtype, format, group_size, "planar")
     if not modes.in_dynamic_mode():
         # The CPU predictor gets a transposed product wrong if x is in one of oneDNN's layouts, or
         # if it fuses the product with the bias. The copies prevent both.

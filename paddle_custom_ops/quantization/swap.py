@@ -1,22 +1,22 @@
-"""Swaps the linear layers of a model for quantized ones."""
+"""Finds the layers of a model, and swaps them for quantized ones."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Iterator
-from fnmatch import fnmatchcase
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-import paddle
 from paddle import nn
 
-from .. import _checks
-from .layers import QuantizedLinear, check_options
+from .._paddle import dtypes, modes
+from . import kinds
+from .base import QuantizedLayer, Weights
+from .tensor import QuantizedTensor
 
-_OP = "quantize_model"
+# Roles of one shape. The second has the gate's and up's rows in turn.
+_ALIASES = {"gate_up_interleaved": "gate_up_proj"}
 
 
-class _Slot(NamedTuple):
+class Slot(NamedTuple):
     """A place where a model holds a layer. A shared layer has several."""
 
     name: str
@@ -25,106 +25,84 @@ class _Slot(NamedTuple):
     layer: nn.Layer
 
 
-def quantize_model(
-    model: nn.Layer,
-    format: str = "fp8_e4m3",
-    group_size: int | None = 128,
-    *,
-    skip: Iterable[str] = (),
-) -> int:
-    """Replace each `nn.Linear` in `model` with a `QuantizedLinear`, and return the bytes saved.
-
-    A layer stays if it is of a subclass, has hooks or a `forward` of its own, or shares its weight
-    with a layer that stays. If this raises, the model is unchanged.
-
-    Args:
-        model: Changed in place.
-        format: As in `quantize`.
-        group_size: The input features that share a scale, or None for all.
-        skip: Sublayers to leave, with all that they hold: full names, or patterns such as "*.gate".
-
-    Example:
-        >>> model = paddle.nn.Sequential(paddle.nn.Linear(128, 8), paddle.nn.Linear(8, 2))
-        >>> quantize_model(model, skip=["1"])
-        3040
-    """
-    if not isinstance(model, nn.Layer):
-        raise _checks.wrong_type(_OP, "model", "a Layer", model)
-    if type(model) is nn.Linear:
-        raise ValueError(f"{_OP}: model is itself an nn.Linear: use QuantizedLinear(model)")
-    check_options(_OP, format, group_size)
-    slots = _swappable(model, skip)
-
-    saved = 0
-    by_layer: dict[int, QuantizedLinear] = {}
-    by_weight: dict[int, QuantizedLinear] = {}
-    for name, _, _, linear in slots:
-        if id(linear) in by_layer:
-            continue
-        try:
-            layer = by_layer[id(linear)] = QuantizedLinear(linear, format, group_size)
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"{_OP}: in model's layer {name!r}: {error}") from None
-        first = by_weight.setdefault(id(linear.weight), layer)
-        if first is layer:
-            saved += _nbytes(linear.weight) - layer.quantized_weight().nbytes
-        else:
-            for key, buffer in first.named_buffers():
-                layer.register_buffer(key, buffer)
-    for slot in slots:
-        slot.parent.add_sublayer(slot.key, by_layer[id(slot.layer)])
-    return saved
-
-
-def _nbytes(tensor: paddle.Tensor) -> int:
-    return math.prod(tensor.shape) * tensor.element_size()
-
-
-def _slots(parent: nn.Layer, prefix: str = "", above: tuple[int, ...] = ()) -> Iterator[_Slot]:
+def slots(parent: nn.Layer, prefix: str = "", above: tuple[int, ...] = ()) -> Iterator[Slot]:
     """Paddle's `named_sublayers` would give only the first name of a shared layer."""
     above = (*above, id(parent))
     for key, layer in parent._sub_layers.items():
         if layer is not None and id(layer) not in above:
-            yield _Slot(prefix + key, parent, key, layer)
-            yield from _slots(layer, f"{prefix}{key}.", above)
+            yield Slot(prefix + key, parent, key, layer)
+            yield from slots(layer, f"{prefix}{key}.", above)
 
 
-def _skipped(slots: list[_Slot], skip: Iterable[str]) -> set[int]:
-    """The ids of the layers that `skip` names, and of those inside them."""
-    if isinstance(skip, (str, nn.Layer)) or not isinstance(skip, Iterable):
-        raise _checks.wrong_type(_OP, "skip", "a list of names", skip)
-    ids: set[int] = set()
-    for pattern in skip:
-        if not isinstance(pattern, str):
-            raise TypeError(f"{_OP}: skip must hold only str, but has a {type(pattern).__name__}")
-        names = [slot.name for slot in slots if fnmatchcase(slot.name, pattern)]
-        if not names:
-            raise ValueError(f"{_OP}: skip has {pattern!r}, which matches no sublayer's full name")
-        prefixes = tuple(f"{name}." for name in names)
-        ids.update(id(slot.layer) for slot in slots if f"{slot.name}.".startswith(prefixes))
-    return ids
+def quantized_weights(model: nn.Layer) -> dict[str, dict[str, QuantizedTensor]]:
+    """Each quantized layer's weights by role, under every full name that the layer has.
+
+    Their tensors are the layers' buffers themselves, so shared and tied weights have one `codes`.
+    If `model` is itself a quantized layer, its name is "".
+    """
+    layers = {"": model, **{slot.name: slot.layer for slot in slots(model)}}
+    return {n: layer._weights() for n, layer in layers.items() if isinstance(layer, QuantizedLayer)}
 
 
-def _is_plain_linear(layer: nn.Layer) -> bool:
-    """Whether it is known to compute `x @ weight + bias`, and to hold nothing else."""
-    return (
-        type(layer) is nn.Linear
-        and "forward" not in vars(layer)
-        and not (layer._forward_pre_hooks or layer._forward_post_hooks)
-        and not (layer._sub_layers or layer._buffers)
-        and set(layer._parameters) - {"bias"} == {"weight"}
-    )
+def replacements(
+    op: str, model: nn.Layer, weights: Mapping[str, Weights]
+) -> dict[str, QuantizedLayer]:
+    """Quantized layers for `install`, by the full names of the layers that they stand for.
+
+    This changes nothing and reads no values, so the model may have been built under `LazyGuard`.
+    Each new layer shares its biases with the old one, and its buffers with the given weights: to
+    tie two layers, give both the same `QuantizedTensor`. An old layer may be quantized itself.
+
+    Raises:
+        ValueError: If the model has no layer of some name that fits its weights.
+    """
+    layers = {slot.name: slot.layer for slot in slots(model)}
+    made: dict[int, QuantizedLayer] = {}
+    for name, given in weights.items():
+        if name not in layers:
+            raise ValueError(f"{op}: model must have a sublayer {name!r}, but has none")
+        if id(layers[name]) not in made:
+            made[id(layers[name])] = _replacement(op, name, layers[name], given)
+    return {name: made[id(layer)] for name, layer in layers.items() if id(layer) in made}
 
 
-def _swappable(model: nn.Layer, skip: Iterable[str]) -> list[_Slot]:
-    slots = list(_slots(model))
-    skipped = _skipped(slots, skip)
-    chosen = {id(s.layer) for s in slots if _is_plain_linear(s.layer)} - skipped
-    # Quantizing a weight that another layer keeps would untie the two, and cost memory.
-    kept = {
-        id(tensor)
-        for layer in [model, *(slot.layer for slot in slots)]
-        if id(layer) not in chosen
-        for tensor in [*layer._parameters.values(), *layer._buffers.values()]
-    }
-    return [s for s in slots if id(s.layer) in chosen and id(s.layer.weight) not in kept]
+def install(model: nn.Layer, layers: Mapping[str, nn.Layer]) -> None:
+    """Put layers into the model under these full names. This cannot fail."""
+    from ..integrations.paddlenlp import _layers  # It imports this package.
+
+    for slot in list(slots(model)):
+        if slot.name in layers:
+            slot.parent.add_sublayer(slot.key, layers[slot.name])
+    _layers.adapt(model)
+
+
+def _replacement(op: str, name: str, layer: nn.Layer, weights: Weights) -> QuantizedLayer:
+    where = f"{op}: model's layer {name!r}"
+    if isinstance(layer, QuantizedLayer):
+        cls, dtype = type(layer), layer._dtype
+        shapes = {role: q.shape for role, q in layer._weights().items()}
+        old = list(layer._buffers.values())
+    else:
+        kind = kinds.kind_of(layer)
+        if kind is None or (reason := kinds.obstacle(layer, kind)):
+            raise ValueError(f"{where} cannot be quantized: {reason if kind else kinds.UNKNOWN}")
+        old = [getattr(layer, parameter) for parameter in kind.roles]
+        cls, dtype, shapes = kind.replacement, dtypes.name_of(old[0].dtype), {}
+        for role, weight in zip(kind.roles.values(), old):
+            *rest, rows, columns = weight.shape
+            shapes[role] = [*rest, columns, rows] if kind.transposed else [*rest, rows, columns]
+    expected = {_ALIASES.get(role, role): shape for role, shape in shapes.items()}
+    found = {_ALIASES.get(role, role): list(q.shape) for role, q in weights.items()}
+    if found != expected or len(found) != len(weights):
+        raise ValueError(f"{where} needs weights of the shapes {expected}, but they have {found}")
+
+    new = cls._replacing(layer, weights)
+    new.training, new._dtype, new._has_float_weights = layer.training, dtype, True
+    for key, value in vars(layer).items():  # Model code may read what it has set on the layer.
+        if not key.startswith("_") and key not in vars(new) and not hasattr(cls, key):
+            vars(new).setdefault(key, value)
+    # DataParallel leaves a rank's own experts alone by this mark, which 2.6's buffers cannot take.
+    if modes.PADDLE_3 and getattr(old[0], "no_sync", False):
+        for buffer in new._buffers.values():
+            buffer.no_sync = True
+    return new

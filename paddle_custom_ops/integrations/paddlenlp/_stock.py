@@ -48,15 +48,21 @@ def find_base(layer: nn.Layer, names: Collection[str]) -> type | None:
     return next((cls for cls in type(layer).__mro__ if full_name(cls) in names), None)
 
 
+def version_obstacle(cls: type) -> str | None:
+    package = cls.__module__.partition(".")[0]
+    version = sys.modules[package].__version__
+    if version.partition(".post")[0] != VERSIONS[package]:
+        return f"{package} is at {version}, and only {VERSIONS[package]} is supported"
+    return None
+
+
 def obstacle(block: nn.Layer) -> str | None:
     """Why the block must stay as it is, or None."""
     base = find_base(block, STAND_INS)
     if base is None:
         return "it is not one of the supported blocks"
-    package = base.__module__.partition(".")[0]
-    version = sys.modules[package].__version__
-    if version.partition(".post")[0] != VERSIONS[package]:
-        return f"{package} is at {version}, and only {VERSIONS[package]} is supported"
+    if reason := version_obstacle(base):
+        return reason
     if method := _changed(block, ("forward", "expert_forward", "moe")):
         return f"its {method} is not the stock one"
     if any(expert is None for expert in block.experts):

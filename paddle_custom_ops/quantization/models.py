@@ -1,0 +1,213 @@
+"""Chooses the layers of a model to quantize."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from paddle import Tensor, nn
+
+from .. import _checks
+from .._paddle import dtypes
+from . import kinds, swap
+from .base import Weights, quantize_weight
+from .kinds import Kind
+from .schemes import DEFAULT_GROUP, GroupSize, resolve_group_size
+from .swap import Slot
+from .tensor import QuantizedTensor
+
+_OP = "quantize_model"
+_ROUTER = "it is a router, or part of one"
+_SUBCLASS = "it is of a subclass of nn.Linear"
+
+
+class BytesSaved(int):
+    """What `quantize_model` returns.
+
+    Attributes:
+        left: For each layer that still has a float matrix, its full name and the reason.
+    """
+
+    left: dict[str, str]
+
+
+def quantize_model(
+    model: nn.Layer,
+    format: str = "fp8_e4m3",
+    group_size: GroupSize | None = DEFAULT_GROUP,
+    *,
+    skip: Iterable[str] = (),
+    layers: str = "linear",
+) -> BytesSaved:
+    """Replace layers of `model` with quantized ones. If this raises, the model is unchanged.
+
+    A layer stays if it may compute something else than its replacement would, or if it shares its
+    weight with a layer that stays.
+
+    Args:
+        model: Changed in place.
+        format: As in `quantize`.
+        group_size: The input features that share a scale, None for all, or a block of
+            (output, input) features.
+        skip: Sublayers to leave, with all that they hold: full names, or patterns such as "*.gate".
+        layers: "linear" takes the layers whose class is exactly `nn.Linear`. "auto" also takes its
+            subclasses, embeddings, stacked experts and LM heads, and leaves routers alone.
+
+    Returns:
+        The bytes saved, as an int. Its attribute `left` says why each other layer stayed.
+
+    Example:
+        >>> model = paddle.nn.Sequential(paddle.nn.Linear(128, 8), paddle.nn.Linear(8, 2))
+        >>> saved = quantize_model(model, skip=["1"])
+        >>> saved, saved.left
+        (3040, {'1': 'skip names it'})
+    """
+    if not isinstance(model, nn.Layer):
+        raise _checks.wrong_type(_OP, "model", "a Layer", model)
+    _checks.one_of(_OP, "layers", layers, ("linear", "auto"))
+    auto = layers == "auto"
+    if type(model) is nn.Linear or (auto and kinds.kind_of(model)):
+        raise ValueError(
+            f"{_OP}: model is itself the layer to replace: put it in an nn.Sequential, or use "
+            "QuantizedLinear(model)"
+        )
+    group_size = resolve_group_size(_OP, format, group_size)
+    slots = list(swap.slots(model))
+    routers = _within(slots, [s.name for s in slots if kinds.is_router(s.parent, s.key)])
+    chosen, left = _choose(model, slots, _skipped(slots, skip), routers, auto)
+    if not auto:
+        _warn([s.name for s, _ in chosen if id(s.layer) in routers], left)
+
+    saved = 0
+    done: dict[int, QuantizedTensor] = {}
+    weights: dict[str, Weights] = {}
+    for slot, kind in chosen:
+        parameters = _parameters(slot.layer, kind)
+        for role, weight in parameters.items():
+            if id(weight) not in done:
+                where = f"{_OP}: in model's layer {slot.name!r}"
+                q = quantize_weight(where, role, weight, kind.transposed, format, group_size)
+                done[id(weight)] = q
+                saved += math.prod(weight.shape) * weight.element_size() - q.nbytes
+        weights[slot.name] = {role: done[id(weight)] for role, weight in parameters.items()}
+    replacements = swap.replacements(_OP, model, weights)
+    for layer in replacements.values():
+        layer._has_float_weights = auto
+    swap.install(model, replacements)
+    result = BytesSaved(saved)
+    result.left = left
+    return result
+
+
+def _parameters(layer: nn.Layer, kind: Kind) -> dict[str, Tensor]:
+    return {role: getattr(layer, name) for name, role in kind.roles.items()}
+
+
+def _within(slots: list[Slot], names: list[str]) -> set[int]:
+    """The ids of the layers of these names, and of those inside them."""
+    prefixes = tuple(f"{name}." for name in names)
+    return {id(slot.layer) for slot in slots if f"{slot.name}.".startswith(prefixes)}
+
+
+def matching(op: str, argument: str, slots: list[Slot], patterns: Iterable[str]) -> list[str]:
+    """The full names that the patterns match. Each must match some."""
+    if isinstance(patterns, (str, nn.Layer)) or not isinstance(patterns, Iterable):
+        raise _checks.wrong_type(op, argument, "a list of names", patterns)
+    found = []
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            kind = type(pattern).__name__
+            raise TypeError(f"{op}: {argument} must hold only str, but has a {kind}")
+        names = [slot.name for slot in slots if fnmatchcase(slot.name, pattern)]
+        if not names:
+            raise ValueError(
+                f"{op}: {argument} has {pattern!r}, which matches no sublayer's full name"
+            )
+        found += names
+    return found
+
+
+def _skipped(slots: list[Slot], skip: Iterable[str]) -> set[int]:
+    return _within(slots, matching(_OP, "skip", slots, skip))
+
+
+def _choose(
+    model: nn.Layer, slots: list[Slot], skipped: set[int], routers: set[int], auto: bool
+) -> tuple[list[tuple[Slot, Kind]], dict[str, str]]:
+    """The layers to replace, and the reasons for leaving the others that hold a matrix."""
+    chosen, left = [], {}
+    for slot in slots:
+        kind = kinds.kind_of(slot.layer)
+        if id(slot.layer) in skipped:
+            reason: str | None = "skip names it"
+        elif auto and id(slot.layer) in routers:
+            reason = _ROUTER
+        elif kind is None:
+            reason = kinds.UNKNOWN
+        elif auto:
+            reason = kinds.obstacle(slot.layer, kind) or _weight_obstacle(slot.layer, kind)
+        elif type(slot.layer) is nn.Linear:
+            reason = kinds.obstacle(slot.layer, kind)
+        else:
+            reason = _SUBCLASS if kind.original is nn.Linear else 'only layers="auto" takes it'
+        if reason is None:
+            assert kind is not None
+            chosen.append((slot, kind))
+        elif _has_matrix(slot.layer):
+            left[slot.name] = reason
+
+    # Quantizing a weight that another layer keeps would untie the two, and cost memory.
+    while ties := _broken_ties(model, slots, chosen):
+        left.update(ties)
+        chosen = [(slot, kind) for slot, kind in chosen if slot.name not in ties]
+    return chosen, {slot.name: left[slot.name] for slot in slots if slot.name in left}
+
+
+def _has_matrix(layer: nn.Layer) -> bool:
+    parameters = layer.parameters(include_sublayers=False)
+    return any(len(parameter.shape) >= 2 for parameter in parameters)
+
+
+def _weight_obstacle(layer: nn.Layer, kind: Kind) -> str | None:
+    for weight in _parameters(layer, kind).values():
+        if getattr(weight, "is_distributed", False):
+            return "its weight is split over several processes"
+        if (dtype := dtypes.name_of(weight.dtype)) not in dtypes.UP_TO_FLOAT32:
+            return f"its weight is {dtype}"
+    return None
+
+
+def _broken_ties(
+    model: nn.Layer, slots: list[Slot], chosen: list[tuple[Slot, Kind]]
+) -> dict[str, str]:
+    """The chosen layers whose weight another layer holds too, and cannot take quantized."""
+    replaced = {id(slot.layer) for slot, _ in chosen}
+    holders = {
+        id(tensor): name
+        for name, layer in [("model", model), *((slot.name, slot.layer) for slot in slots)]
+        if id(layer) not in replaced
+        for tensor in [*layer._parameters.values(), *layer._buffers.values()]
+    }
+    ties, transposed = {}, dict[int, bool]()
+    for slot, kind in chosen:
+        for weight in _parameters(slot.layer, kind).values():
+            if id(weight) in holders:
+                ties[slot.name] = f"it shares its weight with {holders[id(weight)]}, which stays"
+            elif transposed.setdefault(id(weight), kind.transposed) != kind.transposed:
+                ties[slot.name] = "it shares its weight with a layer that reads it transposed"
+    return ties
+
+
+def _warn(routers: list[str], left: dict[str, str]) -> None:
+    subclasses = [name for name, reason in left.items() if reason == _SUBCLASS]
+    messages = {
+        'left {}, of a subclass of nn.Linear. layers="auto" takes the plain ones.': subclasses,
+        "quantizes the router {}, which changes the experts that tokens get. "
+        'layers="auto" leaves routers alone.': routers,
+    }
+    for message, names in messages.items():
+        if names:
+            where = names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
+            warnings.warn(f"{_OP}: {message.format(where)}", stacklevel=3)
