@@ -103,13 +103,13 @@ class GatedExperts(nn.Layer):
         _checks.one_of(op, "activation", activation, _ACTIVATIONS)
         interleaved = _checks.flag(op, "interleaved", interleaved)
         has_pairs = isinstance(gate_up, (list, tuple)) and any(map(_is_list, gate_up))
-        if has_pairs and interleaved:
-            raise ValueError(f"{op}: interleaved must be False when gate_up holds (gate, up) pairs")
         role = "gate_up_interleaved" if interleaved else "gate_up_proj"
         weights = {
             role: _stacked(op, "gate_up", gate_up, has_pairs),
             "down_proj": _stacked(op, "down", down, False),
         }
+        if has_pairs and interleaved:
+            raise ValueError(f"{op}: interleaved must be False when gate_up holds (gate, up) pairs")
         return QuantizedExperts._made_of(weights, activation, gate_up_bias, down_bias)
 
     @tracing.traced_forward

@@ -99,8 +99,8 @@ def _replacement(op: str, name: str, layer: nn.Layer, weights: Weights) -> Quant
     new = cls._replacing(layer, weights)
     new.training, new._dtype, new._has_float_weights = layer.training, dtype, True
     for key, value in vars(layer).items():  # Model code may read what it has set on the layer.
-        if not key.startswith("_") and key not in vars(new) and not hasattr(cls, key):
-            vars(new).setdefault(key, value)
+        if not (key.startswith("_") or hasattr(cls, key) or hasattr(new, key)):
+            setattr(new, key, value)
     # DataParallel leaves a rank's own experts alone by this mark, which 2.6's buffers cannot take.
     if modes.PADDLE_3 and getattr(old[0], "no_sync", False):
         for buffer in new._buffers.values():

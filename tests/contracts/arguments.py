@@ -4,6 +4,7 @@ An op's good values are its sample's, and most of its wrong ones follow from the
 `PARTICULAR` adds those that only this op refuses. A name such as "q.codes" is a field of `q`.
 """
 
+import dataclasses
 import itertools
 from functools import partial
 from operator import methodcaller
@@ -19,7 +20,7 @@ import wrong_values
 from paddle_custom_ops._samples import CAPACITY, EXPERTS, HIDDEN, SAMPLES, Sample
 from paddle_custom_ops._samples import TOKENS as N
 from paddle_custom_ops.integrations.paddlenlp import TokenPenaltyProcessor, accelerate
-from paddle_custom_ops.quantization import QuantizedLinear, quantize_model
+from paddle_custom_ops.quantization import QuantizedEmbedding, QuantizedLinear, quantize_model
 from sample_functions import signature_of
 from support import numpy
 from wrong_values import HUGE, NINE_AXES, Argument, choice, flag, integer, number, ones, tensor
@@ -264,6 +265,21 @@ BIAS_UPDATE = {
     "group": MOE_LAYER["group"],
 }
 QUANTIZED_LINEAR = QuantizedLinear(LINEAR())
+EMBEDDING = partial(nn.Embedding, 2, 2)
+
+
+def quantized(*shape, **changes):
+    return partial(lambda: dataclasses.replace(pco.quantize(paddle.ones(shape)), **changes))
+
+
+def weight_of(*shape):
+    """The argument that is a whole QuantizedTensor."""
+    wrong = [quantized(2), quantized(1, *shape), quantized(*shape, format="fp4_e2m1")]
+    return Argument(quantized(*shape), [None, -1, "q", ones(shape)], wrong)
+
+
+def bias_of(*shape):
+    return up_to_float32((), (3,), (1, *shape))(tensor(ones(shape))).optional()
 
 
 def moe_layer():
@@ -367,6 +383,41 @@ ENTRIES = {
         "QuantizedLinear",
         static=False,
     ),
+    "QuantizedLinear.from_quantized": Entry(
+        QuantizedLinear.from_quantized, {"q": weight_of(2, 4), "bias": bias_of(2)}, static=False
+    ),
+    "QuantizedEmbedding": Entry(
+        QuantizedEmbedding,
+        {
+            "embedding": LAYER._replace(good=EMBEDDING).also(types=[LINEAR]),
+            "format": FORMAT,
+            "group_size": GROUP_SIZE,
+        },
+        static=False,
+    ),
+    "QuantizedEmbedding.forward": Entry(
+        lambda x: QuantizedEmbedding(EMBEDDING())(x),
+        {"x": tensor(ones(5, np.int64))._replace(value_errors=[])},
+        "QuantizedEmbedding",
+        static=False,
+    ),
+    "QuantizedEmbedding.from_quantized": Entry(
+        QuantizedEmbedding.from_quantized,
+        {"q": weight_of(2, 4), "padding_idx": Argument(-1, [1.0, "1", True], [2, -3, HUGE])},
+        static=False,
+    ),
+    "GatedExperts.from_quantized": Entry(
+        pco.moe.GatedExperts.from_quantized,
+        {
+            "gate_up": weight_of(2, 8, 6).also([], quantized(2, 8, 4), types=[[None], [[1, 2]]]),
+            "down": weight_of(2, 6, 4).also([], quantized(3, 6, 4), types=[[None]]),
+            "activation": choice("geglu"),
+            "gate_up_bias": bias_of(2, 8),
+            "down_bias": bias_of(2, 6),
+            "interleaved": flag(True),
+        },
+        static=False,
+    ),
     "quantize_model": Entry(
         quantize_model,
         {
@@ -376,6 +427,7 @@ ENTRIES = {
             "format": FORMAT,
             "group_size": GROUP_SIZE,
             "skip": Argument([], [None, -1, "0", [0], [None], LINEAR], [["other"]]),
+            "layers": choice("linear"),
         },
         static=False,
     ),

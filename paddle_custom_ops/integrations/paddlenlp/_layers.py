@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from paddle import Tensor, nn
 
 from ..._paddle import tracing
@@ -11,7 +13,7 @@ from . import _stock
 
 _NLP = "paddlenlp.transformers"
 # Each computes `x @ weight`, or `x @ weight.T` where the function says so.
-_HEADS = {
+_HEADS: dict[str, Callable[[nn.Layer], bool]] = {
     f"{_NLP}.llama.modeling.LlamaLMHead": lambda head: head.transpose_y,
     f"{_NLP}.qwen2.modeling.Qwen2LMHead": lambda head: head.transpose_y,
     f"{_NLP}.gemma.modeling.GemmaLMHead": lambda head: head.config.tie_word_embeddings,
