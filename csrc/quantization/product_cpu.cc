@@ -15,6 +15,7 @@ namespace {
 // One lane at a time, for any CPU.
 struct Portable {
   using Floats = float;
+  using Shorts = int16_t;
   static constexpr int kLanes = 1, kXRows = 1;
   static constexpr int weight_rows(int) { return 1; }
 
@@ -33,12 +34,12 @@ struct Portable {
     return kFp4Values[code_at(run, column_of(lane, 4), 4) >> 28] * scale;
   }
 
-  static float e4m3(const uint8_t* run, int lane) { return decode_e4m3(run[lane]) / kE4M3Factor; }
-
   template <int kBits>
-  static void unpack(const uint8_t* run, int lane, uint32_t* top) {
-    *top = code_at(run, lane, kBits);
+  static Shorts unpack(const uint8_t* run, int lane) {
+    return static_cast<int32_t>(code_at(run, lane, kBits)) >> (32 - kBits);
   }
+
+  static float widen(Shorts half, int) { return static_cast<float>(bit_cast<Float16>(half)); }
 };
 
 constexpr CpuKernel kPortableKernel = {multiply_rows<Portable>, Portable::kXRows, 1};
@@ -125,8 +126,13 @@ void multiply(Cpu, const CpuProduct& product, void* scratch) {
   auto* x = reinterpret_cast<float*>(ceil_div(reinterpret_cast<intptr_t>(scratch), kAlignment) *
                                      kAlignment);
   pack(product, kernel.x_rows, x);
-  const PackedProduct packed = {
-      weights, product.expert, x, product.n_row, byte_scales(weights.scale_type), product.result};
+  const PackedProduct packed = {weights,
+                                product.expert,
+                                Divisor(weights.block_rows),
+                                x,
+                                product.n_row,
+                                byte_scales(weights.scale_type),
+                                product.result};
   const int64_t bytes = kRowsTogether * weights.row_bytes() * product.n_row;
   cpu::parallel_for(ceil_div(weights.n_row, kRowsTogether), bytes, [&](int first, int end) {
     first *= kRowsTogether, end = min(end * kRowsTogether, weights.n_row);

@@ -1,6 +1,7 @@
 // What product_cpu.cc hands to the kernel, which is compiled once for each instruction set.
 #pragma once
 
+#include "core/broadcast.h"
 #include "quantization/product.h"
 
 namespace pco::quantization {
@@ -8,6 +9,7 @@ namespace pco::quantization {
 struct PackedProduct {
   Weights weights;
   int expert;
+  Divisor block_rows;
   // Float32, in tiles of the kernel's `x_rows` rows. The last tile may have fewer. Each tile is
   // [depth / kRun, its rows, kRun], and the columns of a run are in the order of `column_of`.
   const float* x;
@@ -23,9 +25,6 @@ constexpr int column_of(int lane, int bits) { return bits == 4 ? lane / 2 + lane
 // Threads and blocks take weight rows in multiples of this: whole tiles, and a cache line of
 // results.
 constexpr int kRowsTogether = 16;
-
-// An fp8_e4m3 code has this many times the value of the float16 with the same fields.
-constexpr float kE4M3Factor = 256;
 
 alignas(64) constexpr float kFp4Values[] = {0,     0.5,  1,  1.5,  2,  3,  4,  6,
                                             -0.0f, -0.5, -1, -1.5, -2, -3, -4, -6};

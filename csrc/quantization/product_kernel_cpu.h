@@ -7,8 +7,8 @@
 //   kXRows, weight_rows(n)  the rows of `x` in a tile, and the weight rows that meet `n` of them
 //   fma, sum                a * b + c, and the sum of a run's lanes
 //   fp4_table, fp4          the 16 values times a scale, and a part's lookup in them
-//   e4m3                    a part's values, divided by kE4M3Factor
-//   unpack<kBits>           a part's codes, each in the top bits of a word
+//   Shorts, unpack<kBits>   16-bit lanes, and a part's codes in them, with their signs extended
+//   widen                   a part's float16s as floats
 #pragma once
 
 #include "quantization/product_cpu.h"
@@ -23,46 +23,45 @@ struct Fp4Decoder {
   static constexpr float kFactor = 1;  // For the finished sum.
   using Scale = decltype(Isa::fp4_table(1));
 
-  explicit Fp4Decoder(const Format&) {}
   static Scale prepare(float scale) { return Isa::fp4_table(scale); }
-  auto decode(const uint8_t* run, int part, Scale table) const {
+  static auto decode(const uint8_t* run, int part, Scale table) {
     return Isa::fp4(run, part, table);
   }
 };
 
-template <typename Isa>
-struct E4M3Decoder {
-  static constexpr int kBits = 8;
-  static constexpr float kFactor = kE4M3Factor;
+// Moves a code's fields to those of a float16, which the CPU can convert. The two exponents have
+// different biases, and kFactor makes up for that.
+template <typename Isa, int kIndex>
+struct HalfDecoder {
+  static constexpr Format kFormat = kFormats[kIndex].format;
+  static constexpr int kBits = kFormat.bits(), kExponent = kFormat.exponent_bits;
+  static constexpr float kFactor = 1 << (16 - (1 << (kExponent - 1)));
   using Scale = float;
+  using Shorts = typename Isa::Shorts;
 
-  explicit E4M3Decoder(const Format&) {}
   static Scale prepare(float scale) { return scale; }
-  auto decode(const uint8_t* run, int part, Scale scale) const {
-    return Isa::e4m3(run, part) * scale;
+
+  static auto decode(const uint8_t* run, int part, Scale scale) {
+    constexpr int16_t kStep = 1 << (10 - kFormat.mantissa_bits), kTopExponent = 0x7c00;
+    const Shorts fields = Isa::template unpack<kBits>(run, part) * kStep;
+    if constexpr (kExponent == 4 && kFormat.reserved_codes == 1) {
+      // Bit 14 is a copy of the sign, and adding a step flips it only for NaN. So the XOR clears it
+      // for a number, and sets it for NaN.
+      return Isa::widen(fields ^ ((fields + kStep) & 0x4000), part) * scale;
+    } else if constexpr (kExponent < 5) {
+      static_assert(kFormat.reserved_codes == 0);
+      constexpr auto kMask = static_cast<int16_t>(0x8000 | low_bits(10 + kExponent));
+      return Isa::widen(fields & kMask, part) * scale;
+    } else {
+      const auto is_top = (fields & kTopExponent) == kTopExponent;
+      if constexpr (kFormat.reserved_codes > 0) {
+        return Isa::widen(is_top ? ~Shorts{} : fields, part) * scale;  // All ones is NaN.
+      } else {  // A float16 cannot hold these values, so half of each is added to itself.
+        const Shorts halved = is_top ? fields - 0x400 : fields;
+        return (Isa::widen(halved, part) + Isa::widen(is_top ? halved : Shorts{}, part)) * scale;
+      }
+    }
   }
-};
-
-template <typename Isa, int kWidth>
-struct AnyDecoder {
-  static constexpr int kBits = kWidth;
-  static constexpr float kFactor = 1;
-  using Scale = float;
-
-  explicit AnyDecoder(const Format& format) : codec(format) {}
-  static Scale prepare(float scale) { return scale; }
-  auto decode(const uint8_t* run, int part, Scale scale) const {
-    uint32_t tops[Isa::kLanes];
-    float values[Isa::kLanes];
-    Isa::template unpack<kBits>(run, part, tops);
-#pragma omp simd
-    for (int i = 0; i < Isa::kLanes; ++i) values[i] = codec.decode<kBits>(tops[i]);
-    typename Isa::Floats vector;
-    std::memcpy(&vector, values, sizeof(vector));
-    return vector * scale;
-  }
-
-  Codec codec;
 };
 
 // kGroupRuns is the runs in a group that has a one-byte scale. With 0, it serves any group and
@@ -78,8 +77,10 @@ struct Kernel {
   template <int kXRows>
   static void multiply_tiles(const PackedProduct& product, int first, int end, int x_row) {
     constexpr int kRows = Isa::weight_rows(kXRows);
-    const Weights weights = product.weights;
-    const Decoder decoder(weights.format);
+    const Weights& weights = product.weights;
+    const uint8_t* all_codes = weights.codes_of(product.expert, 0);
+    const uint8_t* all_scales = weights.scales_of(product.expert, 0);
+    const int64_t scale_pitch = int64_t{weights.row_groups} * size_of(weights.scale_type);
     const float* byte_scales = product.byte_scales;
     const int64_t n_run = weights.depth / kRun;
     const int group_runs = kGroupRuns ? kGroupRuns : weights.group_size / kRun;
@@ -88,8 +89,9 @@ struct Kernel {
     for (int row = first; row < end; row += kRows) {
       const uint8_t *codes[kRows], *scales[kRows];
       for (int r = 0; r < kRows; ++r) {  // A short tile repeats its last row.
-        codes[r] = weights.codes_of(product.expert, min(row + r, end - 1));
-        scales[r] = weights.scales_of(product.expert, min(row + r, end - 1));
+        const int own = min(row + r, end - 1);
+        codes[r] = all_codes + own * n_run * kRunBytes;
+        scales[r] = all_scales + product.block_rows.divide(own) * scale_pitch;
       }
       const uintptr_t ahead = reinterpret_cast<uintptr_t>(codes[kRows - 1]) + kPrefetchBytes;
       const auto* x = reinterpret_cast<const Floats*>(product.x + int64_t{x_row} * weights.depth);
@@ -110,7 +112,7 @@ struct Kernel {
           for (int part = 0; part < kParts; ++part) {
 #pragma GCC unroll 16
             for (int r = 0; r < kRows; ++r) {
-              const Floats values = decoder.decode(codes[r] + run * kRunBytes, part, scale[r]);
+              const Floats values = Decoder::decode(codes[r] + run * kRunBytes, part, scale[r]);
 #pragma GCC unroll 16
               for (int m = 0; m < kXRows; ++m) {
                 sums[r][m][part] = Isa::fma(values, x[m * kParts + part], sums[r][m][part]);
@@ -153,26 +155,27 @@ struct Kernel {
   }
 };
 
-template <typename Isa>
+// Finds the weight's format in kFormats, from kIndex on, and runs its kernel.
+template <typename Isa, int kIndex = 0>
 void multiply_rows(const PackedProduct& product, int first, int end) {
   const Weights& weights = product.weights;
-  const Format& format = weights.format;
-  const auto has_byte_scale_for = [&](int size) {
-    return product.byte_scales && weights.group_size == size && weights.depth % size == 0;
-  };
-  auto* multiply = Kernel<Isa, AnyDecoder<Isa, 8>, 0>::multiply;
-  if (format.bits() == 4) {
-    multiply = Kernel<Isa, Fp4Decoder<Isa>, 0>::multiply;
-    if (has_byte_scale_for(kRun)) multiply = Kernel<Isa, Fp4Decoder<Isa>, 1>::multiply;
-    if (has_byte_scale_for(2 * kRun)) multiply = Kernel<Isa, Fp4Decoder<Isa>, 2>::multiply;
-  } else if (format.bits() == 6) {
-    multiply = Kernel<Isa, AnyDecoder<Isa, 6>, 0>::multiply;
-  } else if (format.bits() == 12) {
-    multiply = Kernel<Isa, AnyDecoder<Isa, 12>, 0>::multiply;
-  } else if (format.exponent_bits == 4 && format.reserved_codes == 1) {
-    multiply = Kernel<Isa, E4M3Decoder<Isa>, 0>::multiply;
+  constexpr Format kFormat = kFormats[kIndex].format;
+  if constexpr (kIndex + 1 < sizeof(kFormats) / sizeof(kFormats[0])) {
+    if (std::memcmp(&weights.format, &kFormat, sizeof(Format)) != 0) {
+      return multiply_rows<Isa, kIndex + 1>(product, first, end);
+    }
   }
-  multiply(product, first, end);
+  using Decoder =
+      std::conditional_t<kFormat.bits() == 4, Fp4Decoder<Isa>, HalfDecoder<Isa, kIndex>>;
+  if constexpr (kFormat.bits() == 4) {
+    if (product.byte_scales && weights.group_size == kRun) {
+      return Kernel<Isa, Decoder, 1>::multiply(product, first, end);
+    }
+    if (product.byte_scales && weights.group_size == 2 * kRun && weights.depth % (2 * kRun) == 0) {
+      return Kernel<Isa, Decoder, 2>::multiply(product, first, end);
+    }
+  }
+  Kernel<Isa, Decoder, 0>::multiply(product, first, end);
 }
 
 }  // namespace
