@@ -13,7 +13,7 @@ namespace {
 struct Avx2 : X86 {
   using Floats = __m256;
   using Words = uint32_t __attribute__((vector_size(32)));
-  static constexpr int kLanes = 8, kXRows = 4;
+  static constexpr int kLanes = 8, kXRows = 6;
   static constexpr int weight_rows(int x_rows) { return x_rows <= 2 ? 2 : 1; }
   static constexpr Words kLane = {0, 1, 2, 3, 4, 5, 6, 7};
 
@@ -42,7 +42,7 @@ struct Avx2 : X86 {
 
 }  // namespace
 
-const CpuKernel kAvx2Kernel = {multiply_rows<Avx2>, Avx2::kXRows, 32};
+const CpuKernel kAvx2Kernel = {multiply_rows<Avx2>, Avx2::kXRows, 48};
 
 }  // namespace pco::quantization
 PCO_END_TARGET

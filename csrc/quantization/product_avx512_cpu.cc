@@ -4,7 +4,7 @@
 #include "cpu/target.h"
 #include "quantization/product_cpu.h"
 
-PCO_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma")
+PCO_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c")
 #include "quantization/product_x86_cpu.h"
 
 namespace pco::quantization {
@@ -35,7 +35,7 @@ struct Avx512 : X86 {
 
 }  // namespace
 
-const CpuKernel kAvx512Kernel = {multiply_rows<Avx512>, Avx512::kXRows, 64};
+const CpuKernel kAvx512Kernel = {multiply_rows<Avx512>, Avx512::kXRows, 128};
 
 }  // namespace pco::quantization
 PCO_END_TARGET

@@ -12,7 +12,7 @@
 namespace pco::quantization {
 namespace {
 
-// One lane at a time, for any CPU.
+// One lane at a time, for any CPU. On x86 it is slower than dequantizing: each `fma` is a call.
 struct Portable {
   using Floats = float;
   using Shorts = int16_t;
@@ -45,12 +45,15 @@ struct Portable {
 constexpr CpuKernel kPortableKernel = {multiply_rows<Portable>, Portable::kXRows, 1};
 
 // For tests and benchmarks, PCO_PRODUCTS may name an older instruction set than the CPU's.
+bool is_forced(std::string_view name) {
+  const char* value = std::getenv("PCO_PRODUCTS");
+  return value && name == value;
+}
+
 const CpuKernel& choose_kernel() {
 #ifdef __x86_64__
-  const char* value = std::getenv("PCO_PRODUCTS");
-  const std::string_view forced = value ? value : "";
-  if (forced != "portable" && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    return forced != "avx2" && __builtin_cpu_supports("avx512vl") ? kAvx512Kernel : kAvx2Kernel;
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && !is_forced("portable")) {
+    return __builtin_cpu_supports("avx512bw") && !is_forced("avx2") ? kAvx512Kernel : kAvx2Kernel;
   }
 #endif
   return kPortableKernel;
@@ -114,7 +117,17 @@ constexpr int kAlignment = 64;  // Of the widest vector.
 
 }  // namespace
 
-bool is_worthwhile(Cpu, const Weights&, int64_t n_row) { return n_row <= choose_kernel().max_rows; }
+bool is_worthwhile(Cpu, const Weights&, int64_t n_row) {
+  if (is_forced("avx2") || is_forced("portable")) return true;
+  if (is_forced("blas")) return false;
+  const CpuKernel& kernel = choose_kernel();
+#ifdef __x86_64__
+  if (&kernel == &kPortableKernel) return false;
+  // Paddle's BLAS is MKL, which runs at full speed only on Intel's CPUs. On others it never wins.
+  if (!__builtin_cpu_is("intel")) return true;
+#endif
+  return n_row <= kernel.max_rows;
+}
 
 int64_t scratch_bytes(Cpu, const CpuProduct& product) {
   return int64_t{product.n_row} * product.weights.depth * sizeof(float) + kAlignment;

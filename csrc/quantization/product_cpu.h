@@ -32,7 +32,7 @@ alignas(64) constexpr float kFp4Values[] = {0,     0.5,  1,  1.5,  2,  3,  4,  6
 struct CpuKernel {
   void (*multiply)(const PackedProduct&, int first, int end);  // For these rows of the weight.
   int x_rows;
-  int max_rows;  // With more rows of `x`, dequantizing for the BLAS is faster.
+  int max_rows;  // With more rows of `x`, a BLAS that runs at full speed repays dequantizing.
 };
 
 extern const CpuKernel kAvx512Kernel, kAvx2Kernel;

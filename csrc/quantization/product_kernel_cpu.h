@@ -57,7 +57,7 @@ struct HalfDecoder {
       if constexpr (kFormat.reserved_codes > 0) {
         return Isa::widen(is_top ? ~Shorts{} : fields, part) * scale;  // All ones is NaN.
       } else {  // A float16 cannot hold these values, so half of each is added to itself.
-        const Shorts halved = is_top ? fields - 0x400 : fields;
+        const Shorts halved = is_top ? fields ^ 0x400 : fields;
         return (Isa::widen(halved, part) + Isa::widen(is_top ? halved : Shorts{}, part)) * scale;
       }
     }
