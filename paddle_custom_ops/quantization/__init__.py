@@ -1,6 +1,15 @@
 """Group-wise quantization to 4-, 6-, 8- and 12-bit floats."""
 
+from .checkpoints import read_checkpoint
 from .layers import QuantizedEmbedding, QuantizedLinear
 from .models import quantize_model
+from .saving import load, save
 
-__all__ = ["QuantizedEmbedding", "QuantizedLinear", "quantize_model"]
+__all__ = [
+    "QuantizedEmbedding",
+    "QuantizedLinear",
+    "load",
+    "quantize_model",
+    "read_checkpoint",
+    "save",
+]

@@ -6,8 +6,10 @@ An op's good values are its sample's, and most of its wrong ones follow from the
 
 import dataclasses
 import itertools
+import tempfile
 from functools import partial
 from operator import methodcaller
+from pathlib import Path
 from typing import Callable, NamedTuple
 
 import numpy as np
@@ -313,6 +315,17 @@ class Block(nn.Layer):
         return []
 
 
+TESTS = Path(__file__).parents[1]
+SCRATCH = tempfile.TemporaryDirectory()
+FOLDER = Argument(SCRATCH.name, [None, -1, b"folder", ["folder"]], [__file__])
+SAVED_MODEL = LAYER._replace(good=holding(LINEAR)).also(QUANTIZED_LINEAR)
+
+
+def saved_folder():
+    pco.quantization.save(nn.Sequential(QUANTIZED_LINEAR), SCRATCH.name)
+    return SCRATCH.name
+
+
 def process(input_ids, logits, **fields):
     return TokenPenaltyProcessor(**fields)(input_ids, logits)
 
@@ -430,6 +443,20 @@ ENTRIES = {
             "layers": choice("linear"),
         },
         static=False,
+    ),
+    "save": Entry(
+        lambda **given: pco.quantization.save(**given) is None,
+        {"model": SAVED_MODEL, "folder": FOLDER},
+        static=False,
+    ),
+    "load": Entry(
+        lambda **given: pco.quantization.load(**given) is None,
+        {"model": SAVED_MODEL, "folder": FOLDER._replace(good=partial(saved_folder)).also(TESTS)},
+        static=False,
+    ),
+    "read_checkpoint": Entry(
+        pco.quantization.read_checkpoint,
+        {"folder": FOLDER._replace(good=TESTS / "quantization/checkpoints/gpt-oss").also(TESTS)},
     ),
     "TokenPenaltyProcessor": Entry(process, PROCESSOR, "apply_token_penalties"),
     "TokenPenaltyProcessor.applied_to": Entry(

@@ -1,0 +1,42 @@
+"""A tensor's memory, reached without a copy and without any of Paddle's compute kernels."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.base import framework
+
+
+def filled(shape: Sequence[int], dtype: str, place: Any, fill: Callable[[Any], None]) -> Tensor:
+    """A new tensor, whose bytes `fill` writes into a buffer on the CPU.
+
+    If `place` is None, it goes to the current device.
+    """
+    place = framework._current_expected_place() if place is None else place
+    if not all(shape):
+        return paddle._C_ops.empty(list(shape), getattr(paddle, dtype), place)
+    tensor = paddle._C_ops.empty(list(shape), getattr(paddle, dtype), paddle.CPUPlace())
+    nbytes = math.prod(shape) * tensor.element_size()
+    fill((ctypes.c_char * nbytes).from_address(tensor.data_ptr()))
+    return tensor if tensor.place._equals(place) else tensor._copy_to(place, True)
+
+
+def holds_data(tensor: Tensor) -> bool:
+    """A parameter made under `LazyGuard` has a shape and a dtype, but no data."""
+    return tensor._is_initialized() or 0 in tensor.shape
+
+
+def place_of(tensor: Tensor) -> Any:
+    """None if it has no memory."""
+    return tensor.place if tensor._is_initialized() else None
+
+
+def adopt(tensor: Tensor, source: Tensor) -> None:
+    """Give `tensor` the memory of `source`, where `set_value` would make a copy."""
+    if all(source.shape):
+        tensor.get_tensor()._share_data_with(source.get_tensor())
