@@ -12,7 +12,7 @@ from paddle import Tensor
 
 import paddle_custom_ops as pco
 from harness import HAS_TORCH, Array, Work, check, compiled, noise, to_paddle, to_torch
-from paddle_custom_ops.quantization.schemes import FORMATS
+from paddle_custom_ops.quantization.schemes import SCHEMES, GroupSize
 from timer import Call, on_gpu
 
 _ML_DTYPES: dict[str, Any] = {
@@ -83,6 +83,34 @@ def _case(
         yield Work(f"dequantize {name}", moved, [dequantize], reading_peers)
 
 
+def _scheme(x: Tensor, array: Array, name: str, format: str, size: GroupSize) -> Iterator[Work]:
+    """For scales of one byte and for 2-D blocks. An outer scale takes a second pass over x."""
+    quantize = partial(pco.quantize, x, format, size, validate=False)
+    q = quantize()
+    check(pco.dequantize(q), pco.dequantize(pco.quantize(x.cpu(), format, size)).numpy())
+    name = f"{name} {format}/{'x'.join(map(str, np.atleast_1d(size)))}"
+    moved = array.nbytes + q.nbytes
+    if SCHEMES[format].has_outer_scale:
+        yield Work(f"quantize {name}, x read twice", moved + array.nbytes, [quantize])
+    else:
+        yield Work(f"quantize {name}", moved, [quantize])
+    peers: dict[str, Call] = {} if on_gpu() else {"clone": x.clone}
+    yield Work(f"dequantize {name}", moved, [partial(pco.dequantize, q)], peers)
+
+
+def _schemes(n_row: int) -> Iterator[Work]:
+    sizes: dict[str, GroupSize] = {f: s.group_size for f, s in SCHEMES.items() if s.group_size}
+    sizes["fp8_e4m3"] = (128, 128)
+    inputs: list[tuple[tuple[int, ...], str]] = [((n_row, 4096), "f32")]
+    if on_gpu():
+        inputs += [((n_row, 4096), "bf16"), ((8, 2880, 2880), "bf16")]
+    for shape, dtype in inputs:
+        array = noise(shape, dtype)
+        x, name = to_paddle(array), f"{'x'.join(map(str, shape))} {dtype}"
+        for format, size in sizes.items():
+            yield from _scheme(x, array, name, format, size)
+
+
 def _selective(x: Tensor, name: str) -> Iterator[Work]:
     """The rows as 64 experts. Each call takes others, so that none stays in the cache."""
     q = pco.quantize(x.reshape([64, -1, x.shape[1]]))
@@ -105,8 +133,10 @@ def works() -> Iterator[Work]:
     x = to_paddle(array)
     case = partial(_case, x, array, name)
     for group_size in (128, 512) if on_gpu() else (128,):
-        for format in FORMATS:
-            yield from case(format, group_size)
+        for format, scheme in SCHEMES.items():
+            if scheme.group_size is None:
+                yield from case(format, group_size)
+    yield from _schemes(n_row)
     for format in ("fp8_e4m3", "fp4_e2m1"):
         yield from case(format, 32)
         yield from case(format, 4096)

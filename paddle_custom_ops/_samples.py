@@ -227,8 +227,16 @@ def _quantization() -> dict[str, Sample]:
     planar = Sample("quantize", options, scales.repeat(HIDDEN // 16, axis=0), "scales")
     seeded = {"stochastic_rounding": True, "seed": 2**40}
     packed = Sample("quantize", {**options, **seeded, "group_size": None, "layout": "packed"})
+    mxfp4, nvfp4 = (Sample("quantize", {"x": x, "format": name}) for name in ("mxfp4", "nvfp4"))
+    blocks = Sample("quantize", {"x": x, "group_size": (128, 32)})
     return {
         "quantize": planar,
+        "dequantize, mxfp4": Sample("dequantize", {"q": mxfp4}, x),
+        "dequantize, blocks": Sample("dequantize", {"q": blocks}),
+        "selective_dequantize, nvfp4": Sample(
+            "selective_dequantize", {"q": nvfp4, "indexes": rows}
+        ),
+        "get_scales, nvfp4": Sample("get_scales", {"q": nvfp4}),
         "dequantize": Sample("dequantize", {"q": planar}, x),
         "dequantize, packed": Sample("dequantize", {"q": packed}, x),
         "dequantize, fp6": Sample(

@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "cpu/threads.h"
-#include "quantization/formats.h"
+#include "quantization/schemes.h"
 
 namespace pco::quantization {
 
@@ -49,13 +49,14 @@ PCO_HOST_DEVICE void unpack(const uint8_t* bytes, int n_byte, uint32_t* __restri
   if (n_byte % B::kBytes) spread(n_full, n_byte % B::kBytes);
 }
 
-// Calls `function(element, bits, first, end)` on threads, for ranges of `n_group` groups.
+// Calls `function(element, kind, first, end)` on threads, for ranges of `count` items that each
+// have about `size` elements.
 template <typename Work, typename Function>
-void for_groups(const Work& work, int64_t n_group, Function function) {
+void for_ranges(const Work& work, int64_t count, int64_t size, Function function) {
   visit_up_to_float32(work.type, [&](auto element) {
-    visit_bits(work.codec.format, [&](auto bits) {
-      cpu::parallel_for(n_group, work.layout.group_size * sizeof(float),
-                        [&](int64_t first, int64_t end) { function(element, bits, first, end); });
+    visit_kind(work.codec.format, work.layout.scale_type, [&](auto kind) {
+      cpu::parallel_for(count, size * sizeof(float),
+                        [&](int64_t first, int64_t end) { function(element, kind, first, end); });
     });
   });
 }

@@ -50,22 +50,40 @@ struct Codes {
     }
   }
 
-  // Writes the first `n_byte` bytes, with the widest stores that the address allows. The count and
-  // the address are multiples of 4.
-  __device__ void store(uint8_t* to, int n_byte) const {
+  // Writes all the codes, to an address that is a multiple of kWidest.
+  __device__ void store_aligned(uint8_t* to) const {
     static_assert(kBytes % 4 == 0);
-    if (kWidest == 4 || n_byte < kBytes || gpu::misalignment(to) % kWidest != 0) {
-#pragma unroll
-      for (int w = 0; w < kBytes / 4; ++w) {
-        if (4 * w < n_byte) reinterpret_cast<uint32_t*>(to)[w] = words[w];
-      }
-    } else if constexpr (kWidest == 16) {
+    if constexpr (kWidest == 16) {
       *reinterpret_cast<uint4*>(to) = make_uint4(words[0], words[1], words[2], words[3]);
-    } else {
+    } else if constexpr (kWidest == 8) {
 #pragma unroll
       for (int w = 0; w < kBytes / 8; ++w) {
         reinterpret_cast<uint2*>(to)[w] = make_uint2(words[2 * w], words[2 * w + 1]);
       }
+    } else {
+#pragma unroll
+      for (int w = 0; w < kWords; ++w) reinterpret_cast<uint32_t*>(to)[w] = words[w];
+    }
+  }
+
+  // Writes the first `n_byte` bytes, with the widest stores that the address allows. The count and
+  // the address are multiples of 4.
+  __device__ void store(uint8_t* to, int n_byte) const {
+    if (kWidest == 4 || n_byte < kBytes || gpu::misalignment(to) % kWidest != 0) {
+#pragma unroll
+      for (int w = 0; w < kWords; ++w) {
+        if (4 * w < n_byte) reinterpret_cast<uint32_t*>(to)[w] = words[w];
+      }
+    } else {
+      store_aligned(to);
+    }
+  }
+
+  // The same for any count and address.
+  __device__ void store_bytes(uint8_t* to, int n_byte) const {
+#pragma unroll
+    for (int b = 0; b < kBytes; ++b) {
+      if (b < n_byte) to[b] = words[b / 4] >> b % 4 * 8;
     }
   }
 };

@@ -36,8 +36,9 @@ struct Dequantize {
   PCO_HOST_DEVICE int64_t n_out_row() const { return slices.n_index * slice_rows.value(); }
 
   // The row that a row of the output decodes, or -1.
-  PCO_HOST_DEVICE int64_t source_row(int64_t out_row) const {
-    const int64_t position = slice_rows.divide(out_row), slice = slices[position];
+  template <typename Index>
+  PCO_HOST_DEVICE int64_t source_row(Index out_row) const {
+    const int64_t position = quotient(out_row, slice_rows), slice = slices[position];
     return slice < 0 ? -1 : out_row + (slice - position) * slice_rows.value();
   }
 };

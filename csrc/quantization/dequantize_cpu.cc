@@ -40,9 +40,10 @@ PCO_CPU_CLONES void dequantize_groups(const Dequantize& work, int64_t first, int
 void dequantize(Cpu, const Dequantize& given) {
   const Dequantize work = with_merged_rows(given);
   const int64_t n_group = work.n_out_row() * work.layout.row_groups.value();
-  for_groups(work, n_group, [&](auto element, auto bits, int64_t first, int64_t end) {
-    dequantize_groups<decltype(element), bits.value>(work, first, end);
-  });
+  for_ranges(work, n_group, work.layout.group_size,
+             [&](auto element, auto kind, int64_t first, int64_t end) {
+               dequantize_groups<decltype(element), decltype(kind)::kBits>(work, first, end);
+             });
 }
 
 }  // namespace pco::quantization

@@ -1,6 +1,9 @@
 // A thread decodes several 16-byte vectors of the output, with the loads of all their codes and
 // scales in flight at once. Memory bandwidth is the limit. Rows and groups that are not made of
-// full, aligned vectors are decoded element by element.
+// full, aligned vectors are decoded element by element, and so is a tensor too large for 32-bit
+// indices of vectors.
+#include <algorithm>
+
 #include "gpu/for_each.cuh"
 #include "quantization/codes_gpu.cuh"
 #include "quantization/dequantize.h"
@@ -15,15 +18,23 @@ constexpr int kVectors = 2;
 
 // A row is divided into tiles. A tile has a warp, or fewer threads if the row is short.
 struct Tiling {
+  int64_t row_vectors;
   Divisor group_vectors;
   int log_threads;
   Divisor row_tiles;
+  int64_t n_thread;
 
-  Tiling(const Layout& layout, int vector_size)
-      : group_vectors(layout.group_size / vector_size),
-        log_threads(bit_width(
-            min<int64_t>(ceil_div(layout.width / vector_size, kVectors), gpu::kWarp) - 1)),
-        row_tiles(ceil_div(layout.width / vector_size, kVectors << log_threads)) {}
+  Tiling(const Dequantize& work, int vector_size)
+      : row_vectors(work.layout.width / vector_size),
+        group_vectors(work.layout.group_size / vector_size),
+        log_threads(bit_width(min<int64_t>(ceil_div(row_vectors, kVectors), gpu::kWarp) - 1)),
+        row_tiles(ceil_div(row_vectors, kVectors << log_threads)),
+        n_thread(work.n_out_row() * row_tiles.value() << log_threads) {}
+
+  bool fits_32_bits(const Layout& layout) const {
+    return std::max({n_thread, row_vectors, layout.first_row + layout.n_row, layout.group_stride,
+                     layout.matrix_rows.value()}) < INT32_MAX - kThreads;
+  }
 };
 
 // Reserved codes and values that overflow T are rare, so one test for the vector guards both.
@@ -72,36 +83,51 @@ __global__ void __launch_bounds__(kThreads) dequantize_kernel(Dequantize work, T
   gpu::wait_for_previous_kernel();
   constexpr int kWidth = gpu::Vector<T>::kSize;
   const Layout& layout = work.layout;
-  const int64_t tile = gpu::thread_in_grid() >> tiling.log_threads;
-  const int64_t out_row = tiling.row_tiles.divide(tile);
-  if (out_row >= work.n_out_row()) return;
-  const int64_t row = work.source_row(out_row),
-                tile_in_row = tile - out_row * tiling.row_tiles.value();
-  const int64_t first =
-      (tile_in_row * kVectors << tiling.log_threads) + (threadIdx.x & low_bits(tiling.log_threads));
-  const auto column = [&](int v) { return (first + (v << tiling.log_threads)) * kWidth; };
-  const Layout::Group row_start = layout.group(max<int64_t>(row, 0), 0);
+  const uint32_t thread = blockIdx.x * kThreads + threadIdx.x, tile = thread >> tiling.log_threads;
+  if (thread >= tiling.n_thread) return;
+  const uint32_t out_row = tiling.row_tiles.divide_small(tile), row_vectors = tiling.row_vectors;
+  const uint32_t tile_in_row = tile - out_row * tiling.row_tiles.value();
+  const uint32_t first =
+      (tile_in_row * kVectors << tiling.log_threads) + (thread & low_bits(tiling.log_threads));
+  const auto vector_of = [&](int v) { return first + (v << tiling.log_threads); };
+  auto* out = static_cast<gpu::Vector<T>*>(work.out) + uint64_t{out_row} * row_vectors;
+  const auto store = [&](int v, const gpu::Vector<T>& values) {
+    if (vector_of(v) < row_vectors)
+      gpu::store_aligned(reinterpret_cast<T*>(out + vector_of(v)), values);
+  };
+  const int64_t source = work.source_row(out_row);
+  if (source < 0) {
+    for (int v = 0; v < kVectors; ++v) store(v, {});
+    return;
+  }
+  const uint32_t row = source;
+  const uint8_t* row_codes = layout.codes + row * layout.row_stride;
+  const uint8_t* row_scales =
+      layout.scales + layout.scale_row(row) * (layout.row_groups.value() * layout.scale_stride);
 
   OuterScale outer;
-  if (K::kHasOuterScale) outer = layout.outer_scale(max<int64_t>(row, 0));
+  if (K::kHasOuterScale) outer = layout.outer_scale(row);
   Codes<K::kBits, kWidth> codes[kVectors];
   StoredScale<K::kScaleType> scales[kVectors];
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
     // Past the row's end it loads the first vector, since a branch would serialize the loads.
-    const int64_t vector = column(v) < layout.width ? first + (v << tiling.log_threads) : 0;
-    const int64_t group = tiling.group_vectors.divide(vector);
-    const int64_t in_group = vector - group * tiling.group_vectors.value();
-    codes[v].load(row_start.codes + group * layout.group_stride + in_group * codes[v].kBytes);
-    scales[v].load(row_start.scale + group * layout.scale_stride);
+    const uint32_t vector = vector_of(v) < row_vectors ? vector_of(v) : 0;
+    if constexpr (K::kGroupSize > 0) {
+      codes[v].load(row_codes + uint64_t{vector} * codes[v].kBytes);
+      scales[v].load(row_scales + vector / (K::kGroupSize / kWidth));
+    } else {
+      const uint64_t group = tiling.group_vectors.divide_small(vector);
+      const uint32_t in_group = vector - group * tiling.group_vectors.value();
+      codes[v].load(row_codes + group * static_cast<uint32_t>(layout.group_stride) +
+                    in_group * codes[v].kBytes);
+      scales[v].load(row_scales + group * static_cast<uint32_t>(layout.scale_stride));
+    }
   }
-  T* out = static_cast<T*>(work.out) + out_row * layout.width;
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
-    float scale = K::kHasOuterScale ? outer.apply(scales[v].value()) : scales[v].value();
-    if (row < 0) codes[v] = {}, scale = 0;
-    gpu::store<true>(out + column(v), decode<T>(work.codec, codes[v], scale),
-                     layout.width - column(v));
+    const float scale = K::kHasOuterScale ? outer.apply(scales[v].value()) : scales[v].value();
+    store(v, decode<T>(work.codec, codes[v], scale));
   }
 }
 
@@ -143,16 +169,16 @@ void dequantize_as(Gpu device, const Dequantize& work) {
   const auto scales = reinterpret_cast<uintptr_t>(layout.scales) | layout.scale_stride;
   const auto codes =
       reinterpret_cast<uintptr_t>(layout.codes) | layout.row_stride | layout.group_stride;
-  if ((layout.width | layout.group_size) % kWidth || scales % size_of(K::kScaleType) ||
-      codes % Codes<K::kBits, kWidth>::kLoadBytes) {
-    const Divisor group_threads(ceil_div(layout.group_size, DequantizeElements::kCount));
-    return for_each(device, work.n_out_row() * layout.row_groups.value() * group_threads.value(),
-                    DequantizeElements{work, group_threads});
+  if ((layout.width | layout.group_size) % kWidth == 0 && scales % size_of(K::kScaleType) == 0 &&
+      codes % Codes<K::kBits, kWidth>::kLoadBytes == 0) {
+    if (const Tiling tiling(work, kWidth); tiling.fits_32_bits(layout)) {
+      return gpu::launch(device, {ceil_div(tiling.n_thread, kThreads), kThreads},
+                         dequantize_kernel<T, K>, work, tiling);
+    }
   }
-  const Tiling tiling(layout, kWidth);
-  const int64_t threads = work.n_out_row() * tiling.row_tiles.value() << tiling.log_threads;
-  gpu::launch(device, {ceil_div(threads, kThreads), kThreads}, dequantize_kernel<T, K>, work,
-              tiling);
+  const Divisor group_threads(ceil_div(layout.group_size, DequantizeElements::kCount));
+  for_each(device, work.n_out_row() * layout.row_groups.value() * group_threads.value(),
+           DequantizeElements{work, group_threads});
 }
 
 }  // namespace

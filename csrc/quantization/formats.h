@@ -17,6 +17,17 @@ struct Format {
   PCO_HOST_DEVICE constexpr int bits() const { return 1 + exponent_bits + mantissa_bits; }
 };
 
+struct NamedFormat {
+  const char* name;
+  Format format;
+};
+
+constexpr NamedFormat kFormats[] = {
+    {"fp8_e4m3", {4, 3, 1}},      {"fp8_e5m2", {5, 2, 4}},  {"fp8_e4m3_full", {4, 3, 0}},
+    {"fp8_e5m2_full", {5, 2, 0}}, {"fp12_e4m7", {4, 7, 0}}, {"fp6_e3m2", {3, 2, 0}},
+    {"fp6_e2m3", {2, 3, 0}},      {"fp4_e2m1", {2, 1, 0}},
+};
+
 // Calls `function` with the width of a format's codes as a constant.
 template <typename Function>
 void visit_bits(const Format& format, Function function) {
@@ -54,6 +65,12 @@ class Codec {
     return round<kBits>(value, binade(value), value);
   }
 
+  // The same, but `value` may lie anywhere in the binade of `largest`.
+  template <int kBits>
+  PCO_HOST_DEVICE uint32_t encode_saturating(float value) const {
+    return round<kBits>(capped(value), binade(value), value);
+  }
+
   // To one of the two nearest codes, each with the probability that makes the mean `value`: it adds
   // less than half a step of noise. Bits 1 to 15 of `random` count.
   template <int kBits>
@@ -62,9 +79,9 @@ class Codec {
                         bit_cast<float>(noise_base_ | 0x8000);
     const float scale = bit_cast<float>(binade(value));
 #if PCO_PTX
-    const float noisy = fmaf(noise, scale, fminf(fabsf(value), largest));  // The product is exact.
+    const float noisy = fmaf(noise, scale, capped(value));  // The product is exact.
 #else
-    const float noisy = noise * scale + min(fabsf(value), largest);
+    const float noisy = noise * scale + capped(value);
 #endif
     return round<kBits>(noisy, binade(value), value);
   }
@@ -94,6 +111,14 @@ class Codec {
   Format format;
 
  private:
+  PCO_HOST_DEVICE float capped(float value) const {
+#ifdef PCO_DEVICE_PASS
+    return fminf(fabsf(value), largest);
+#else
+    return min(fabsf(value), largest);  // Unlike fminf, this vectorizes.
+#endif
+  }
+
   // The power of two at or below `value`, as float32 bits, but at least the smallest normal number.
   // It decides the spacing of the codes there.
   PCO_HOST_DEVICE uint32_t binade(float value) const {
@@ -125,22 +150,6 @@ class Codec {
 
  public:
   float largest;
-};
-
-// How a group is scaled, given the bits of its largest magnitude. Those of NaN compare highest.
-struct Scaling {
-  float scale;
-  float boost = 1;  // Applied first. It is 1 unless the multiplier alone would overflow.
-  float multiplier;
-  bool is_finite;
-
-  PCO_HOST_DEVICE Scaling(uint32_t amax_bits, float largest)
-      : is_finite(amax_bits < kExponentBits) {
-    const float amax = bit_cast<float>(amax_bits);
-    if (amax < 0x1p-100f) boost = 0x1p64f;
-    scale = is_finite ? amax / largest : bit_cast<float>(kQuietNaN);
-    multiplier = amax > 0 ? largest / (amax * boost) : 0;
-  }
 };
 
 // The largest finite T.

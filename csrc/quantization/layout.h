@@ -24,6 +24,12 @@ PCO_HOST_DEVICE void store_scale(uint8_t* to, float scale) {
   for (int b = 0; b < 4; ++b) bytes[b] = bit_cast<uint32_t>(scale) >> 8 * b;
 }
 
+// An index of type uint32_t promises that both numbers are below 2^31, which saves a GPU much work.
+template <typename Index>
+PCO_HOST_DEVICE Index quotient(Index n, const Divisor& divisor) {
+  return std::is_same_v<Index, uint32_t> ? divisor.divide_small(n) : divisor.divide(n);
+}
+
 // The rows of a tensor that is not empty. The planar and the packed layout differ only in their
 // strides. A group lies in one row, and the groups of a 2-D block share one scale.
 struct Layout {
@@ -53,6 +59,12 @@ struct Layout {
     uint8_t* scale;
   };
 
+  // The groups that share a scale: `n_row` of them, one below the other, from `top` down.
+  struct Block {
+    Group top;
+    int64_t row, n_row;
+  };
+
   PCO_HOST_DEVICE int64_t n_group() const { return n_row * row_groups.value(); }
   PCO_HOST_DEVICE bool has_blocks() const { return block_rows.value() > 1; }
 
@@ -67,11 +79,12 @@ struct Layout {
   }
 
   // The row of scales that serves a row of codes.
-  PCO_HOST_DEVICE int64_t scale_row(int64_t row) const {
+  template <typename Index>
+  PCO_HOST_DEVICE Index scale_row(Index row) const {
     if (!has_blocks()) return row;
-    const int64_t matrix = matrix_rows.divide(first_row + row);
-    return matrix * matrix_blocks.value() +
-           block_rows.divide(first_row + row - matrix * matrix_rows.value());
+    const Index in_tensor = first_row + row, matrix = quotient(in_tensor, matrix_rows);
+    const Index in_matrix = in_tensor - matrix * matrix_rows.value();
+    return matrix * matrix_blocks.value() + quotient(in_matrix, block_rows);
   }
 
   PCO_HOST_DEVICE Group group(int64_t row, int64_t in_row) const {
@@ -87,9 +100,24 @@ struct Layout {
     return group(row, index - row * row_groups.value());
   }
 
+  // These two need all of a tensor's rows. Without 2-D blocks, each group is a block.
+  int64_t n_block() const {
+    return n_row / matrix_rows.value() * matrix_blocks.value() * row_groups.value();
+  }
+
+  PCO_HOST_DEVICE Block block(int64_t index) const {
+    const int64_t band = row_groups.divide(index), in_row = index - band * row_groups.value();
+    if (!has_blocks()) return {group(band, in_row), band, 1};
+    const int64_t matrix = matrix_blocks.divide(band);
+    const int64_t above = (band - matrix * matrix_blocks.value()) * block_rows.value();
+    const int64_t row = matrix * matrix_rows.value() + above;
+    return {group(row, in_row), row, min(block_rows.value(), matrix_rows.value() - above)};
+  }
+
   // Needs a scheme that has them.
-  PCO_HOST_DEVICE OuterScale outer_scale(int64_t row) const {
-    return outer_scales[outer_rows.divide(first_row + row)];
+  template <typename Index>
+  PCO_HOST_DEVICE OuterScale outer_scale(Index row) const {
+    return outer_scales[quotient<Index>(first_row + row, outer_rows)];
   }
 
   // The factor for the codes of a row's group, with the outer scale applied.

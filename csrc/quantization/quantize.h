@@ -1,11 +1,14 @@
 // Group-wise quantization. docs/quantization.md specifies the arithmetic.
 #pragma once
 
-#include "quantization/layout.h"
+#include "core/for_each.h"
+#include "quantization/scaling.h"
+#include "quantization/schemes.h"
 
 namespace pco::quantization {
 
-// A group that is not finite gets zero codes and a NaN scale.
+// A group or block that is not finite gets zero codes and a NaN scale. If the scheme has outer
+// scales, there is one for each matrix, and `ResetOuterScale` has been run on them.
 struct Quantize {
   Layout layout;
   Codec codec;
@@ -13,7 +16,16 @@ struct Quantize {
   const void* x;
   bool stochastic;
   RandomBits random;
-  FirstInvalid invalid;  // Gets the index of each such group.
+  FirstInvalid invalid;  // Gets the index of the first element of each such group.
+};
+
+// For `for_each`. The kernels then raise each multiplier to what its matrix needs.
+struct ResetOuterScale {
+  OuterScale* outer_scales;
+
+  PCO_HOST_DEVICE void operator()(int64_t matrix) const {
+    outer_scales[matrix] = {kMinOuterScale, 1};
+  }
 };
 
 int64_t scratch_bytes(Cpu, const Quantize&);

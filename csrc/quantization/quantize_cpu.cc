@@ -1,45 +1,87 @@
-// A group is read twice: for its largest magnitude, and then from the cache for its codes.
+// A group is read twice: for its largest magnitude, and then from the cache for its codes. Outer
+// scales take an earlier pass over the whole input.
 #include <algorithm>
+#include <mutex>
 
+#include "cpu/for_each.h"
 #include "quantization/codes_cpu.h"
 #include "quantization/quantize.h"
 
 namespace pco::quantization {
 namespace {
 
-template <typename T, int kBits>
-PCO_CPU_CLONES void quantize_groups(const Quantize& work, int64_t first, int64_t end) {
+template <typename T>
+PCO_CPU_CLONES uint32_t finite_amax(const T* x, int64_t size) {
+  uint32_t amax = 0;
+  for (int64_t i = 0; i < size; ++i) amax = max(amax, finite_magnitude_bits(x[i]));
+  return amax;
+}
+
+template <typename T>
+void find_outer_scales(const Quantize& work) {
+  const Layout& layout = work.layout;
+  const int64_t matrix_size = layout.outer_rows.value() * layout.width;
+  std::mutex mutex;
+  cpu::parallel_for(layout.n_row * layout.width, sizeof(T), [&](int64_t first, int64_t end) {
+    for (int64_t matrix = first / matrix_size; first < end; ++matrix) {
+      const int64_t size = min(end, (matrix + 1) * matrix_size) - first;
+      const uint32_t amax = finite_amax(static_cast<const T*>(work.x) + first, size);
+      first += size;
+      const std::lock_guard lock(mutex);
+      float& outer = layout.outer_scales[matrix].multiplier;
+      outer = max(outer, outer_scale_for(amax, work.codec.largest));
+    }
+  });
+}
+
+// Writes the codes of a finite group whose elements start at `first`. Returns where they end.
+template <typename T, int kBits, typename Scaling>
+PCO_HOST_DEVICE uint8_t* encode_group(const Quantize& work, const Scaling& scaling, int64_t first,
+                                      int64_t size, uint8_t* bytes) {
   const Codec codec = work.codec;
   const RandomBits random = work.random;
+  const T* x = static_cast<const T*>(work.x) + first;
   uint32_t codes[kBlock + Bundle<kBits>::kCodes];
+  for (int64_t done = 0; done < size; done += kBlock) {
+    const int n = std::min<int64_t>(kBlock, size - done);
+    const auto scaled = [&](int i) {
+      return static_cast<float>(x[done + i]) * scaling.boost * scaling.multiplier;
+    };
+    if (work.stochastic) {
+      for (int i = 0; i < n; ++i) codes[i] = codec.encode<kBits>(scaled(i), random(first, done, i));
+    } else if (Scaling::kMayExceed) {
+      for (int i = 0; i < n; ++i) codes[i] = codec.encode_saturating<kBits>(scaled(i));
+    } else {
+      for (int i = 0; i < n; ++i) codes[i] = codec.encode<kBits>(scaled(i));
+    }
+    std::fill_n(codes + n, Bundle<kBits>::kCodes, 0);
+    const int n_byte = ceil_div(n * kBits, 8);
+    pack<kBits>(codes, n_byte, bytes);
+    bytes += n_byte;
+  }
+  return bytes;
+}
+
+template <typename T, typename K>
+PCO_CPU_CLONES void quantize_blocks(const Quantize& work, int64_t first, int64_t end) {
+  const Layout& layout = work.layout;
   for (int64_t index = first; index < end; ++index) {
-    const Layout::Group group = work.layout.group(index);
-    const T* x = static_cast<const T*>(work.x) + group.first;
+    const auto [top, row, n_row] = layout.block(index);
     uint32_t amax = 0;
-    for (int64_t i = 0; i < group.size; ++i) {
-      amax = max(amax, bit_cast<uint32_t>(static_cast<float>(x[i])) & ~kSignBit);
+    for (int64_t r = 0; r < n_row; ++r) {
+      const T* x = static_cast<const T*>(work.x) + top.first + r * layout.width;
+      for (int64_t i = 0; i < top.size; ++i) amax = max(amax, magnitude_bits(x[i]));
     }
-    const Scaling scaling(amax, codec.largest);
-    store_scale(group.scale, scaling.scale);
-    if (!scaling.is_finite) work.invalid.report(index);
-    uint8_t* bytes = group.codes;
-    for (int64_t done = 0; scaling.is_finite && done < group.size; done += kBlock) {
-      const int n = std::min<int64_t>(kBlock, group.size - done);
-      const auto scaled = [&](int i) {
-        return static_cast<float>(x[done + i]) * scaling.boost * scaling.multiplier;
-      };
-      if (work.stochastic) {
-        for (int i = 0; i < n; ++i)
-          codes[i] = codec.encode<kBits>(scaled(i), random(group.first, done, i));
-      } else {
-        for (int i = 0; i < n; ++i) codes[i] = codec.encode<kBits>(scaled(i));
-      }
-      std::fill_n(codes + n, Bundle<kBits>::kCodes, 0);
-      const int n_byte = ceil_div(n * kBits, 8);
-      pack<kBits>(codes, n_byte, bytes);
-      bytes += n_byte;
+    const float outer = K::kHasOuterScale ? layout.outer_scale(row).multiplier : 1;
+    const Scaling<K::kScaleType> scaling(amax, work.codec.largest, outer);
+    scaling.store(top.scale);
+    if (!scaling.is_finite) work.invalid.report(top.first);
+    for (int64_t r = 0; r < n_row; ++r) {
+      uint8_t* const codes = top.codes + r * layout.row_stride;
+      const int64_t size = scaling.is_finite ? top.size : 0;
+      std::fill(encode_group<T, K::kBits>(work, scaling, top.first + r * layout.width, size, codes),
+                codes + top.n_byte, 0);
     }
-    std::fill(bytes, group.codes + group.n_byte, 0);
   }
 }
 
@@ -48,9 +90,17 @@ PCO_CPU_CLONES void quantize_groups(const Quantize& work, int64_t first, int64_t
 int64_t scratch_bytes(Cpu, const Quantize&) { return 0; }
 
 void quantize(Cpu, const Quantize& work, void*) {
-  for_groups(work, work.layout.n_group(), [&](auto element, auto bits, int64_t first, int64_t end) {
-    quantize_groups<decltype(element), bits.value>(work, first, end);
-  });
+  const Layout& layout = work.layout;
+  if (layout.outer_scales) {
+    visit_up_to_float32(work.type,
+                        [&](auto element) { find_outer_scales<decltype(element)>(work); });
+  }
+  for_ranges(work, layout.n_block(), layout.block_rows.value() * layout.group_size,
+             [&](auto element, auto kind, int64_t first, int64_t end) {
+               quantize_blocks<decltype(element), decltype(kind)>(work, first, end);
+             });
 }
 
 }  // namespace pco::quantization
+
+template void pco::for_each(Cpu, int64_t, const quantization::ResetOuterScale&);

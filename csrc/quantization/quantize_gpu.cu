@@ -3,22 +3,25 @@
 // bandwidth is the limit. The software encoder comes close to the limit on instructions.
 //
 // A group too long for a block is divided into tiles, and an earlier launch finds its amax. Any
-// other group is one tile. Scratch: 4 bytes for each group of several tiles.
+// other group is one tile. That launch also serves the 2-D blocks that have no kernel of their own.
+// Scratch: 4 bytes for each scale, in those two cases.
 #include "core/memory.h"
-#include "quantization/quantize.h"
+#include "gpu/for_each.cuh"
+#include "quantization/quantize_gpu.cuh"
 #include "quantization/quantize_staging_gpu.cuh"
 
 namespace pco::quantization {
 namespace {
 
-// A thread takes fragments of consecutive elements. In every format, a fragment's codes are a whole
-// number of 32-bit words.
-constexpr int kFragmentSize = 16;
 constexpr int kFragments = 2;
 // A block holds as many tiles as fit in this many threads, and at least one.
 constexpr int kTargetThreads = 128;
 constexpr int kMaxThreads = 512;
 constexpr int kMaxTileSize = kMaxThreads * kFragments * kFragmentSize;
+
+bool has_first_pass(const Layout& layout) {
+  return layout.group_size > kMaxTileSize || layout.has_blocks();
+}
 
 struct Tiling {
   Divisor tile_threads;
@@ -28,7 +31,7 @@ struct Tiling {
   bool uniform;  // Whether all groups are one tile of the same size, which saves index arithmetic.
   bool staged;   // Whether the codes go through shared memory, because some are not aligned.
   int64_t n_group, n_thread;
-  uint32_t* amaxes;  // For each group, if it has several tiles.
+  uint32_t* amaxes;  // For each scale, if it serves several tiles.
 
   explicit Tiling(const Quantize& work, void* scratch = nullptr)
       : amaxes(static_cast<uint32_t*>(scratch)) {
@@ -37,14 +40,13 @@ struct Tiling {
     tile_threads = Divisor(min<int64_t>(threads, kMaxThreads));
     block_tiles = max<int>(kTargetThreads / tile_threads.value(), 1);
     group_tiles = Divisor(ceil_div(threads, kMaxThreads));
-    uniform = group_tiles.value() == 1 && layout.width % layout.group_size == 0;
+    uniform = !has_first_pass(layout) && layout.width % layout.group_size == 0;
     // Codes can be stored by words, but fp8 has instructions to spare, and staging is faster there.
     const int alignment = work.codec.format.bits() == 8 ? gpu::kVectorBytes : 4;
     staged = (layout.row_stride | layout.group_stride) % alignment != 0;
     n_group = layout.n_group();
     n_thread = n_group * group_tiles.value() * tile_threads.value();
-    aligned =
-        gpu::misalignment(work.x) == 0 && (layout.width | layout.group_size) % kFragmentSize == 0;
+    aligned = has_aligned_fragments(work);
   }
 
   __device__ int tile_in_block() const { return tile_threads.divide_small(threadIdx.x); }
@@ -53,7 +55,7 @@ struct Tiling {
 // A thread's fragments. Past the end of the group, they hold zeros.
 template <typename T>
 struct Fragments {
-  static constexpr int kWidth = gpu::Vector<T>::kSize, kVectors = kFragmentSize / kWidth;
+  static constexpr int kWidth = gpu::Vector<T>::kSize, kVectors = kFragmentVectors<T>;
   int64_t index;           // Of the group.
   Layout::Group group;     // Its `codes` are those of the tile.
   int64_t tile_start = 0;  // In the group.
@@ -99,21 +101,12 @@ struct Fragments {
     }
   }
 
-  __device__ float get(int f, int i) const {
-    return static_cast<float>(vectors[f * kVectors + i / kWidth].get(i % kWidth));
-  }
+  __device__ uint32_t amax() const { return amax_of<kFragments * kVectors>(vectors); }
 
-  // As float32 bits. Magnitudes compare as integers, and two 16-bit ones at a time.
-  __device__ uint32_t amax() const {
-    uint32_t high = 0, low = 0;
-#pragma unroll
-    for (int w = 0; w < kFragments * kVectors * 4; ++w) {
-      const uint32_t word = vectors[w / 4].words[w % 4];
-      high = max(high, word * 2);
-      if (sizeof(T) == 2) low = max(low, word * (2 << 16));
-    }
-    const auto bits = static_cast<Unsigned<sizeof(T)>>(max(high, low) >> (33 - 8 * sizeof(T)));
-    return bit_cast<uint32_t>(static_cast<float>(bit_cast<T>(bits))) & ~kSignBit;
+  // Where the first pass leaves the group's amax. Spare threads past the last group get the first.
+  __device__ uint32_t* shared_amax(const Layout& layout, const Tiling& tiling) const {
+    if (index >= tiling.n_group) return tiling.amaxes;
+    return tiling.amaxes + (layout.has_blocks() ? (group.scale - layout.scales) / 4 : index);
   }
 };
 
@@ -133,41 +126,7 @@ __global__ void __launch_bounds__(kMaxThreads) amax_kernel(Quantize work, Tiling
   gpu::wait_for_previous_kernel();
   const Fragments<T> own(work, tiling);
   const uint32_t amax = tile_max(own.amax(), tiling);
-  if (threadIdx.x == 0) atomicMax(tiling.amaxes + own.index, amax);
-}
-
-// Ada and later convert to OCP's fp8 in hardware, to the same bits as the encoder. For Ada, ptxas
-// takes the instruction only from CUDA 12.1 on.
-template <int kBits>
-__device__ inline bool encode_in_hardware(const Format& format,
-                                          const float (&values)[kFragmentSize],
-                                          Codes<kBits, kFragmentSize>& codes) {
-#if PCO_PTX >= 900 || (PCO_PTX >= 890 && CUDART_VERSION >= 12010)
-  if constexpr (kBits == 8) {
-    if (format.reserved_codes == 0) return false;
-    uint16_t pairs[kFragmentSize / 2];
-    if (format.exponent_bits == 4) {
-#pragma unroll
-      for (int i = 0; i < kFragmentSize; i += 2) {
-        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
-            : "=h"(pairs[i / 2])
-            : "f"(values[i + 1]), "f"(values[i]));
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < kFragmentSize; i += 2) {
-        asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;"
-            : "=h"(pairs[i / 2])
-            : "f"(values[i + 1]), "f"(values[i]));
-      }
-    }
-#pragma unroll
-    for (int w = 0; w < kFragmentSize / 4; ++w)
-      codes.words[w] = pairs[2 * w] | uint32_t{pairs[2 * w + 1]} << 16;
-    return true;
-  }
-#endif
-  return false;
+  if (own.starts[0] == 0) atomicMax(own.shared_amax(work.layout, tiling), amax);
 }
 
 // In the packed layout, a thread that has a group to itself also leaves a gap for the scale.
@@ -179,12 +138,14 @@ __global__ void __launch_bounds__(kMaxThreads) quantize_kernel(Quantize work, Ti
   gpu::wait_for_previous_kernel();
   const Fragments<T> own(work, tiling);
   const Layout::Group& group = own.group;
-  const uint32_t amax = tiling.amaxes ? tiling.amaxes[own.index] : tile_max(own.amax(), tiling);
-  const Scaling scaling(amax, work.codec.largest);
+  const uint32_t amax =
+      tiling.amaxes ? *own.shared_amax(work.layout, tiling) : tile_max(own.amax(), tiling);
+  const Scaling<ScaleType::kFloat32> scaling(amax, work.codec.largest);
+  // All groups of a 2-D block write the same scale.
   const auto write_scale = [&] {
     if (own.starts[0] != 0 || own.tile_start != 0 || own.size == 0) return;
-    store_scale(group.scale, scaling.scale);
-    if (!scaling.is_finite) work.invalid.report(own.index);
+    scaling.store(group.scale);
+    if (!scaling.is_finite) work.invalid.report(group.first);
   };
   constexpr int kBytes = Codes<kBits, kFragmentSize>::kBytes;
   __shared__ CodeStaging<kBits> staging;
@@ -199,25 +160,9 @@ __global__ void __launch_bounds__(kMaxThreads) quantize_kernel(Quantize work, Ti
   for (int f = 0; f < kFragments; ++f) {
     const int first_byte = static_cast<uint32_t>(own.starts[f]) / kFragmentSize * kBytes;
     if (first_byte >= own.n_byte) break;
-    float values[kFragmentSize];
-#pragma unroll
-    for (int i = 0; i < kFragmentSize; ++i) values[i] = own.get(f, i) * scaling.multiplier;
-    if (scaling.boost != 1) {
-#pragma unroll
-      for (int i = 0; i < kFragmentSize; ++i)
-        values[i] = own.get(f, i) * scaling.boost * scaling.multiplier;
-    }
-    Codes<kBits, kFragmentSize> codes = {};
-    if (scaling.is_finite &&
-        (kStochastic || !encode_in_hardware(work.codec.format, values, codes))) {
-#pragma unroll
-      for (int i = 0; i < kFragmentSize; ++i) {
-        codes.put(i, kStochastic ? work.codec.encode<kBits>(
-                                       values[i],
-                                       work.random(group.first, own.tile_start + own.starts[f], i))
-                                 : work.codec.encode<kBits>(values[i]));
-      }
-    }
+    const auto codes =
+        encode<kBits, kStochastic>(work, scaling, own.vectors + f * kFragmentVectors<T>,
+                                   group.first, own.tile_start + own.starts[f]);
     if (tiling.staged) {
       staging.put(group.codes + first_byte, codes);
     } else {
@@ -232,10 +177,13 @@ __global__ void __launch_bounds__(kMaxThreads) quantize_kernel(Quantize work, Ti
 }  // namespace
 
 int64_t scratch_bytes(Gpu, const Quantize& work) {
-  return Tiling(work).group_tiles.value() > 1 ? work.layout.n_group() * sizeof(uint32_t) : 0;
+  const bool has_amaxes = has_first_pass(work.layout) && !fits_block_kernel(work);
+  return has_amaxes ? work.layout.n_block() * sizeof(uint32_t) : 0;
 }
 
 void quantize(Gpu device, const Quantize& work, void* scratch) {
+  if (work.layout.scale_type != ScaleType::kFloat32) return quantize_small_groups(device, work);
+  if (fits_block_kernel(work)) return quantize_blocks(device, work);
   const Tiling tiling(work, scratch);
   const int threads = tiling.block_tiles * tiling.tile_threads.value();
   const gpu::Grid grid{ceil_div(tiling.n_thread, threads), threads};
@@ -257,3 +205,5 @@ void quantize(Gpu device, const Quantize& work, void* scratch) {
 }
 
 }  // namespace pco::quantization
+
+template void pco::for_each(Gpu, int64_t, const quantization::ResetOuterScale&);

@@ -1,9 +1,18 @@
 // What each format's name stands for. paddle_custom_ops/quantization/schemes.py has the same table.
 #pragma once
 
+#include <string_view>
+
 #include "quantization/scales.h"
 
 namespace pco::quantization {
+
+// For the table below, where a wrong name does not compile.
+constexpr Format format_named(std::string_view name) {
+  int index = 0;
+  while (name != kFormats[index].name) ++index;
+  return kFormats[index].format;
+}
 
 struct Scheme {
   const char* name;
@@ -13,20 +22,18 @@ struct Scheme {
   bool has_outer_scale = false;
 };
 
-constexpr Format kFp8E4M3 = {4, 3, 1}, kFp4E2M1 = {2, 1, 0};
-
 constexpr Scheme kSchemes[] = {
-    {"fp8_e4m3", kFp8E4M3},
-    {"fp8_e5m2", {5, 2, 4}},
-    {"fp8_e4m3_full", {4, 3, 0}},
-    {"fp8_e5m2_full", {5, 2, 0}},
-    {"fp12_e4m7", {4, 7, 0}},
-    {"fp6_e3m2", {3, 2, 0}},
-    {"fp6_e2m3", {2, 3, 0}},
-    {"fp4_e2m1", kFp4E2M1},
-    {"mxfp8", kFp8E4M3, ScaleType::kE8M0, 32},
-    {"mxfp4", kFp4E2M1, ScaleType::kE8M0, 32},
-    {"nvfp4", kFp4E2M1, ScaleType::kE4M3, 16, true},
+    {"fp8_e4m3", format_named("fp8_e4m3")},
+    {"fp8_e5m2", format_named("fp8_e5m2")},
+    {"fp8_e4m3_full", format_named("fp8_e4m3_full")},
+    {"fp8_e5m2_full", format_named("fp8_e5m2_full")},
+    {"fp12_e4m7", format_named("fp12_e4m7")},
+    {"fp6_e3m2", format_named("fp6_e3m2")},
+    {"fp6_e2m3", format_named("fp6_e2m3")},
+    {"fp4_e2m1", format_named("fp4_e2m1")},
+    {"mxfp8", format_named("fp8_e4m3"), ScaleType::kE8M0, 32},
+    {"mxfp4", format_named("fp4_e2m1"), ScaleType::kE8M0, 32},
+    {"nvfp4", format_named("fp4_e2m1"), ScaleType::kE4M3, 16, true},
 };
 
 // The first scheme with such codes and scales, or one without a name.
@@ -34,7 +41,7 @@ constexpr Scheme scheme_with(int bits, ScaleType scale_type) {
   for (const Scheme& scheme : kSchemes) {
     if (scheme.format.bits() == bits && scheme.scale_type == scale_type) return scheme;
   }
-  return {};
+  return {nullptr, {}};
 }
 
 // What a kernel is compiled for. Schemes that differ only in their exponent bits share one.

@@ -10,8 +10,8 @@ from paddle import Tensor
 
 from .. import _checks
 from .._paddle import dtypes, modes, ops, tracing
-from . import stored
-from .schemes import FORMATS, LAYOUTS, SCHEMES, GroupSize
+from . import schemes, stored
+from .schemes import DEFAULT_GROUP, SCHEMES, GroupSize
 from .tensor import QuantizedTensor, dtype_name
 
 # Makes each unseeded stochastic call distinct, so that a static program does not merge two.
@@ -22,28 +22,30 @@ _call_numbers = itertools.count()
 def quantize(
     x: Tensor,
     format: str = "fp8_e4m3",
-    group_size: int | None = 128,
+    group_size: GroupSize | None = DEFAULT_GROUP,
     *,
     stochastic_rounding: bool = False,
     seed: int | None = None,
     layout: str = "planar",
     validate: bool = True,
 ) -> QuantizedTensor:
-    """Store `x` as small floats, with one float32 scale for each group along its last axis.
+    """Store `x` as small floats, with one scale for each group along its last axis.
 
-    A group's scale is `amax / largest`, and a code is `x * (largest / amax)`, rounded to nearest
-    even. It has no gradient.
+    A float32 scale is `amax / largest`, and a code is `x * (largest / amax)`, rounded to nearest
+    even. The MX formats and nvfp4 have scales of one byte, as in torchao. It has no gradient.
 
     Args:
         x: A float32, float16 or bfloat16 tensor.
         format: "fp8_e4m3", "fp8_e5m2", "fp8_e4m3_full", "fp8_e5m2_full", "fp12_e4m7", "fp6_e3m2",
-            "fp6_e2m3" or "fp4_e2m1".
-        group_size: The elements in a group, or None for a whole row. A row's last may be short.
+            "fp6_e2m3", "fp4_e2m1", "mxfp8", "mxfp4" or "nvfp4".
+        group_size: The elements in a group, None for a whole row, or the (rows, columns) of a block
+            of the last two axes. The last in a row may be short. The MX formats always have 32,
+            and nvfp4 has 16: leave it out for those.
         stochastic_rounding: Whether to round up or down at random, without bias.
         seed: For stochastic rounding, from 0 to 2^64 - 1. With None, each call draws a new one from
             the generator that `paddle.seed` sets.
         layout: "planar" keeps codes and scales in two tensors. "packed" has one row of bytes for
-            each group: its codes and then its scale.
+            each group: its codes and then its scale. It is only for float32 scales within rows.
         validate: Whether NaN or infinity raises `ValueError`, which waits for the device. If not,
             its group dequantizes to NaN.
 
@@ -52,7 +54,11 @@ def quantize(
         >>> q.nbytes, dequantize(q).tolist()
         (6, [[0.0, 0.5, -1.0, 6.0]])
     """
-    codes, scales = _quantize(x, format, group_size, stochastic_rounding, seed, layout, validate)
+    op = "quantize"
+    group_size = schemes.resolve_group_size(op, format, group_size)
+    codes, scales, outer_scales = _quantize(
+        x, format, group_size, stochastic_rounding, seed, layout, validate
+    )
     shape = list(x.shape)
     if group_size is None:
         group_size = max(shape[-1], 1) if shape else 1
@@ -62,8 +68,9 @@ def quantize(
         shape,
         x.dtype,
         format,
-        int(group_size),
+        group_size,
         layout,
+        outer_scales if SCHEMES[format].has_outer_scale else None,
     )
 
 
@@ -71,7 +78,7 @@ def quantize(
 def _quantize(
     x: Tensor,
     format: str,
-    group_size: int | None,
+    group_size: GroupSize | None,
     stochastic: bool,
     seed: int | None,
     layout: str,
@@ -79,13 +86,8 @@ def _quantize(
 ) -> list[Tensor]:
     op = "quantize"
     _checks.tensor(op, "x", x, dtypes.UP_TO_FLOAT32)
-    _checks.one_of(op, "format", format, FORMATS)
-    size = (
-        _checks.INT64_MAX
-        if group_size is None
-        else _checks.integer(op, "group_size", group_size, 1)
-    )
-    _checks.one_of(op, "layout", layout, LAYOUTS)
+    schemes.check_layout(op, format, group_size, layout)
+    block = schemes.block_of(_checks.INT64_MAX if group_size is None else group_size)
     validate = _checks.flag(op, "validate", validate)
     if seed is not None:
         seed = _checks.integer(op, "seed", seed, 0, 2**64 - 1)
@@ -95,13 +97,14 @@ def _quantize(
         rounding, number = "fresh", next(_call_numbers)
     else:
         rounding, number = "seeded", seed - (seed >> 63 << 64)  # The same bits, as an int64.
-    attributes = format, size, layout, rounding, number, validate
-    if rounding == "fresh" and not modes.in_dynamic_mode():
-        codes, scales = ops.call("pco_quantize_unfolded", x, ops.not_constant(), *attributes)
-    else:
-        codes, scales = ops.call("pco_quantize", x, *attributes)
-    scales.stop_gradient = True
-    return [codes, scales]
+    not_constant = (
+        ops.not_constant() if rounding == "fresh" and not modes.in_dynamic_mode() else None
+    )
+    codes, scales, outer_scales = ops.call(
+        "pco_quantize_v2", x, not_constant, format, *block, layout, rounding, number, validate
+    )
+    scales.stop_gradient = outer_scales.stop_gradient = True
+    return [codes, scales, outer_scales]
 
 
 def _check_quantized(op: str, q: QuantizedTensor) -> None:

@@ -55,7 +55,8 @@ class _DefaultGroup(int):
     """A group size that the caller did not choose, so that a scheme's own may replace it."""
 
 
-DEFAULT_GROUP: int = _DefaultGroup(128)
+_DEFAULT_SIZE = 128
+DEFAULT_GROUP: int = _DefaultGroup(_DEFAULT_SIZE)
 
 
 def resolve_group_size(
@@ -68,7 +69,7 @@ def resolve_group_size(
     _checks.one_of(op, f"{prefix}format", format, FORMATS)
     name, fixed = f"{prefix}group_size", SCHEMES[format].group_size
     if isinstance(group_size, _DefaultGroup):
-        return fixed or int(group_size)
+        return fixed or _DEFAULT_SIZE
     if isinstance(group_size, (tuple, list)) and len(group_size) == 2:
         rows, columns = (_checks.integer(op, name, size, 1) for size in group_size)
         group_size = columns if rows == 1 else (rows, columns)

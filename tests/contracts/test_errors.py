@@ -113,8 +113,14 @@ def test_every_argument_of_every_public_function_has_wrong_values():
 
 
 def test_the_samples_call_every_registered_op(monkeypatch):
-    helpers = {"pco_copy", "pco_forward_only", "pco_link", "pco_quantize_unfolded"}
-    only_in_saved_programs = {"pco_moe_top_k", "pco_dequantize", "pco_selective_dequantize"}
+    helpers = {"pco_copy", "pco_forward_only", "pco_link"}
+    only_in_saved_programs = {
+        "pco_moe_top_k",
+        "pco_quantize",
+        "pco_quantize_unfolded",
+        "pco_dequantize",
+        "pco_selective_dequantize",
+    }
     called, run = helpers | only_in_saved_programs, ops.run_bare
     monkeypatch.setattr(ops, "run_bare", lambda op, *rest: called.add(op) or run(op, *rest))
     for sample in SAMPLES.values():
