@@ -95,7 +95,8 @@ def _check_scheme(path: Path, scheme: dict[str, Any]) -> None:
         if algorithm and algorithm.upper() not in _MODELOPT_ALGORITHMS:
             raise refuse(f"the quant_algo {algorithm!r}", ", ".join(_MODELOPT_ALGORITHMS))
     for weights in _weight_groups(scheme):
-        kind = f"{weights.get('type', 'int')}{weights.get('num_bits', 8)}"
+        bits = _checks.integer(_OP, f"num_bits in {path}", weights.get("num_bits", 8), 1)
+        kind = f"{weights.get('type', 'int')}{bits}"
         if kind not in ("float8", "float4"):
             raise refuse(f"{kind} weights", "float8 and float4 ones")
         if not weights.get("symmetric", True):

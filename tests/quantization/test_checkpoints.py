@@ -1,5 +1,6 @@
 """read_checkpoint, on what other libraries wrote and on folders made by hand."""
 
+import itertools
 import json
 import os
 import pickle
@@ -16,7 +17,7 @@ from safetensors.numpy import load_file, save_file
 
 import paddle_custom_ops as pco
 from paddle_custom_ops.quantization import read_checkpoint
-from support import assert_same_bits, bfloat16, numpy, programs, random_bits, tensor
+from support import assert_same_bits, bfloat16, manual, numpy, programs, random_bits, tensor
 
 FIXTURES = Path(__file__).parent / "checkpoints"
 INDEX = "model.safetensors.index.json"
@@ -330,6 +331,7 @@ def test_a_folder_with_only_pickled_weights_is_refused(tmp_path):
         (INDEX, "{}"),
         (INDEX, '{"weight_map": {"a": ["b"]}}'),
         ("config.json", '{"quantization_config": "fp8"}'),
+        ("config.json", json.dumps({"quantization_config": groups({"num_bits": "8"})})),
         ("config.json", '{"quantization_config": {"quant_method": "fp8", "config_groups": [1]}}'),
         *(
             ("config.json", json.dumps({"quantization_config": {**FP8, "weight_block_size": size}}))
@@ -415,3 +417,44 @@ def test_tensors_that_make_no_known_weight_are_named_at_once(tmp_path, case):
         ValueError, match=r"read_checkpoint: .*'layer\.\w+' in .*model\.safetensors"
     ):
         read_checkpoint(tmp_path)
+
+
+def test_the_manuals_linear_layer(device, rng):
+    folder = FIXTURES / "compressed-tensors-mxfp4"
+    layer = manual.run("checkpoints.md", "QuantizedLinear", pco=pco, folder=folder)["up_proj"]
+    weight = load_file(folder / "values.safetensors")["model.layers.0.mlp.up_proj.weight"]
+    x = rng.standard_normal((3, 64), np.float32)
+    expected = x @ weight.astype(np.float64).T
+    np.testing.assert_allclose(numpy(layer(tensor(x))), expected, rtol=1e-5, atol=1e-4)
+
+
+def test_the_manuals_experts_of_three_matrices(device, rng, tmp_path):
+    """In ModelOpt's NVFP4, where each matrix has an outer scale of its own."""
+    tensors, matrices = {}, {}
+    for expert, name in itertools.product(range(2), ("gate", "up", "down")):
+        nibbles = rng.integers(0, 16, (32, 32), np.uint8)
+        scales, outer = rng.uniform(1, 9, (32, 2)).astype(E4M3), np.array(rng.random() / 50, "f4")
+        key = f"model.layers.0.mlp.experts.{expert}.{name}_proj.weight"
+        tensors[key] = nibbles[:, ::2] + 16 * nibbles[:, 1::2]
+        tensors |= {f"{key}_scale": scales, f"{key}_scale_2": outer}
+        codes = nibbles.view(ml_dtypes.float4_e2m1fn).astype(np.float64)
+        matrices[expert, name] = (codes * scales.astype(np.float64).repeat(16, 1) * outer).T
+    names = {"pco": pco, "weights": read_checkpoint(write(tmp_path, tensors)), "n_expert": 2}
+    experts = manual.run("checkpoints.md", "def matrix", **names)["experts"]
+    x, expected = rng.standard_normal((3, 32), np.float32), 0
+    for expert in range(2):
+        gate, up = x @ matrices[expert, "gate"], x @ matrices[expert, "up"]
+        expected += (gate / (1 + np.exp(-gate)) * up) @ matrices[expert, "down"] / 2
+    y = experts(tensor(x), pco.moe.route(tensor(ones((3, 2))), k=2))
+    np.testing.assert_allclose(numpy(y), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_the_manuals_gpt_oss_experts_compute_what_transformers_does(builtins):
+    weights = read_checkpoint(FIXTURES / "gpt-oss")
+    names = {"pco": pco, "weights": weights, "dtype": "float32"}
+    experts = manual.run("checkpoints.md", "clamped_swiglu", **names)["experts"]
+    mlp = load_file(FIXTURES / "gpt-oss/mlp.safetensors")
+    router, bias = (numpy(weights[f"model.layers.0.mlp.router.{n}"]) for n in ("weight", "bias"))
+    logits = mlp["x"] @ router.astype(np.float32).T + bias.astype(np.float32)
+    y = experts(tensor(mlp["x"]), pco.moe.route(tensor(logits), k=2))
+    np.testing.assert_allclose(numpy(y), mlp["y"], rtol=1e-4, atol=1e-4)

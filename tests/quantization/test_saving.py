@@ -269,6 +269,13 @@ def test_a_buffer_that_gets_its_shape_with_its_first_value(tmp_path):
     assert loaded(tmp_path, build).set.tolist() == [1, 2]
 
 
+@pytest.mark.filterwarnings("ignore:The program will return to single-card")
+def test_data_parallel_is_left_out_of_the_names(tmp_path):
+    model = quantized()
+    save(paddle.DataParallel(model), tmp_path)
+    assert_state(loaded(tmp_path), state_of(model))
+
+
 def test_a_model_with_values_stays_on_its_device(gpu, tmp_path):
     paddle.set_device("cpu")
     original, on_cpu = quantized(), Model()
