@@ -2,12 +2,14 @@
 
 from .checkpoints import read_checkpoint
 from .layers import QuantizedEmbedding, QuantizedLinear
+from .lora import add_lora
 from .models import quantize_model
 from .saving import load, save
 
 __all__ = [
     "QuantizedEmbedding",
     "QuantizedLinear",
+    "add_lora",
     "load",
     "quantize_model",
     "read_checkpoint",

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 
 from paddle import Tensor, nn
 
@@ -76,7 +75,8 @@ def quantize_model(
     group_size = resolve_group_size(_OP, format, group_size)
     slots = list(swap.slots(model))
     routers = _within(slots, [s.name for s in slots if kinds.is_router(s.parent, s.key)])
-    chosen, left = _choose(model, slots, _skipped(slots, skip), routers, auto)
+    skipped = _within(slots, swap.matching(_OP, "skip", slots, skip))
+    chosen, left = _choose(model, slots, skipped, routers, auto)
     if not auto:
         _warn([s.name for s, _ in chosen if id(s.layer) in routers], left)
 
@@ -109,28 +109,6 @@ def _within(slots: list[Slot], names: list[str]) -> set[int]:
     """The ids of the layers of these names, and of those inside them."""
     prefixes = tuple(f"{name}." for name in names)
     return {id(slot.layer) for slot in slots if f"{slot.name}.".startswith(prefixes)}
-
-
-def matching(op: str, argument: str, slots: list[Slot], patterns: Iterable[str]) -> list[str]:
-    """The full names that the patterns match. Each must match some."""
-    if isinstance(patterns, (str, nn.Layer)) or not isinstance(patterns, Iterable):
-        raise _checks.wrong_type(op, argument, "a list of names", patterns)
-    found = []
-    for pattern in patterns:
-        if not isinstance(pattern, str):
-            kind = type(pattern).__name__
-            raise TypeError(f"{op}: {argument} must hold only str, but has a {kind}")
-        names = [slot.name for slot in slots if fnmatchcase(slot.name, pattern)]
-        if not names:
-            raise ValueError(
-                f"{op}: {argument} has {pattern!r}, which matches no sublayer's full name"
-            )
-        found += names
-    return found
-
-
-def _skipped(slots: list[Slot], skip: Iterable[str]) -> set[int]:
-    return _within(slots, matching(_OP, "skip", slots, skip))
 
 
 def _choose(

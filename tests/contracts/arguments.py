@@ -458,6 +458,16 @@ ENTRIES = {
         pco.quantization.read_checkpoint,
         {"folder": FOLDER._replace(good=TESTS / "quantization/checkpoints/gpt-oss").also(TESTS)},
     ),
+    "add_lora": Entry(
+        pco.quantization.add_lora,
+        {
+            "model": LAYER._replace(good=holding(LINEAR)),
+            "targets": Argument(["0"], [None, -1, "0", [0], LINEAR], [[], ["other"]]),
+            "rank": bounds(1, 2**16)(integer(2)),
+            "alpha": number(2.0).also(0),
+        },
+        static=False,
+    ),
     "TokenPenaltyProcessor": Entry(process, PROCESSOR, "apply_token_penalties"),
     "TokenPenaltyProcessor.applied_to": Entry(
         apply_to, {"model": Argument(partial(Block), [None, -1, LINEAR], [])}
