@@ -172,6 +172,21 @@ def stacked_states(world, pair):
     return results
 
 
+def quantized_gated_layer(group, seed=3):
+    layer = gated_layer(group, seed=seed)
+    pco.quantization.quantize_model(layer, "nvfp4", layers="auto")
+    return layer
+
+
+def quantized_experts(world, pair):
+    """A step on three ranks, from the state of one process, and that state gathered again."""
+    layer = quantized_gated_layer(world, seed=0)
+    leftovers = pco.moe.set_full_state_dict(layer, quantized_gated_layer(None).state_dict())
+    results = masked_step(layer, *(np.split(a, 3)[world.rank] for a in padded_data(12)))
+    state = pco.moe.full_state_dict(paddle.DataParallel(layer) if PADDLE_3 else layer)
+    return leftovers, results, arrays(state)
+
+
 def bias_updates(world, pair):
     """With the experts spread over the ranks, and with a copy of them on each."""
     (x, _, mask), biases = (tensor(a[world.rank]) for a in padded_data(world.nranks, 7)), []
@@ -276,6 +291,7 @@ CASES = [
     no_tokens_at_all,
     states,
     stacked_states,
+    quantized_experts,
     waits,
     bias_updates,
     clipping,

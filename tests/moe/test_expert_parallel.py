@@ -127,6 +127,17 @@ def test_gated_experts_match_one_process(processes, name):
     assert_close(whole, expected, 2e-5)
 
 
+def test_quantized_experts_match_one_process(processes):
+    leftovers, ranks, states = zip(*(results["quantized_experts"] for results in processes))
+    layer = script.quantized_gated_layer(None)
+    expected, split = masked_step(layer, *padded_data(12)), ("x", "y", "experts.down_bias")
+    whole = {key: np.concatenate([rank[key] for rank in ranks]) for key in split}
+    assert_close(whole, {key: expected[key] for key in split}, 2e-5)
+    assert leftovers == (([], []),) * N_PROCESS
+    for state in states:
+        assert_close(state, script.arrays(layer.state_dict()), 0)
+
+
 def test_gated_experts_wait_once(processes):
     assert [results["waits"] for results in processes] == [1] * N_PROCESS
 

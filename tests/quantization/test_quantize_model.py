@@ -1,13 +1,16 @@
 """quantize_model: which layers it swaps, and what it reports."""
 
 import copy
+import warnings
 
 import numpy as np
 import paddle
 import pytest
 from paddle import nn
 
+from paddle_custom_ops.moe import GatedExperts, MoELayer
 from paddle_custom_ops.quantization import QuantizedLinear, quantize_model
+from support import programs
 from test_quantized_linear import assert_close, normal, rounded
 
 SAVED = 16 * 16 * 4 - (16 * 16 + 16 * 4)  # By one `square()`, in the default format.
@@ -76,7 +79,8 @@ def test_linears_that_may_compute_something_else_are_left():
     model = nn.Sequential(
         Subclass(16, 16), hooked, patched, nn.utils.weight_norm(square()), square()
     )
-    assert quantize_model(model) == SAVED
+    with pytest.warns(UserWarning, match="left 0, of a subclass"):
+        assert quantize_model(model) == SAVED
     assert swapped(model) == ["4"]
 
 
@@ -120,3 +124,134 @@ def test_an_error_names_the_layer_and_changes_nothing():
 def test_bad_arguments(error, name, value):
     with pytest.raises(error, match=f"quantize_model: {name} "):
         quantize_model(**{"model": nn.Sequential(nn.ReLU()), name: value})
+
+
+class Plain(nn.Linear):
+    def __init__(self):
+        super().__init__(16, 16)
+        self.block_size = 128
+
+    def extra_repr(self):
+        return "plain"
+
+
+class Doubling(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class WithMethod(nn.Linear):
+    def merge(self):
+        return self.weight
+
+
+def test_auto_takes_only_subclasses_that_compute_a_plain_product(builtins, rng):
+    scaled, split, double, hooked = Plain(), Plain(), Plain(), Plain()
+    scaled.scale = scaled.create_parameter([1])
+    split.weight.is_distributed = True
+    double.to(dtype="float64")
+    hooked.register_forward_pre_hook(lambda layer, x: x)
+    layers = Plain(), Doubling(16, 16), WithMethod(16, 16), scaled, split, double, hooked
+    model = nn.Sequential(*layers, nn.Conv1D(2, 2, 2), nn.LayerNorm(16))
+    saved = quantize_model(model, layers="auto")
+    assert (saved, swapped(model), model[0].block_size) == (SAVED, ["0"], 128)
+    assert saved.left == {
+        "1": "its class Doubling has its own forward",
+        "2": "its class WithMethod has its own merge",
+        "3": "it has other parameters, buffers or sublayers than usual",
+        "4": "its weight is split over several processes",
+        "5": "its weight is float64",
+        "6": "it has forward hooks",
+        "7": "it is not a linear layer, an embedding or stacked experts",
+    }
+    expected = rounded(layers[0].weight.numpy(), "fp8_e4m3", None)
+    assert_close(model[0](paddle.eye(16)), expected)
+
+
+def test_the_default_leaves_what_only_auto_takes():
+    model = nn.Sequential(nn.Embedding(4, 4), GatedExperts(2, 4, 4), Plain(), Plain(), square())
+    with pytest.warns(UserWarning, match="left 2 and 1 more, of a subclass of nn.Linear"):
+        saved = quantize_model(model)
+    assert (saved, list(saved.left)) == (SAVED, ["0", "1", "2", "3"])
+    assert not hasattr(model[4], "weight")
+
+
+def with_routers():
+    def expert():
+        return nn.LayerDict({"gate": square(), "up": square()})
+
+    return nn.LayerDict(
+        {
+            "ours": MoELayer(nn.Sequential(square(), nn.Linear(16, 1)), [expert()], k=1),
+            "mixtral": nn.LayerDict({"gate": square(), "experts": nn.LayerList([square()])}),
+            "jamba": nn.LayerDict({"router": square()}),
+            "glu": expert(),
+        }
+    )
+
+
+def test_auto_leaves_routers_and_takes_the_gates_of_mlps():
+    model = with_routers()
+    saved = quantize_model(model, layers="auto")
+    assert list(saved.left) == ["ours.gate.0", "ours.gate.1", "mixtral.gate", "jamba.router"]
+    assert set(saved.left.values()) == {"it is a router, or part of one"}
+    assert {"ours.experts.0.gate", "glu.gate"} < set(swapped(model))
+    assert saved == 5 * SAVED
+
+
+def test_the_default_warns_of_routers_before_it_changes_anything():
+    model = with_routers()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with pytest.raises(UserWarning, match=r"quantizes the router ours\.gate\.0 and 3 more"):
+            quantize_model(model)
+        assert swapped(model) == []
+        quantize_model(model, skip=["ours.gate", "mixtral.gate", "*.router"])
+    with pytest.warns(UserWarning, match="router"):
+        quantize_model(model)
+    assert len(swapped(model)) == 9
+
+
+def test_tied_embeddings_share_their_codes():
+    model = nn.Sequential(nn.Embedding(16, 16), nn.Embedding(16, 16, padding_idx=1))
+    model[1].weight = model[0].weight
+    assert quantize_model(model, layers="auto") == SAVED
+    assert model[0].quantized_weight().codes is model[1].quantized_weight().codes
+    assert [bool(layer(paddle.to_tensor([1])).abs().sum() > 0) for layer in model] == [True, False]
+
+
+@pytest.mark.parametrize("other", [square, nn.Identity])
+def test_auto_leaves_both_where_a_tie_cannot_be_kept(other):
+    model = nn.Sequential(nn.Embedding(16, 16), other())
+    model[1].weight = model[0].weight
+    saved = quantize_model(model, layers="auto")
+    assert (saved, list(saved.left)) == (0, ["0", "1"])
+    assert saved.left["0"] == "it shares its weight with 1, which stays"
+    assert model[1].weight is model[0].weight
+
+
+class ReadsWeights(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.linear = nn.Embedding(7, 16), nn.Linear(16, 16)
+
+    def forward(self, ids):
+        x = nn.functional.linear(self.embedding(ids), self.linear.weight, self.linear.bias)
+        return paddle.matmul(x, self.embedding.weight, transpose_y=True)
+
+
+@pytest.mark.parametrize("mode", [programs.dygraph, programs.full_graph])
+def test_after_auto_a_model_can_still_read_weights(builtins, mode):
+    model, ids = ReadsWeights(), np.int64([3, 0])
+    table = rounded(model.embedding.weight.numpy().T, "fp8_e4m3", None).T
+    expected = table[ids] @ rounded(model.linear.weight.numpy(), "fp8_e4m3", None) @ table.T
+    assert quantize_model(model, layers="auto").left == {}
+    with pytest.warns(UserWarning, match="reads the weight of a quantized layer"):
+        assert_close(mode(model, [ids], (), None, None)[0], expected)
+
+
+def test_a_model_without_values_is_refused():
+    with paddle.LazyGuard():
+        model = nn.Sequential(square())
+    with pytest.raises(ValueError, match="layer '0': weight must have values"):
+        quantize_model(model)

@@ -294,3 +294,55 @@ def test_a_graph_too_small_for_sot_to_compile(rng, monkeypatch):
     weight, x = normal(rng, 21, 6), normal(rng, 3, 21)
     layer = paddle.jit.to_static(QuantizedLinear(linear_of(weight)), full_graph=False)
     assert_close(layer(tensor(x)), x @ rounded(weight, "fp8_e4m3", None))
+
+
+SCHEMES = {
+    "mxfp4_g32": ("mxfp4", 32),
+    "mxfp8_g32": ("mxfp8", 32),
+    "nvfp4_g16": ("nvfp4", 16),
+    "fp8_e4m3_g4x16": ("fp8_e4m3", (4, 16)),
+    "fp4_e2m1_g6x40": ("fp4_e2m1", (128, 128)),
+}
+
+
+@pytest.mark.parametrize("mode", [programs.dygraph, programs.sot, programs.full_graph])
+@pytest.mark.parametrize("name", SCHEMES)
+def test_schemes_of_version_2(builtins, rng, name, mode):
+    if mode is programs.sot:
+        support.require_sot()
+    weight, bias, x, seed = (normal(rng, *shape) for shape in ((40, 6), (6,), (3, 40), (3, 6)))
+    layer = QuantizedLinear(nn.Linear(40, 6), *SCHEMES[name])
+    state = QuantizedLinear(linear_of(weight, bias), *SCHEMES[name]).state_dict()
+    parts = ["codes", "scales", *["outer_scales"] * name.startswith("nvfp4")]
+    assert list(state) == ["bias", *(f"weight_v2_{name}_{part}" for part in parts)]
+    assert layer.set_state_dict(state) == ([], [])
+    expected = numpy(pco.dequantize(pco.quantize(tensor(weight.T), *SCHEMES[name])))
+    y, x_grad = mode(layer, [x], (0,), seed, None)
+    assert_close(y, x @ expected.T + bias)
+    assert_close(x_grad, seed @ expected)
+
+
+def test_a_format_that_fixes_its_group_needs_none_and_takes_no_other():
+    assert QuantizedLinear(nn.Linear(8, 2), "mxfp4").group_size == 32
+    with pytest.raises(ValueError, match="QuantizedLinear: group_size must be 32 for mxfp4"):
+        QuantizedLinear(nn.Linear(8, 2), "mxfp4", 128)
+
+
+@pytest.mark.parametrize("layout", ["planar", "packed"])
+@pytest.mark.parametrize("group_size", [8, 128])
+def test_from_quantized_equals_the_constructor(builtins, rng, layout, group_size):
+    weight, bias = normal(rng, 21, 6), normal(rng, 6)
+    q = pco.quantize(tensor(weight.T), "fp6_e2m3", group_size, layout=layout)
+    layer = QuantizedLinear.from_quantized(q, tensor(bias))
+    expected = QuantizedLinear(linear_of(weight, bias), "fp6_e2m3", group_size).state_dict()
+    assert list(layer.state_dict()) == list(expected)
+    for name, value in layer.state_dict().items():
+        assert_same_bits(value, numpy(expected[name]))
+    assert (layer.quantized_weight().codes is q.codes) == (layout == "planar")
+    layer(paddle.ones([2, 21])).sum().backward()
+    assert [parameter.grad.tolist() for parameter in layer.parameters()] == [[2] * 6]
+
+
+def test_the_layer_has_no_float_weight():
+    with pytest.raises(AttributeError, match="QuantizedLinear has no weight"):
+        _ = QuantizedLinear(nn.Linear(2, 2)).weight

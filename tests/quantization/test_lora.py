@@ -1,0 +1,64 @@
+"""add_lora, on quantized and float layers."""
+
+import numpy as np
+import paddle
+import pytest
+from paddle import nn
+
+from paddle_custom_ops.quantization import add_lora, quantize_model
+from support import assert_same_bits, numpy, tensor
+from test_quantized_linear import assert_close, linear_of, normal, rounded
+
+
+@pytest.mark.parametrize("adapters_first", [False, True])
+def test_an_adapter_starts_at_zero_and_adds_its_scaled_product(builtins, rng, adapters_first):
+    weight, bias, b, x = (normal(rng, *shape) for shape in ((21, 6), (6,), (2, 6), (3, 21)))
+    model = nn.Sequential(linear_of(weight, bias))
+    if not adapters_first:
+        quantize_model(model)
+    adapters = add_lora(model, ["0"], rank=2, alpha=3)
+    quantize_model(model)
+    expected = x @ rounded(weight, "fp8_e4m3", None) + bias
+    assert_close(model(tensor(x)), expected)
+    adapters["0.lora_B"].set_value(b)
+    assert_close(model(tensor(x)), expected + 1.5 * x @ numpy(adapters["0.lora_A"]) @ b)
+
+
+def test_training_lowers_the_loss_and_changes_only_the_adapters(builtins, rng):
+    paddle.seed(0)
+    model = nn.Sequential(nn.Linear(32, 32), nn.LayerNorm(32), nn.Linear(32, 32), nn.Linear(32, 4))
+    quantize_model(model, "nvfp4")
+    adapters = add_lora(model, ["0", "2"], rank=4)
+    before = {name: numpy(value) for name, value in model.state_dict().items()}
+    optimizer = paddle.optimizer.Adam(0.02, parameters=model.parameters())
+    x, target, losses = tensor(normal(rng, 8, 32)), tensor(normal(rng, 8, 4)), []
+    for _ in range(40):
+        loss = nn.functional.mse_loss(model(x), target)
+        loss.backward()
+        optimizer.step()
+        optimizer.clear_grad()
+        losses.append(float(loss))
+    assert losses[-1] < losses[0] / 10
+    changed = [n for n, value in model.state_dict().items() if (numpy(value) != before[n]).any()]
+    assert changed == list(adapters) == ["0.lora_A", "0.lora_B", "2.lora_A", "2.lora_B"]
+
+
+def test_a_shared_layer_gets_one_adapter_and_earlier_adapters_still_train():
+    shared = nn.Linear(4, 4)
+    model = nn.Sequential(shared, shared, nn.Linear(4, 4))
+    first = add_lora(model, ["1"])
+    assert model[0] is model[1]
+    assert list(add_lora(model, ["2"])) == [*first, "2.lora_A", "2.lora_B"]
+    assert not any(parameter.stop_gradient for parameter in first.values())
+
+
+@pytest.mark.parametrize("target", ["1", "1.base", "2"])
+def test_only_linear_layers_without_an_adapter_get_one(target):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Embedding(4, 4))
+    add_lora(model, ["1"])
+    x = tensor(np.ones((1, 4), np.float32))
+    before, names = numpy(model[0](x)), list(model.state_dict())
+    with pytest.raises(ValueError, match=f"add_lora: targets must name linear .* '{target}'"):
+        add_lora(model, ["0", target])
+    assert list(model.state_dict()) == names
+    assert_same_bits(model[0](x), before)
