@@ -2,5 +2,6 @@
 
 from ._accelerate import accelerate
 from ._processor import TokenPenaltyProcessor
+from ._saving import load_quantized, save_quantized
 
-__all__ = ["TokenPenaltyProcessor", "accelerate"]
+__all__ = ["TokenPenaltyProcessor", "accelerate", "load_quantized", "save_quantized"]

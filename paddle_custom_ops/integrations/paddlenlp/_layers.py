@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+import warnings
 from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
 
 from paddle import Tensor, nn
 
 from ..._paddle import tracing
+from ...quantization.base import QuantizedLayer
 from ...quantization.kinds import Kind
-from ...quantization.layers import QuantizedLinear
+from ...quantization.layers import QuantizedEmbedding, QuantizedLinear
+from ...quantization.tensor import DTYPES, dtype_name
 from . import _stock
 
 _NLP = "paddlenlp.transformers"
@@ -45,6 +51,15 @@ class QuantizedTiedHead(QuantizedHead):
     _transposed = False
 
 
+class TokenEmbedding(QuantizedEmbedding):
+    """paddleformers' models read `embed_tokens.weight.dtype` in every pass, and no value."""
+
+    @property
+    def weight(self) -> Any:
+        dtype = DTYPES[dtype_name("QuantizedEmbedding", "dtype", self._dtype)]
+        return SimpleNamespace(dtype=dtype, shape=[self.num_embeddings, self.embedding_dim])
+
+
 def kind_of(layer: nn.Layer) -> Kind | None:
     base = _stock.find_base(layer, _HEADS)
     if base is None:
@@ -57,3 +72,22 @@ def kind_of(layer: nn.Layer) -> Kind | None:
 
 def adapt(model: nn.Layer) -> None:
     """Called whenever a model has got quantized layers."""
+    for layer in model.sublayers(include_self=True):
+        base = _stock.find_base(layer, _stock.PRETRAINED)
+        if base is None or not any(isinstance(part, QuantizedLayer) for part in layer.sublayers()):
+            continue
+        if "save_pretrained" not in vars(layer):
+            layer.save_pretrained = functools.partial(_warn_and_save, layer)
+        embedding = layer._sub_layers.get("embed_tokens")
+        if type(embedding) is QuantizedEmbedding and base.__module__.startswith("paddleformers."):
+            embedding.__class__ = TokenEmbedding
+
+
+def _warn_and_save(model: nn.Layer, *arguments: Any, **options: Any) -> Any:
+    """It must still save: checkpoints of a Trainer are loaded into a model that is quantized."""
+    warnings.warn(
+        "save_pretrained: this model is quantized, so from_pretrained will give it RANDOM weights. "
+        "Use save_quantized and load_quantized, from paddle_custom_ops.integrations.paddlenlp.",
+        stacklevel=2,
+    )
+    return type(model).save_pretrained(model, *arguments, **options)

@@ -27,6 +27,7 @@ STAND_INS: dict[str, type] = {
     f"{_FORMERS}.deepseek_v2.modeling.DeepseekV2MoE": _blocks.RouterBlock,
     f"{_FORMERS}.glm4_moe.modeling.Glm4MoeMoE": _blocks.RouterBlock,
 }
+PRETRAINED = {f"{package}.model_utils.PretrainedModel" for package in (_NLP, _FORMERS)}
 GATE = f"{_NLP}.moe_gate.PretrainedMoEGate"
 
 # Subclasses whose own `forward` works with the stand-in behind it.

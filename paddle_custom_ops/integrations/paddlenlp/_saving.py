@@ -1,0 +1,86 @@
+"""Saves a quantized pretrained model with its config, and builds it again from both."""
+
+from __future__ import annotations
+
+import copy
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import TypeVar
+
+import paddle
+from paddle import nn
+
+from ... import _checks, quantization
+from ..._paddle import dtypes
+from ...quantization import _files
+from ...quantization.base import QuantizedLayer
+from ...quantization.tensor import dtype_name
+from . import _stock
+
+_Model = TypeVar("_Model", bound=nn.Layer)
+
+_CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"
+
+
+def save_quantized(model: nn.Layer, folder: str | os.PathLike[str]) -> None:
+    """Use this in place of `model.save_pretrained`. It adds the configs to `quantization.save`.
+
+    Args:
+        model: A `PretrainedModel` of PaddleNLP or paddleformers.
+        folder: It is made if it does not exist.
+    """
+    op = "save_quantized"
+    if _stock.find_base(model, _stock.PRETRAINED) is None:
+        raise _checks.wrong_type(op, "model", "a PretrainedModel", model)
+    path = _files.as_folder(op, folder)
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], _float_dtype(model)
+    quantization.save(model, path)
+    with tempfile.TemporaryDirectory(dir=path) as scratch:  # So that no config is left cut short.
+        config.save_pretrained(scratch)
+        if model.can_generate():
+            model.generation_config.save_pretrained(scratch)
+        for file in list(Path(scratch).iterdir()):
+            file.replace(path / file.name)
+
+
+def load_quantized(model_class: type[_Model], folder: str | os.PathLike[str]) -> _Model:
+    """Use this in place of `model_class.from_pretrained`. It never holds the float weights.
+
+    Args:
+        model_class: Such as `LlamaForCausalLM`, and not an `Auto` class.
+        folder: What `save_quantized` wrote. Nothing is downloaded.
+
+    Raises:
+        ValueError: If the folder is damaged, or does not fit the class.
+    """
+    op = "load_quantized"
+    bases = model_class.__mro__ if isinstance(model_class, type) else ()
+    base = next((cls for cls in bases if _stock.full_name(cls) in _stock.PRETRAINED), None)
+    if base is None:
+        found = model_class.__name__ if bases else f"a {type(model_class).__name__}"
+        raise TypeError(f"{op}: model_class must be a subclass of PretrainedModel, but is {found}")
+    path = _files.as_folder(op, folder)
+    if not (path / _CONFIG).is_file():
+        raise ValueError(f"{op}: folder must hold what save_quantized wrote, but {path} has no {_CONFIG}")
+    package = sys.modules[base.__module__]
+    config = model_class.config_class.from_dict(_files.read_json(op, path / _CONFIG))
+    with package.no_init_weights(), paddle.LazyGuard():
+        model = model_class.from_config(config)
+    quantization.load(model, path)
+    if model.can_generate() and (path / _GENERATION_CONFIG).is_file():
+        settings = _files.read_json(op, path / _GENERATION_CONFIG)
+        model.generation_config = package.GenerationConfig.from_dict(settings)
+    return model
+
+
+def _float_dtype(model: nn.Layer) -> str:
+    """That of the first layer with weights, which is the embedding."""
+    for layer in model.sublayers():
+        if isinstance(layer, QuantizedLayer):
+            return dtype_name("save_quantized", "model's dtype", layer._dtype)
+        for parameter in layer.parameters(include_sublayers=False):
+            return dtypes.name_of(parameter.dtype)
+    return model.config.dtype
