@@ -47,10 +47,9 @@ def build(name, **changes):
 def rounded(name, format):
     """The stock model, with the values that quantizing gives to each matrix but the routers'."""
     model = build(name)
-    by_rows = ("embed_tokens.weight", *["lm_head.weight"] * name.startswith("paddleformers"))
     for key, weight in model.named_parameters():
         if weight.ndim == 2 and not key.endswith(".gate.weight"):
-            turned = np.asarray if key.endswith(by_rows) else np.transpose
+            turned = np.asarray if weight.shape[0] == SMALL["vocab_size"] else np.transpose
             q = pco.quantize(tensor(turned(numpy(weight))), format)
             weight.set_value(np.ascontiguousarray(turned(numpy(pco.dequantize(q)))))
     return model

@@ -27,6 +27,7 @@ _HEADS: dict[str, Callable[[nn.Layer], bool]] = {
     f"{_NLP}.mixtral.modeling.MixtralLMHead": lambda head: False,
     f"{_NLP}.qwen2_moe.modeling.Qwen2MoeLMHead": lambda head: False,
     f"{_NLP}.deepseek_v2.modeling.DeepseekV2LMHead": lambda head: False,
+    "paddleformers.transformers.llama.modeling.LlamaLMHead": lambda head: head.transpose_y,
     "paddleformers.nn.lm_head.LMHead": lambda head: True,
 }
 # With any of these, a head exchanges tensors between processes or hands its weight to the loss.
