@@ -18,10 +18,15 @@ from paddle import nn
 from paddle.distributed.communication.group import Group
 
 import paddle_custom_ops as pco
+import pretrained
 import wrong_values
 from paddle_custom_ops._samples import CAPACITY, EXPERTS, HIDDEN, SAMPLES, Sample
 from paddle_custom_ops._samples import TOKENS as N
-from paddle_custom_ops.integrations.paddlenlp import TokenPenaltyProcessor, accelerate
+from paddle_custom_ops.integrations.paddlenlp import (
+    TokenPenaltyProcessor,
+    accelerate,
+    save_quantized,
+)
 from paddle_custom_ops.quantization import QuantizedEmbedding, QuantizedLinear, quantize_model
 from sample_functions import signature_of
 from support import numpy
@@ -471,6 +476,22 @@ ENTRIES = {
     "TokenPenaltyProcessor": Entry(process, PROCESSOR, "apply_token_penalties"),
     "TokenPenaltyProcessor.applied_to": Entry(
         apply_to, {"model": Argument(partial(Block), [None, -1, LINEAR], [])}
+    ),
+    "save_quantized": Entry(
+        lambda **given: save_quantized(**given) is None,
+        {
+            "model": LAYER._replace(good=partial(pretrained.PretrainedModel)).also(types=[LINEAR]),
+            "folder": FOLDER,
+        },
+        static=False,
+    ),
+    "load_quantized": Entry(
+        pretrained.load_quantized,
+        {
+            "model_class": Argument(pretrained.PretrainedModel, [None, "a", nn.Linear, LINEAR], []),
+            "folder": FOLDER._replace(good=partial(pretrained.saved_in, SCRATCH.name)).also(TESTS),
+        },
+        static=False,
     ),
     "accelerate": Entry(accelerate, {"model": LAYER._replace(good=partial(Block)).also(LINEAR)}),
 }

@@ -64,7 +64,9 @@ def load_quantized(model_class: type[_Model], folder: str | os.PathLike[str]) ->
         raise TypeError(f"{op}: model_class must be a subclass of PretrainedModel, but is {found}")
     path = _files.as_folder(op, folder)
     if not (path / _CONFIG).is_file():
-        raise ValueError(f"{op}: folder must hold what save_quantized wrote, but {path} has no {_CONFIG}")
+        raise ValueError(
+            f"{op}: folder must hold what save_quantized wrote, but {path} has no {_CONFIG}"
+        )
     package = sys.modules[base.__module__]
     config = model_class.config_class.from_dict(_files.read_json(op, path / _CONFIG))
     with package.no_init_weights(), paddle.LazyGuard():
@@ -78,7 +80,7 @@ def load_quantized(model_class: type[_Model], folder: str | os.PathLike[str]) ->
 
 def _float_dtype(model: nn.Layer) -> str:
     """That of the first layer with weights, which is the embedding."""
-    for layer in model.sublayers():
+    for layer in model.sublayers(include_self=True):
         if isinstance(layer, QuantizedLayer):
             return dtype_name("save_quantized", "model's dtype", layer._dtype)
         for parameter in layer.parameters(include_sublayers=False):
