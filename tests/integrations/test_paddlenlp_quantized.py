@@ -1,7 +1,5 @@
 """Quantized models of PaddleNLP or paddleformers, against stock ones with rounded weights."""
 
-import copy
-import gc
 import warnings
 
 import numpy as np
@@ -99,31 +97,42 @@ def test_with_accelerate(name, accelerate_first):
 @each_of([*DENSE, *MOE])
 def test_the_round_trip(name, tmp_path):
     model = quantized(name)
-    model.generation_config.max_new_tokens = 5
     save_quantized(model, tmp_path / "model")
     loaded = load_quantized(type(model), tmp_path / "model")
     loaded.eval()
     assert_same_bits(logits(loaded), logits(model))
     assert state_bytes(loaded) == state_bytes(model)
+
+
+@every_package
+def test_the_round_trip_keeps_a_cast_and_the_settings(package, tmp_path):
+    model = quantized(f"{package}.llama")
+    model.to(dtype="bfloat16")
+    model.generation_config.max_new_tokens = 5
+    save_quantized(model, tmp_path)
+    loaded = load_quantized(type(model), tmp_path)
+    assert {parameter.dtype for parameter in loaded.parameters()} == {paddle.bfloat16}
+    assert loaded.get_input_embeddings()(token_ids()).dtype == paddle.bfloat16
     assert loaded.generation_config.max_new_tokens == 5
 
 
 @every_package
-def test_the_round_trip_keeps_a_cast_and_makes_no_float_weight(package, tmp_path):
-    model = quantized(f"{package}.llama", vocab_size=20000)
-    model.to(dtype="bfloat16")
+def test_loading_makes_no_float_weight(package, tmp_path, monkeypatch):
+    model, load, had_values = quantized(f"{package}.llama"), pco.quantization.load, []
+
+    def recording(empty, folder):
+        had_values.extend(parameter._is_initialized() for parameter in empty.parameters())
+        load(empty, folder)
+
     save_quantized(model, tmp_path)
-    gc.collect()
-    peak = paddle.base.core.host_memory_stat_current_value("Allocated", 0)
-    loaded = load_quantized(type(model), tmp_path)
-    assert paddle.base.core.host_memory_stat_current_value("Allocated", 0) - peak < 20000 * 16 * 2
-    assert {parameter.dtype for parameter in loaded.parameters()} == {paddle.bfloat16}
-    assert loaded.get_input_embeddings()(token_ids()).dtype == paddle.bfloat16
+    monkeypatch.setattr(pco.quantization, "load", recording)
+    load_quantized(type(model), tmp_path)
+    assert set(had_values) == {False}
 
 
 @every_package
 def test_the_stock_round_trip_is_never_silent(package, tmp_path):
-    model = copy.deepcopy(quantized(f"{package}.llama"))
+    model = quantized(f"{package}.llama")
     save_quantized(model, tmp_path / "ours")
     with pytest.raises(OSError, match="no file named"):
         type(model).from_pretrained(str(tmp_path / "ours"))
@@ -133,6 +142,9 @@ def test_the_stock_round_trip_is_never_silent(package, tmp_path):
         load_quantized(type(model), tmp_path / "stock")
     state = paddle.load(str(tmp_path / "stock" / "model_state.pdparams"))
     assert model.set_state_dict(state) == ([], [])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "save_pretrained")
+        build(f"{package}.llama").save_pretrained(str(tmp_path / "float"))
 
 
 @every_package
@@ -189,6 +201,7 @@ class TestOnlyPaddleNLP:
 
     def test_generating(self):
         name, options = "paddlenlp.llama_tied", {"max_new_tokens": 6, "eos_token_id": -1}
+        options["attention_mask"] = paddle.ones(token_ids().shape, "int64")
         ours, theirs = (
             model.generate(token_ids(), decode_strategy="greedy_search", **options)[0]
             for model in (quantized(name), rounded(name, "nvfp4"))
@@ -198,3 +211,23 @@ class TestOnlyPaddleNLP:
     def test_the_example_in_the_manual(self, tmp_path):
         names = manual.run("paddlenlp.md", "save_quantized(", folder=tmp_path)
         assert names["model"].lm_head.format == "mxfp4"
+
+
+@needs("paddleformers")
+class TestOnlyPaddleformers:
+    def test_gpt_oss(self, tmp_path):
+        classes = stock("paddleformers")
+        config = classes.GptOssConfig(**SMALL, num_local_experts=4, head_dim=8)
+        model, reference = (moe_models.randomize(classes.GptOssForCausalLM(config)) for _ in "ab")
+        saved = quantize_model(model, "mxfp4", layers="auto", skip=["*attn", "*tokens", "lm_head"])
+        assert saved.left["model.layers.0.mlp.router"] == "it is a router, or part of one"
+        for name, weight in reference.named_parameters():
+            if weight.ndim == 3:
+                assert name.rpartition(".")[0] not in saved.left
+                q = pco.quantize(tensor(numpy(weight).swapaxes(1, 2)), "mxfp4")
+                weight.set_value(np.ascontiguousarray(numpy(pco.dequantize(q)).swapaxes(1, 2)))
+        save_quantized(model, tmp_path)
+        pco.quantization.load(model, tmp_path)
+        for ours in (model, load_quantized(type(model), tmp_path)):
+            ours.eval()
+            assert_close(logits(ours), logits(reference))

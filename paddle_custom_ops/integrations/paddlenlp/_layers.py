@@ -11,7 +11,9 @@ from typing import Any
 from paddle import Tensor, nn
 
 from ..._paddle import tracing
-from ...quantization.base import QuantizedLayer
+from ...moe.gated import QuantizedExperts
+from ...moe.routing import assign
+from ...quantization.base import QuantizedLayer, Weights
 from ...quantization.kinds import Kind
 from ...quantization.layers import QuantizedEmbedding, QuantizedLinear
 from ...quantization.tensor import DTYPES, dtype_name
@@ -30,6 +32,7 @@ _HEADS: dict[str, Callable[[nn.Layer], bool]] = {
     "paddleformers.transformers.llama.modeling.LlamaLMHead": lambda head: head.transpose_y,
     "paddleformers.nn.lm_head.LMHead": lambda head: True,
 }
+_GPT_OSS = "paddleformers.transformers.gpt_oss.modeling.GptOssExperts"
 # With any of these, a head exchanges tensors between processes or hands its weight to the loss.
 _HEAD_OPTIONS = (
     "sequence_parallel",
@@ -61,34 +64,65 @@ class TokenEmbedding(QuantizedEmbedding):
         return SimpleNamespace(dtype=dtype, shape=[self.num_embeddings, self.embedding_dim])
 
 
+class GptOssExperts(QuantizedExperts):
+    """Stands in for paddleformers' class of this name."""
+
+    @classmethod
+    def _replacing(cls, layer: nn.Layer, weights: Weights) -> QuantizedExperts:
+        if isinstance(layer, cls):
+            return super()._replacing(layer, weights)
+        biases = layer.gate_up_proj_bias, layer.down_proj_bias
+        return cls._made_of(weights, "clamped_swiglu", *biases)
+
+    def forward(  # type: ignore[override]
+        self, hidden_states: Tensor, router_indices: Tensor, routing_weights: Tensor
+    ) -> Tensor:
+        weights = routing_weights.take_along_axis(router_indices, axis=1)
+        routing = assign(router_indices, weights, self.n_expert, validate=False)
+        tokens = hidden_states.reshape([-1, hidden_states.shape[-1]])
+        return QuantizedExperts.forward(self, tokens, routing).reshape(hidden_states.shape)
+
+
 def kind_of(layer: nn.Layer) -> Kind | None:
-    base = _stock.find_base(layer, _HEADS)
+    base = _stock.find_base(layer, [*_HEADS, _GPT_OSS])
     if base is None:
         return None
-    option = next((name for name in _HEAD_OPTIONS if getattr(layer.config, name, False)), None)
-    obstacle = _stock.version_obstacle(base) or (option and f"its config has {option}")
+    obstacle = _stock.version_obstacle(base)
+    if _stock.full_name(base) == _GPT_OSS:
+        roles = {"gate_up_proj": "gate_up_interleaved", "down_proj": "down_proj"}
+        biases = "gate_up_proj_bias", "down_proj_bias"
+        return Kind(base, GptOssExperts, roles, True, biases, obstacle)
+    options = [f"its config has {n}" for n in _HEAD_OPTIONS if getattr(layer.config, n, False)]
     cls = QuantizedTiedHead if _HEADS[_stock.full_name(base)](layer) else QuantizedHead
+    obstacle = obstacle or next(iter(options), None)
     return Kind(base, cls, {"weight": "weight"}, cls._transposed, ("bias",), obstacle)
 
 
 def adapt(model: nn.Layer) -> None:
     """Called whenever a model has got quantized layers."""
     for layer in model.sublayers(include_self=True):
-        base = _stock.find_base(layer, _stock.PRETRAINED)
-        if base is None or not any(isinstance(part, QuantizedLayer) for part in layer.sublayers()):
-            continue
-        if "save_pretrained" not in vars(layer):
-            layer.save_pretrained = functools.partial(_warn_and_save, layer)
-        embedding = layer._sub_layers.get("embed_tokens")
-        if type(embedding) is QuantizedEmbedding and base.__module__.startswith("paddleformers."):
-            embedding.__class__ = TokenEmbedding
+        if base := _stock.find_base(layer, _stock.PRETRAINED):
+            _warn_when_saving(base)
+            embedding = layer._sub_layers.get("embed_tokens")
+            if type(embedding) is QuantizedEmbedding and "paddleformers" in base.__module__:
+                embedding.__class__ = TokenEmbedding
 
 
-def _warn_and_save(model: nn.Layer, *arguments: Any, **options: Any) -> Any:
-    """It must still save: checkpoints of a Trainer are loaded into a model that is quantized."""
-    warnings.warn(
-        "save_pretrained: this model is quantized, so from_pretrained will give it RANDOM weights. "
-        "Use save_quantized and load_quantized, from paddle_custom_ops.integrations.paddlenlp.",
-        stacklevel=2,
-    )
-    return type(model).save_pretrained(model, *arguments, **options)
+@functools.cache
+def _warn_when_saving(base: Any) -> None:
+    """Wrap the class's method, once. A wrapper on a model would keep it alive in a cycle."""
+    stock = base.save_pretrained
+
+    # It must still save: a Trainer loads its checkpoints into a model that is quantized already.
+    @functools.wraps(stock)
+    def save_pretrained(self: nn.Layer, *arguments: Any, **options: Any) -> Any:
+        if any(isinstance(layer, QuantizedLayer) for layer in self.sublayers()):
+            warnings.warn(
+                "save_pretrained: this model is quantized, so from_pretrained will give it RANDOM "
+                "weights. Use save_quantized and load_quantized, from "
+                "paddle_custom_ops.integrations.paddlenlp.",
+                stacklevel=2,
+            )
+        return stock(self, *arguments, **options)
+
+    base.save_pretrained = save_pretrained

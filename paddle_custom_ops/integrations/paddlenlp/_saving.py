@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import os
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
 
 import paddle
 from paddle import nn
+from paddle.base.framework import EagerParamBase
 
 from ... import _checks, quantization
 from ..._paddle import dtypes
@@ -69,13 +72,24 @@ def load_quantized(model_class: type[_Model], folder: str | os.PathLike[str]) ->
         )
     package = sys.modules[base.__module__]
     config = model_class.config_class.from_dict(_files.read_json(op, path / _CONFIG))
-    with package.no_init_weights(), paddle.LazyGuard():
+    with package.no_init_weights(), _without_values():
         model = model_class.from_config(config)
     quantization.load(model, path)
     if model.can_generate() and (path / _GENERATION_CONFIG).is_file():
         settings = _files.read_json(op, path / _GENERATION_CONFIG)
         model.generation_config = package.GenerationConfig.from_dict(settings)
     return model
+
+
+@contextlib.contextmanager
+def _without_values() -> Iterator[None]:
+    """`LazyGuard`, under which Paddle 3.0's `nn.Embedding` raises as it zeroes its padding row."""
+    EagerParamBase.__setitem__ = lambda *_: None  # The saved values replace all that is written.
+    try:
+        with paddle.LazyGuard():
+            yield
+    finally:
+        del EagerParamBase.__setitem__
 
 
 def _float_dtype(model: nn.Layer) -> str:
