@@ -23,13 +23,15 @@ struct Tiling {
   int log_threads;
   Divisor row_tiles;
   int64_t n_thread;
+  int64_t scale_row_stride;  // In bytes.
 
   Tiling(const Dequantize& work, int vector_size)
       : row_vectors(work.layout.width / vector_size),
         group_vectors(work.layout.group_size / vector_size),
         log_threads(bit_width(min<int64_t>(ceil_div(row_vectors, kVectors), gpu::kWarp) - 1)),
         row_tiles(ceil_div(row_vectors, kVectors << log_threads)),
-        n_thread(work.n_out_row() * row_tiles.value() << log_threads) {}
+        n_thread(work.n_out_row() * row_tiles.value() << log_threads),
+        scale_row_stride(work.layout.row_groups.value() * work.layout.scale_stride) {}
 
   bool fits_32_bits(const Layout& layout) const {
     return std::max({n_thread, row_vectors, layout.first_row + layout.n_row, layout.group_stride,
@@ -73,7 +75,7 @@ struct StoredScale {
     if constexpr (kType == ScaleType::kFloat32) {
       return bit_cast<float>(bits);
     } else {
-      return kType == ScaleType::kE8M0 ? decode_e8m0(bits) : decode_e4m3(bits);
+      return decode_scale(kType, bits);
     }
   }
 };
@@ -102,11 +104,10 @@ __global__ void __launch_bounds__(kThreads) dequantize_kernel(Dequantize work, T
   }
   const uint32_t row = source;
   const uint8_t* row_codes = layout.codes + row * layout.row_stride;
-  const uint8_t* row_scales =
-      layout.scales + layout.scale_row(row) * (layout.row_groups.value() * layout.scale_stride);
+  const uint64_t scale_row = K::kGroupSize > 0 ? row : layout.scale_row(row);
+  const uint8_t* row_scales = layout.scales + scale_row * tiling.scale_row_stride;
 
-  OuterScale outer;
-  if (K::kHasOuterScale) outer = layout.outer_scale(row);
+  const OuterScale outer = K::kHasOuterScale ? layout.outer_scale(row) : OuterScale{1, 1};
   Codes<K::kBits, kWidth> codes[kVectors];
   StoredScale<K::kScaleType> scales[kVectors];
 #pragma unroll
@@ -124,11 +125,15 @@ __global__ void __launch_bounds__(kThreads) dequantize_kernel(Dequantize work, T
       scales[v].load(row_scales + group * static_cast<uint32_t>(layout.scale_stride));
     }
   }
+  const auto write = [&](const OuterScale& with) {
 #pragma unroll
-  for (int v = 0; v < kVectors; ++v) {
-    const float scale = K::kHasOuterScale ? outer.apply(scales[v].value()) : scales[v].value();
-    store(v, decode<T>(work.codec, codes[v], scale));
-  }
+    for (int v = 0; v < kVectors; ++v) {
+      const float scale = K::kHasOuterScale ? with.apply(scales[v].value()) : scales[v].value();
+      store(v, decode<T>(work.codec, codes[v], scale));
+    }
+  };
+  // The branch saves most tensors a division. It also keeps ptxas from moving a load behind that.
+  outer.divisor == 1 ? write({outer.multiplier, 1}) : write(outer);
 }
 
 // For `for_each`: a few elements of one group. They are `group_threads` apart, so that a warp's

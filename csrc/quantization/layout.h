@@ -87,12 +87,15 @@ struct Layout {
     return matrix * matrix_blocks.value() + quotient(in_matrix, block_rows);
   }
 
-  PCO_HOST_DEVICE Group group(int64_t row, int64_t in_row) const {
+  PCO_HOST_DEVICE Group group(int64_t row, int64_t in_row, int64_t scale_index) const {
     const int64_t column = in_row * group_size;
     return {row * width + column, min(group_size, width - column),
             in_row == row_groups.value() - 1 ? last_bytes : group_bytes,
-            codes + row * row_stride + in_row * group_stride,
-            scales + (scale_row(row) * row_groups.value() + in_row) * scale_stride};
+            codes + row * row_stride + in_row * group_stride, scales + scale_index * scale_stride};
+  }
+
+  PCO_HOST_DEVICE Group group(int64_t row, int64_t in_row) const {
+    return group(row, in_row, scale_row(row) * row_groups.value() + in_row);
   }
 
   PCO_HOST_DEVICE Group group(int64_t index) const {
@@ -105,13 +108,17 @@ struct Layout {
     return n_row / matrix_rows.value() * matrix_blocks.value() * row_groups.value();
   }
 
-  PCO_HOST_DEVICE Block block(int64_t index) const {
-    const int64_t band = row_groups.divide(index), in_row = index - band * row_groups.value();
-    if (!has_blocks()) return {group(band, in_row), band, 1};
-    const int64_t matrix = matrix_blocks.divide(band);
-    const int64_t above = (band - matrix * matrix_blocks.value()) * block_rows.value();
-    const int64_t row = matrix * matrix_rows.value() + above;
-    return {group(row, in_row), row, min(block_rows.value(), matrix_rows.value() - above)};
+  template <typename Index>
+  PCO_HOST_DEVICE Block block(Index index) const {
+    const Index band = quotient(index, row_groups), in_row = index - band * row_groups.value();
+    Index row = band, height = 1;
+    if (has_blocks()) {
+      const Index matrix = quotient(band, matrix_blocks);
+      const Index above = (band - matrix * matrix_blocks.value()) * block_rows.value();
+      row = matrix * matrix_rows.value() + above;
+      height = min<Index>(block_rows.value(), matrix_rows.value() - above);
+    }
+    return {group(row, in_row, index), row, height};
   }
 
   // Needs a scheme that has them.
@@ -124,7 +131,7 @@ struct Layout {
   PCO_HOST_DEVICE float scale(int64_t row, int64_t in_row) const {
     const uint8_t* stored = group(row, in_row).scale;
     if (scale_type == ScaleType::kFloat32) return load_scale(stored);
-    const float own = scale_type == ScaleType::kE8M0 ? decode_e8m0(*stored) : decode_e4m3(*stored);
+    const float own = decode_scale(scale_type, *stored);
     return outer_scales ? outer_scale(row).apply(own) : own;
   }
 };

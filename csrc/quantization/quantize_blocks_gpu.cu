@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(kMaxBlockSize / kThreadSize<T>)
   gpu::wait_for_previous_kernel();
   constexpr int kPerFragment = kFragmentVectors<T>, kFragments = kVectors / kPerFragment;
   const Layout& layout = work.layout;
-  const Layout::Block block = layout.block(blockIdx.x);
+  const Layout::Block block = layout.block<uint32_t>(blockIdx.x);
   const int n_row = block.n_row, n_column = block.top.size;
 
   gpu::Vector<T> vectors[kVectors] = {};
@@ -58,7 +58,7 @@ bool fits_block_kernel(const Quantize& work) {
   const int64_t size = layout.block_rows.value() * layout.group_size;
   return layout.has_blocks() && !work.stochastic && has_aligned_fragments(work) &&
          size >= kMinBlockSize && size <= kMaxBlockSize &&
-         layout.block_rows.value() * layout.width <= INT32_MAX;
+         max(layout.n_row, layout.block_rows.value() * layout.width) <= INT32_MAX;
 }
 
 void quantize_blocks(Gpu device, const Quantize& work) {

@@ -62,25 +62,41 @@ PCO_HOST_DEVICE uint8_t* encode_group(const Quantize& work, const Scaling& scali
   return bytes;
 }
 
+// `size` is that of the block's groups.
+template <typename T, typename K>
+PCO_HOST_DEVICE void quantize_block(const Quantize& work, const Layout::Block& block,
+                                    int64_t size) {
+  const Layout& layout = work.layout;
+  const Layout::Group& top = block.top;
+  const int64_t n_row = K::kGroupSize > 0 ? 1 : block.n_row;
+  uint32_t amax = 0;
+  for (int64_t r = 0; r < n_row; ++r) {
+    const T* x = static_cast<const T*>(work.x) + top.first + r * layout.width;
+    for (int64_t i = 0; i < size; ++i) amax = max(amax, magnitude_bits(x[i]));
+  }
+  const float outer = K::kHasOuterScale ? layout.outer_scale(block.row).multiplier : 1;
+  const Scaling<K::kScaleType> scaling(amax, work.codec.largest, outer);
+  scaling.store(top.scale);
+  if (!scaling.is_finite) work.invalid.report(top.first);
+  for (int64_t r = 0; r < n_row; ++r) {
+    uint8_t* const codes = top.codes + r * layout.row_stride;
+    uint8_t* const end =
+        scaling.is_finite
+            ? encode_group<T, K::kBits>(work, scaling, top.first + r * layout.width, size, codes)
+            : codes;
+    std::fill(end, codes + top.n_byte, 0);
+  }
+}
+
 template <typename T, typename K>
 PCO_CPU_CLONES void quantize_blocks(const Quantize& work, int64_t first, int64_t end) {
-  const Layout& layout = work.layout;
   for (int64_t index = first; index < end; ++index) {
-    const auto [top, row, n_row] = layout.block(index);
-    uint32_t amax = 0;
-    for (int64_t r = 0; r < n_row; ++r) {
-      const T* x = static_cast<const T*>(work.x) + top.first + r * layout.width;
-      for (int64_t i = 0; i < top.size; ++i) amax = max(amax, magnitude_bits(x[i]));
-    }
-    const float outer = K::kHasOuterScale ? layout.outer_scale(row).multiplier : 1;
-    const Scaling<K::kScaleType> scaling(amax, work.codec.largest, outer);
-    scaling.store(top.scale);
-    if (!scaling.is_finite) work.invalid.report(top.first);
-    for (int64_t r = 0; r < n_row; ++r) {
-      uint8_t* const codes = top.codes + r * layout.row_stride;
-      const int64_t size = scaling.is_finite ? top.size : 0;
-      std::fill(encode_group<T, K::kBits>(work, scaling, top.first + r * layout.width, size, codes),
-                codes + top.n_byte, 0);
+    const Layout::Block block = work.layout.block(index);
+    // Loops as short as a fixed group vectorize only if their length is a constant.
+    if (K::kGroupSize > 0 && block.top.size == K::kGroupSize) {
+      quantize_block<T, K>(work, block, K::kGroupSize);
+    } else {
+      quantize_block<T, K>(work, block, block.top.size);
     }
   }
 }
