@@ -35,7 +35,7 @@ PCO_HOST_DEVICE Index quotient(Index n, const Divisor& divisor) {
 struct Layout {
   int64_t n_row;
   int64_t width;
-  int64_t group_size;  // At most `width`.
+  int64_t group_size;  // The scheme's own, or at most `width`.
   Divisor row_groups;
   int64_t last_bytes;  // Of the codes of a row's last group. The others have `group_bytes`.
   int64_t group_bytes;

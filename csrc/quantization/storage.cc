@@ -37,7 +37,7 @@ Storage::Storage(const Op& op, const std::string& name, const Description& given
     op.check_rank((name + ".shape").c_str(), shape);
     op.check_size((name + ".shape").c_str(), shape);
   }
-  group_size = clamp<int64_t>(width(), 1, given.group_size);
+  group_size = scheme.group_size ? scheme.group_size : clamp<int64_t>(width(), 1, given.group_size);
   block_rows = height() < 0 ? given.block_rows : clamp<int64_t>(height(), 1, given.block_rows);
   outer_rows = max<int64_t>(height(), 1);
 }

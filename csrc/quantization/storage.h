@@ -43,8 +43,8 @@ class Storage {
   Shape shape;
   Scheme scheme;
   bool packed;
-  int64_t group_size;  // The columns that share a scale, at most all of them,
-  int64_t block_rows;  // and the rows.
+  // The columns and the rows that share a scale: the scheme's own, or at most all of a matrix's.
+  int64_t group_size, block_rows;
   int64_t outer_rows;  // The rows that share an outer scale.
 
  private:

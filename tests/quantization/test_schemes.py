@@ -98,6 +98,14 @@ def test_few_axes_and_no_elements(device, rng, format, group_size, shape):
 
 
 @pytest.mark.parametrize("format", FIXED)
+@pytest.mark.parametrize("width", [4, 8, 16, 24])
+def test_rows_shorter_than_a_group(device, rng, format, width):
+    x = rng.standard_normal((2, 9, width)) * 2.0 ** np.arange(9)[:, None]
+    for dtype in (bfloat16, np.float32):
+        assert_as_defined(x.astype(dtype), format, FIXED[format])
+
+
+@pytest.mark.parametrize("format", FIXED)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", [(3, 70, 1056), (2, 70, 1040), (2, 35, 1001), (70_016,)], ids=str)
 def test_matrices_of_many_tiles(device, rng, format, dtype, shape):
