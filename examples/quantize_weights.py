@@ -31,6 +31,7 @@ FORMATS = (
     "fp6_e3m2",
     "fp4_e2m1",
 )
+FIXED_GROUPS = {"mxfp8": 32, "mxfp4": 32, "nvfp4": 16}
 # A file does not say which layer a matrix belongs to, so embedding tables are told by their names.
 EMBEDDING = re.compile(r"embed|\b(wte|wpe|shared|relative_attention_bias)\b")
 
@@ -93,7 +94,9 @@ def main(arguments: list[str] | None = None) -> None:
         default="sentence-transformers/all-MiniLM-L6-v2",
         help="a folder, or a name on the Hugging Face Hub",
     )
-    parser.add_argument("--group-size", type=int, default=128)
+    parser.add_argument(
+        "--group-size", type=int, default=128, help="for formats that do not fix it"
+    )
     parser.add_argument(
         "--inputs-first",
         action="store_true",
@@ -108,8 +111,8 @@ def main(arguments: list[str] | None = None) -> None:
     count = sum(math.prod(linear.weight.shape) for linear in linears)
     print(f"{len(linears)} layers, {count:,} weights, {4 * count / 1e6:.2f} MB in float32\n")
     print("| format | MB | bits a weight | error | worst layer |\n|---|--:|--:|--:|--:|")
-    for format in FORMATS:
-        saved, error, worst = measure(linears, format, options.group_size)
+    for format, group_size in (dict.fromkeys(FORMATS, options.group_size) | FIXED_GROUPS).items():
+        saved, error, worst = measure(linears, format, group_size)
         size = 4 * count - saved
         bits = 8 * size / count
         print(f"| `{format}` | {size / 1e6:.2f} | {bits:.2f} | {error:.2%} | {worst:.2%} |")

@@ -75,6 +75,7 @@ ROUTING = {
     "routing.rows": shapes((), (2 * N,), (N, 33), dtypes=[np.int32]),
     "routing.sources": shapes((), (EXPERTS, CAPACITY, 1), dtypes=[np.int32]),
 }
+BLOCK = also(0, 2**63, (0, 16), (2, -1), (2**63, 16), types=[(), (2, 2, 2), (2.0, 16), (2, None)])
 QUANTIZED = {
     "q.codes": shapes((), (N * HIDDEN // 2,), (N, 3)),
     "q.scales": also(None, shapes=[(), (N * HIDDEN // 16,), (4, 1)], dtypes=[np.float64]),
@@ -83,7 +84,7 @@ QUANTIZED = {
         types=[None, 5, "52", [float(N), HIDDEN], [True, HIDDEN], [[N], HIDDEN], [None, HIDDEN]],
     ),
     "q.format": also(),
-    "q.group_size": bounds(1),
+    "q.group_size": BLOCK,
     "q.layout": also(),
 }
 SCALING = {
@@ -164,7 +165,7 @@ PARTICULAR = {
     },
     "quantize": {
         "x": up_to_float32((0, 2**41)),
-        "group_size": bounds(1),
+        "group_size": BLOCK,
         "seed": bounds(0, 2**64 - 1),
     },
     "dequantize": {**QUANTIZED, "dtype": DTYPE},
