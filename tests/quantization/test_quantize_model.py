@@ -10,7 +10,7 @@ from paddle import nn
 
 from paddle_custom_ops.moe import GatedExperts, MoELayer
 from paddle_custom_ops.quantization import QuantizedLinear, quantize_model
-from support import programs
+from support import PADDLE_3, programs
 from test_quantized_linear import assert_close, normal, rounded
 
 SAVED = 16 * 16 * 4 - (16 * 16 + 16 * 4)  # By one `square()`, in the default format.
@@ -255,3 +255,12 @@ def test_a_model_without_values_is_refused():
         model = nn.Sequential(square())
     with pytest.raises(ValueError, match="layer '0': weight must have values"):
         quantize_model(model)
+
+
+@pytest.mark.skipif(not PADDLE_3, reason="a buffer takes no mark in Paddle 2.6")
+def test_a_weight_that_data_parallel_leaves_alone_stays_marked():
+    model = nn.Sequential(square(), square())
+    model[0].weight.no_sync = True
+    quantize_model(model, layers="auto")
+    marks = [getattr(buffer, "no_sync", False) for buffer in model.buffers()]
+    assert marks == [True, True, False, False]
