@@ -1,0 +1,97 @@
+"""Prints each format's size, speed, memory and quality on a trained Llama model, on the CPU.
+
+    python benchmarks/quantized_model.py [--formats nvfp4 ...] [--model name-or-folder]
+
+It needs what examples/llama.py needs. docs/quantized-quality.md gives the method.
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import multiprocessing
+import re
+import statistics
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from itertools import islice
+from pathlib import Path
+
+import paddle
+from paddle import Tensor
+
+import paddle_custom_ops as pco
+from paddle_custom_ops.quantization.schemes import SCHEMES
+
+ROOT = Path(__file__).parents[1]
+sys.path.append(str(ROOT / "examples"))
+import llama  # noqa: E402
+
+TEXT_TOKENS, PROMPT_TOKENS, NEW_TOKENS = 1024, 32, 64
+
+
+def log_probabilities(model: llama.Llama, ids: list[int]) -> Tensor:
+    with paddle.no_grad():
+        return paddle.nn.functional.log_softmax(model(ids[:-1], {}))
+
+
+def quality(exact: Tensor, found: Tensor, ids: list[int]) -> tuple[float, float]:
+    """The mean KL divergence from `exact` to `found`, and the perplexity of `found`."""
+    divergence = (exact.exp() * (exact - found)).sum(-1).mean()
+    chosen = paddle.take_along_axis(found, paddle.to_tensor(ids[1:])[:, None], 1)
+    return float(divergence), math.exp(-float(chosen.mean()))
+
+
+def decode(folder: Path, saved: str, prompt: list[int]) -> tuple[float, int]:
+    """The tokens a second of the saved model, and the peak of this process's resident bytes."""
+    paddle.set_device("cpu")
+    model = llama.empty_model(folder)
+    pco.quantization.load(model, saved)
+    ends = [time.perf_counter() for _ in islice(llama.generate(model, prompt), NEW_TOKENS + 1)]
+    seconds = statistics.median(end - start for start, end in zip(ends, ends[1:]))
+    (peak,) = re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return 1 / seconds, int(peak) * 1024
+
+
+def decode_in_new_process(model: llama.Llama, folder: Path, prompt: list[int]) -> tuple[float, int]:
+    context = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as saved, ProcessPoolExecutor(1, context) as process:
+        pco.quantization.save(model, saved)
+        return process.submit(decode, folder, saved, prompt).result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--model", default=llama.DEFAULT_MODEL)
+    widest_first = sorted(SCHEMES, key=lambda name: -SCHEMES[name].bits)
+    parser.add_argument("--formats", nargs="+", choices=widest_first, default=widest_first)
+    parser.add_argument("--text", type=Path, default=ROOT / "LICENSE")
+    options = parser.parse_args()
+
+    paddle.set_device("cpu")
+    folder = llama.find_folder(options.model)
+    text = " ".join(options.text.read_text().split())
+    ids = llama.read_tokenizer(folder).encode(text).ids[:TEXT_TOKENS]
+    print("| format | MB | tokens a second | speedup | peak MB | KL | perplexity |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
+    for format in ["float32", *options.formats]:
+        model = llama.float_model(folder)
+        size = sum(4 * math.prod(parameter.shape) for parameter in model.parameters())
+        if format != "float32":
+            size -= pco.quantization.quantize_model(model, format, layers="auto")
+        found = log_probabilities(model, ids)
+        speed, peak = decode_in_new_process(model, folder, ids[:PROMPT_TOKENS])
+        if format == "float32":
+            exact, float_speed = found, speed
+        divergence, perplexity = quality(exact, found, ids)
+        print(
+            f"| `{format}` | {size / 1e6:.0f} | {speed:.1f} | {speed / float_speed:.2f} "
+            f"| {peak / 1e6:.0f} | {divergence:.4f} | {perplexity:.2f} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
