@@ -36,6 +36,8 @@ class Work:
     peers: dict[str, Call] = dataclasses.field(default_factory=dict)
     waits: bool = False  # Whether it waits for the device, and so cannot be captured.
     products: Call | None = None  # Its matrix products alone, which are a floor too.
+    # Peers that are timed as `calls` are.
+    rivals: dict[str, Sequence[Call]] = dataclasses.field(default_factory=dict)
 
 
 def noise(shape: tuple[int, ...], dtype: str, seed: int = 0, scale: float = 1) -> Array:

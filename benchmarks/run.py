@@ -13,22 +13,23 @@ import paddle
 import timer
 from harness import HAS_TORCH, Work
 
-FAMILIES = ["scatter", "moe", "experts", "quantization", "penalties", "decode"]
+FAMILIES = ["scatter", "moe", "experts", "quantization", "products", "penalties", "decode"]
 COLUMNS = ["family", "work", "us", "floor_us", "efficiency", "launches", "peers_us"]
 
 
-def _measure(family: str, work: Work, bandwidth: float, peers: bool) -> dict[str, str]:
-    rivals = work.peers if peers else {}
+def _measure(family: str, work: Work, bandwidth: float, with_peers: bool) -> dict[str, str]:
+    peers = work.peers if with_peers else {}
     if work.products:
         launches = None
         time, products, *times = timer.queued_in_turn(
-            [work.calls[0], work.products, *rivals.values()]
+            [work.calls[0], work.products, *peers.values()]
         )
     else:
         time, launches = timer.timed(work.calls, work.waits)
-        products, times = 0, [timer.queued(call) for call in rivals.values()]
+        products, times = 0, [timer.queued(call) for call in peers.values()]
     floor = max(work.bytes_moved / bandwidth, products)
-    others = [f"{name} {us:.1f}" for name, us in zip(rivals, times)]
+    others = [f"{name} {us:.1f}" for name, us in zip(peers, times)]
+    others += [f"{name} {timer.timed(calls).us:.1f}" for name, calls in work.rivals.items()]
     cells = [
         family,
         work.name,

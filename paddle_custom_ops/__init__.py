@@ -16,6 +16,7 @@ from .penalties import (
     sampling_scaling_penalties_,
 )
 from .quantization.functions import dequantize, get_scales, quantize, selective_dequantize
+from .quantization.products import quantized_matmul
 from .quantization.tensor import QuantizedTensor
 from .scatter import masked_scatter, masked_scatter_
 
@@ -36,6 +37,7 @@ __all__ = [
     "prune_gate_by_capacity",
     "quantization",
     "quantize",
+    "quantized_matmul",
     "random_routing",
     "sampling_scaling_penalties",
     "sampling_scaling_penalties_",

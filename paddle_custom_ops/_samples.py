@@ -251,6 +251,45 @@ def _quantization() -> dict[str, Sample]:
     }
 
 
+def _products() -> dict[str, Sample]:
+    """Its weights are numbers that fp4 has exactly, and as in `_experts` all sums are exact."""
+    random = np.random.default_rng(2)
+
+    def quantized(*shape: int, format: str = "fp4_e2m1") -> tuple[Array, Sample]:
+        weight = random.choice([0, 0.5, -0.5, 1, -1], shape).astype(np.float32) / 8
+        weight[..., 0] = 0.75
+        return weight, Sample("quantize", {"x": weight, "format": format})
+
+    x, bias = (random.integers(-1, 2, shape).astype(np.float32) for shape in [(8, HIDDEN), 24])
+    weight, q = quantized(24, HIDDEN)
+    linear = x @ weight.T + bias
+    stacked, experts = quantized(EXPERTS, 32, HIDDEN)
+    counts = np.array([2, 0, 1, 1])
+    grouped = np.einsum("rk,rnk->rn", x[:4], stacked.repeat(counts, axis=0))
+    ids = random.integers(0, EXPERTS, (len(x), 2))
+    choices = {"experts": ids, "weights": np.full(ids.shape, 0.5, np.float32), "n_expert": EXPERTS}
+    block = {"x": x, "routing": Sample("moe.assign", choices), "gate_up": experts}
+    block["gate_up_bias"] = np.full((EXPERTS, 32), 48, np.float32)
+    block["down"] = [quantized(HIDDEN, 16)[1] for _ in range(EXPERTS)]
+    return {
+        "quantized_matmul": Sample(
+            "quantized_matmul", {"x": x, "q": q, "bias": bias}, linear, "", (x, bias)
+        ),
+        "quantized_matmul, no bias": Sample(
+            "quantized_matmul",
+            {"x": x, "q": quantized(24, HIDDEN, format="mxfp4")[1]},
+            differentiable=(x,),
+        ),
+        "grouped_matmul, quantized": Sample(
+            "moe.grouped_matmul",
+            {"x": x, "weight": experts, "counts": counts},
+            np.pad(grouped, [(0, 4), (0, 0)]),
+            differentiable=(x,),
+        ),
+        "fused_experts, quantized": Sample("moe.fused_experts", block, differentiable=(x,)),
+    }
+
+
 def _penalties() -> dict[str, Sample]:
     factors = 1 + _random.random(HIDDEN, np.float32)
     by_token = {"logits": _X, "scaling_penalties": factors}
@@ -295,5 +334,6 @@ SAMPLES = {
     **_experts(),
     **_gate(),
     **_quantization(),
+    **_products(),
     **_penalties(),
 }

@@ -38,6 +38,16 @@ Shapes shapes_of(const Tensors& tensors) {
   return shapes;
 }
 
+DataType blas_dtype(const Tensor& tensor) {
+  return tensor.is_cpu() && phi::SizeOf(tensor.dtype()) == 2 ? DataType::FLOAT32 : tensor.dtype();
+}
+
+Tensor blas_operand(const Tensor& like, const void* data, int64_t n_row, int64_t n_column) {
+  const Tensor view = paddle::from_blob(const_cast<void*>(data), {n_row, n_column}, like.dtype(),
+                                        phi::DataLayout::NCHW, like.place());
+  return blas_dtype(like) == like.dtype() ? view : paddle::experimental::cast(view, blas_dtype(like));
+}
+
 template <typename Device>
 Products<Device>::Products(const Op& op, Device device, const Argument& like,
                            const gemm::Groups& groups, bool only_plain, FirstInvalid invalid)
@@ -45,36 +55,47 @@ Products<Device>::Products(const Op& op, Device device, const Argument& like,
       device_(device),
       like_(like),
       type_(op.float_type(like)),
-      n_row_(groups.n_row),
-      scratch_(like.tensor.place()) {
+      groups_(groups),
+      scratch_(like.tensor.place()),
+      tile_rows_(gemm::Plan::rows_for(groups, only_plain)),
+      invalid_(invalid) {
   if constexpr (std::is_same_v<Device, Gpu>)
     on_tensor_cores_ = gemm::has_tensor_cores(device, type_);
-  if (!on_tensor_cores_ && is_capturing(device)) {
-    op.fail("a CUDA graph can capture it only on Ampere and later GPUs, and not in float64");
+}
+
+template <typename Device>
+const gemm::Plan& Products<Device>::plan(int tile_rows) {
+  for (const gemm::Plan& made : plans_) {
+    if (made.tile_rows == tile_rows) return made;
   }
-  plan_ = scratch_.lay_out([&](Arena& arena) { return gemm::Plan(groups, only_plain, arena); });
-  gemm::plan(device, groups, plan_, invalid);
-  if (on_tensor_cores_ || groups.n_expert == 0) return;
-  rows_.resize(groups.n_expert);
-  copy_to_host(device, rows_.data(), plan_.rows, rows_.size() * sizeof(gemm::Rows));
+  plans_.push_back(
+      scratch_.lay_out([&](Arena& arena) { return gemm::Plan(groups_, tile_rows, arena); }));
+  gemm::plan(device_, groups_, plans_.back(), invalid_);
+  return plans_.back();
+}
+
+template <typename Device>
+gemm::Matrices Products<Device>::matrices(const char* name, Stack<Tensor> stack, bool for_gpu_kernel) {
+  std::vector<int64_t> addresses(stack.n_tensor);
+  for (int64_t i = 0; i < stack.n_tensor; ++i) {
+    op_.check_placement({like_, {name, stack.first[i]}});
+    op_.check_dtype({name, stack.first[i]}, like_.tensor.dtype());
+    addresses[i] = reinterpret_cast<intptr_t>(data_of(stack.first[i]));
+  }
+  if (!stack || stack.first->numel() == 0) return {};
+  return locate(std::move(addresses), bytes_of(*stack.first), on_tensor_cores_ || for_gpu_kernel);
 }
 
 // The arrays of a list may lie anywhere. They are taken as slices of one huge tensor, whose step is
 // the greatest common divisor of their distances.
 template <typename Device>
-gemm::Matrices Products<Device>::matrices(const char* name, Stack<Tensor> stack) {
-  std::vector<int64_t> index(stack.n_tensor);
-  for (int64_t i = 0; i < stack.n_tensor; ++i) {
-    op_.check_placement({like_, {name, stack.first[i]}});
-    op_.check_dtype({name, stack.first[i]}, like_.tensor.dtype());
-    index[i] = reinterpret_cast<intptr_t>(data_of(stack.first[i]));
-  }
-  if (!stack || stack.first->numel() == 0) return {};
+gemm::Matrices Products<Device>::locate(std::vector<int64_t> index, int64_t bytes,
+                                        bool for_gpu_kernel) {
   const int64_t base = *std::min_element(index.begin(), index.end());
   gemm::Matrices result{reinterpret_cast<char*>(base)};
-  if (stack.n_tensor == 1) {
-    result.step = bytes_of(*stack.first) / plan_.n_expert;
-    result.max_index = plan_.n_expert - 1;
+  if (index.size() == 1) {
+    result.step = bytes / groups_.n_expert;
+    result.max_index = groups_.n_expert - 1;
     return result;
   }
   result.step = 256;  // What Paddle aligns tensors to. It also serves if all distances are 0.
@@ -84,7 +105,7 @@ gemm::Matrices Products<Device>::matrices(const char* name, Stack<Tensor> stack)
     result.max_index = max(result.max_index, entry);
   }
   if constexpr (std::is_same_v<Device, Gpu>) {
-    if (on_tensor_cores_) {
+    if (for_gpu_kernel) {
       auto* table = static_cast<int64_t*>(scratch_.take(index.size() * sizeof(int64_t)));
       copy_from_host(device_, table, index.data(), index.size());
       return result.index = table, result;
@@ -100,69 +121,85 @@ gemm::Product Products<Device>::product(Form form, const Tensor& a, const gemm::
   gemm::Product work{type_, form, static_cast<int>(a.shape().back()), 0, data_of(a), {b}};
   work.epilogue.out.base = static_cast<char*>(data_of(out));
   work.epilogue.width = out.shape().back();
-  work.epilogue.n_row = n_row_;
+  work.epilogue.n_row = groups_.n_row;
   return work;
 }
 
 template <typename Device>
-void Products<Device>::multiply(const gemm::Product& work) const {
+void Products<Device>::multiply(const gemm::Product& work) {
   if (!work.epilogue.out.base) return;  // The result is empty.
   if constexpr (std::is_same_v<Device, Gpu>) {
-    if (on_tensor_cores_) return gemm::multiply(device_, work, plan_);
+    if (on_tensor_cores_) return gemm::multiply(device_, work, plan(tile_rows_));
   }
-  for (int expert = 0; expert < plan_.n_expert; ++expert) multiply_by_blas(work, expert);
+  multiply_each(work, [&](int expert, gemm::Rows rows, int part) {
+    return multiply_by_blas(work, expert, rows, part);
+  });
 }
 
 template <typename Device>
-void Products<Device>::multiply_by_blas(const gemm::Product& work, int expert) const {
-  const gemm::Rows rows = rows_[expert];
-  const bool is_weight_grad = work.form == Form::kWeightGrad;
-  const int64_t width = work.width(), depth = work.depth, size = size_of(type_);
-  if (rows.count == 0) {
-    if (is_weight_grad)
-      fill_zero(device_, work.epilogue.out.of<char>(expert), work.height * width * size);
-    return;
-  }
-  const paddle::Place place = like_.tensor.place();
-  // Paddle's CPU matmul takes no 16-bit floats.
-  const DataType dtype = like_.tensor.dtype();
-  const DataType wide = like_.tensor.is_cpu() && size == 2 ? DataType::FLOAT32 : dtype;
-  const auto view = [&](const void* matrix, int64_t first, int64_t n_row, int64_t n_column) {
-    void* data = static_cast<char*>(const_cast<void*>(matrix)) + first * n_column * size;
-    const Tensor tensor =
-        paddle::from_blob(data, {n_row, n_column}, dtype, phi::DataLayout::NCHW, place);
-    return wide == dtype ? tensor : paddle::experimental::cast(tensor, wide);
-  };
-  const auto multiply_part = [&](int part) {
-    if (depth == 0) return paddle::full({rows.count, width}, 0, wide, place);
-    if constexpr (std::is_same_v<Device, Cpu>) {
-      if (work.form == Form::kPlain && rows.count <= gemm::kMaxFewCpuRows) {
-        Tensor result = allocate({rows.count, width}, wide, place);
-        gemm::multiply_few_rows(device_, work, expert, rows, part, data_of(result));
-        return result;
-      }
-    }
-    const bool is_transposed = work.form == Form::kTransposed;
-    const void* b = work.b[part].of<char>(expert);
-    return paddle::matmul(
-        view(work.a, rows.first + is_transposed * part * n_row_, rows.count, depth),
-        is_weight_grad  ? view(b, rows.first, rows.count, width)
-        : is_transposed ? view(b, 0, width, depth)
-                        : view(b, 0, depth, width),
-        is_weight_grad, is_transposed);
-  };
-  Tensor results[2];
-  for (int part = 0; part < work.n_part; ++part) results[part] = multiply_part(part);
-  if (work.n_part == 2 && work.form == Form::kTransposed)
-    results[0] = paddle::add(results[0], results[1]);
+Tensor Products<Device>::rows_of(const gemm::Product& work, gemm::Rows rows, int part) const {
+  const int64_t first = rows.first + (work.form == Form::kTransposed) * part * groups_.n_row;
+  const char* a = static_cast<const char*>(work.a) + first * work.depth * size_of(type_);
+  return blas_operand(like_.tensor, a, rows.count, work.depth);
+}
 
-  gemm::Finish finish{work, expert, is_weight_grad ? gemm::Rows{0, work.height} : rows};
-  for (int part = 0; part < work.n_part; ++part) finish.results[part] = results[part].data();
-  gemm::Epilogue& epilogue = finish.product.epilogue;  // A GPU could not read the indices.
-  for (gemm::Matrices* arrays : {&epilogue.out, &epilogue.bias[0], &epilogue.bias[1]}) {
-    *arrays = {arrays->of<char>(expert)};
+template <typename Device>
+Tensor Products<Device>::multiply_by_blas(const gemm::Product& work, int expert, gemm::Rows rows,
+                                          int part) const {
+  const Tensor& like = like_.tensor;
+  const int64_t width = work.width(), depth = work.depth;
+  if constexpr (std::is_same_v<Device, Cpu>) {
+    if (work.form == Form::kPlain && rows.count <= gemm::kMaxFewCpuRows) {
+      Tensor result = allocate({rows.count, width}, blas_dtype(like), like.place());
+      gemm::multiply_few_rows(device_, work, expert, rows, part, data_of(result));
+      return result;
+    }
   }
-  gemm::finish(device_, finish);
+  const Tensor a = rows_of(work, rows, part);
+  const char* b = work.b[part].of<char>(expert);
+  if (work.form == Form::kPlain) return paddle::matmul(a, blas_operand(like, b, depth, width));
+  if (work.form == Form::kTransposed) {
+    return paddle::matmul(a, blas_operand(like, b, width, depth), false, true);
+  }
+  b += rows.first * width * size_of(type_);
+  return paddle::matmul(a, blas_operand(like, b, rows.count, width), true, false);
+}
+
+template <typename Device>
+void Products<Device>::multiply_each(const gemm::Product& work, const MultiplyPart& multiply_part) {
+  if (is_capturing(device_)) {
+    op_.fail("a CUDA graph can capture it only on Ampere and later GPUs, and not in float64");
+  }
+  if (rows_.empty() && groups_.n_expert > 0) {
+    rows_.resize(groups_.n_expert);
+    copy_to_host(device_, rows_.data(), any_plan().rows, rows_.size() * sizeof(gemm::Rows));
+  }
+  const Tensor& like = like_.tensor;
+  const bool is_weight_grad = work.form == Form::kWeightGrad;
+  const int64_t width = work.width();
+  for (int expert = 0; expert < groups_.n_expert; ++expert) {
+    const gemm::Rows rows = rows_[expert];
+    if (rows.count == 0 && is_weight_grad) {
+      fill_zero(device_, work.epilogue.out.of<char>(expert), work.height * width * size_of(type_));
+    }
+    if (rows.count == 0) continue;
+    Tensor results[2];
+    for (int part = 0; part < work.n_part; ++part) {
+      results[part] = work.depth > 0
+                          ? multiply_part(expert, rows, part)
+                          : paddle::full({rows.count, width}, 0, blas_dtype(like), like.place());
+    }
+    if (work.n_part == 2 && work.form == Form::kTransposed)
+      results[0] = paddle::add(results[0], results[1]);
+
+    gemm::Finish finish{work, expert, is_weight_grad ? gemm::Rows{0, work.height} : rows};
+    for (int part = 0; part < work.n_part; ++part) finish.results[part] = results[part].data();
+    gemm::Epilogue& epilogue = finish.product.epilogue;  // A GPU could not read the indices.
+    for (gemm::Matrices* arrays : {&epilogue.out, &epilogue.bias[0], &epilogue.bias[1]}) {
+      *arrays = {arrays->of<char>(expert)};
+    }
+    gemm::finish(device_, finish);
+  }
 }
 
 template <typename Device>
@@ -176,13 +213,13 @@ void Products<Device>::weight_grad(const Tensor& a, const void* b, Stack<Tensor>
 }
 
 template <typename Device>
-void Products<Device>::zero_rest(Tensor& matrix) const {
-  gemm::zero_rest(device_, plan_, data_of(matrix), n_row_, matrix.shape()[1] * size_of(type_));
+void Products<Device>::zero_rest(Tensor& matrix) {
+  gemm::zero_rest(device_, any_plan(), data_of(matrix), groups_.n_row, matrix.shape()[1] * size_of(type_));
 }
 
 template <typename Device>
 Tensor Products<Device>::new_rows(int64_t width) const {
-  return allocate({n_row_, width}, like_.tensor.dtype(), like_.tensor.place());
+  return allocate({groups_.n_row, width}, like_.tensor.dtype(), like_.tensor.place());
 }
 
 template class Products<Cpu>;

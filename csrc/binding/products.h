@@ -2,6 +2,7 @@
 // Paddle's BLAS, with one call for each expert that has rows.
 #pragma once
 
+#include <functional>
 #include <list>
 
 #include "binding/op.h"
@@ -19,6 +20,11 @@ struct Stack {
   explicit operator bool() const { return n_tensor > 0; }
 };
 
+template <typename Element>
+Stack<Element> stack_of(const std::vector<Element>& list, int64_t skipped = 0) {
+  return {list.data() + skipped, static_cast<int64_t>(list.size()) - skipped};
+}
+
 // Checks that a stack has an array of `shape` for each expert, and returns that shape with the
 // kUnknown sizes filled in. `expected` is how a message calls it, such as "hidden, width".
 Shape check_stack(const Op&, const char* name, Stack<Shape>, int64_t n_expert, const Shape& shape,
@@ -26,44 +32,67 @@ Shape check_stack(const Op&, const char* name, Stack<Shape>, int64_t n_expert, c
 
 Shapes shapes_of(const Tensors&);
 
+// The dtype in which Paddle's BLAS multiplies a tensor. On the CPU it takes no 16-bit floats.
+DataType blas_dtype(const Tensor&);
+
+// A matrix of the dtype and device of `like`, as a tensor of its `blas_dtype`.
+Tensor blas_operand(const Tensor& like, const void* data, int64_t n_row, int64_t n_column);
+
 // The products of one call of an op, which share their groups, dtype and device.
 template <typename Device>
 class Products {
  public:
-  // With BLAS on a GPU, this waits for the counts.
   Products(const Op&, Device, const Argument& like, const gemm::Groups&, bool only_plain,
            FirstInvalid = {});
 
-  // Whether `Product::sources` may be used.
-  bool can_gather() const { return on_tensor_cores_; }
-
-  // Checks that the arrays have the dtype and device of `like`.
-  gemm::Matrices matrices(const char* name, Stack<Tensor>);
+  // Checks that the arrays have the dtype and device of `like`. They are for `multiply`, or for
+  // another kernel that runs on a GPU even without tensor cores.
+  gemm::Matrices matrices(const char* name, Stack<Tensor>, bool for_gpu_kernel = false);
 
   // A product of `a` [rows, depth] and `b`, which writes `out` as it is.
   gemm::Product product(gemm::Form, const Tensor& a, const gemm::Matrices& b, Tensor& out) const;
-  void multiply(const gemm::Product&) const;
+  // With BLAS on a GPU, the first one waits for the counts.
+  void multiply(const gemm::Product&);
 
   // Gives each expert the transpose of its rows of `a` times its rows of `b`. If the gradients
   // are of `rank` 1, only the first column of `a` counts.
   void weight_grad(const Tensor& a, const void* b, Stack<Tensor> grads, int rank = 2);
 
-  void zero_rest(Tensor& matrix) const;
+  // It also reports a count that does not fit, if no product has.
+  void zero_rest(Tensor& matrix);
 
   // An uninitialized matrix with a row for each row of the groups.
   Tensor new_rows(int64_t width) const;
 
- private:
-  void multiply_by_blas(const gemm::Product&, int expert) const;
+ protected:
+  // The experts' arrays at these addresses. A single one holds them all, `bytes` in sum.
+  gemm::Matrices locate(std::vector<int64_t> addresses, int64_t bytes, bool for_gpu_kernel);
+
+  // It is made when it is first needed.
+  const gemm::Plan& plan(int tile_rows);
+
+  // For each expert that has rows, gets each part of the result and runs the epilogue on it.
+  using MultiplyPart = std::function<Tensor(int expert, gemm::Rows, int part)>;
+  void multiply_each(const gemm::Product&, const MultiplyPart&);
+
+  // An expert's rows of `a`, for Paddle's BLAS.
+  Tensor rows_of(const gemm::Product&, gemm::Rows, int part) const;
 
   const Op& op_;
   Device device_;
   Argument like_;
   FloatType type_;
-  int64_t n_row_;
+  gemm::Groups groups_;
   bool on_tensor_cores_ = false;
   Scratch scratch_;
-  gemm::Plan plan_;
+
+ private:
+  const gemm::Plan& any_plan() { return plans_.empty() ? plan(tile_rows_) : plans_.front(); }
+  Tensor multiply_by_blas(const gemm::Product&, int expert, gemm::Rows, int part) const;
+
+  int tile_rows_;
+  FirstInvalid invalid_;
+  std::list<gemm::Plan> plans_;
   // For BLAS: each expert's rows, and each `Matrices::index`, on the host.
   std::vector<gemm::Rows> rows_;
   std::list<std::vector<int64_t>> indices_;

@@ -68,6 +68,9 @@ inline int64_t* int64s(Tensor& t) { return static_cast<int64_t*>(data_of(t)); }
 
 inline int64_t bytes_of(const Tensor& t) { return t.numel() * phi::SizeOf(t.dtype()); }
 
+// Paddle leaves a gradient undefined where nothing flowed into it.
+inline bool is_given(const Tensor& grad) { return grad.defined() && grad.initialized(); }
+
 bool overlap(const Tensor& a, const Tensor& b);
 
 template <typename Device>

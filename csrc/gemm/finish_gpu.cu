@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(kThreads) finish_kernel(Finish work, int n_col
                   static_cast<int>(blockIdx.x % n_column)};
   const TileEpilogue<T, kColumns, kThreads, false> epilogue(product.epilogue, tile, threadIdx.x);
   epilogue.template run<kForm>([&](int row, int v) {
-    const auto [part, column] = weight_column<kColumns>(product, tile, v * gpu::Vector<T>::kSize);
+    const auto [part, column] = weight_column(product, tile, kColumns, v * gpu::Vector<T>::kSize);
     const T* result = static_cast<const T*>(part ? work.results[1] : work.results[0]);
     const gpu::Span<T> span{result + int64_t{top + row} * width + column, width - column};
     gpu::Vector<T> vector[1];

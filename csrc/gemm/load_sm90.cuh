@@ -80,7 +80,7 @@ __device__ inline void produce(const Parameters& given, Shared& shared) {
         full.arrive_and_expect_tx(gathers ? sizeof(stage.b) : sizeof(stage));
 #pragma unroll
         for (int i = 0; i < kWeightBoxes; ++i) {
-          auto [own_part, column] = weight_column<kColumns>(product, tile, i * kBox);
+          auto [own_part, column] = weight_column(product, tile, kColumns, i * kBox);
           if (kForm == Form::kTransposed) own_part = part;
           const int matrix = own_part ? matrices[1] : matrices[0];
           const BoxAt box = kForm == Form::kPlain        ? BoxAt{column, step * kBox, matrix}

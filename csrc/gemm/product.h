@@ -21,6 +21,9 @@ struct Matrices {
 
   PCO_HOST_DEVICE int64_t index_of(int expert) const { return index ? index[expert] : expert; }
 
+  // Whether Hopper's copy engine can address them.
+  bool fit_tensor_map() const { return max_index < INT32_MAX && step < int64_t{1} << 40; }
+
   template <typename T>
   PCO_HOST_DEVICE T* of(int expert) const {
     return reinterpret_cast<T*>(base + step * index_of(expert));
@@ -166,11 +169,14 @@ struct Plan {
 
   Plan() = default;
 
-  // Tiles of kFewRows serve only Form::kPlain.
-  Plan(const Groups& groups, bool only_plain, Arena& arena)
+  // The `tile_rows` for `multiply`. Tiles of kFewRows serve only Form::kPlain.
+  static int rows_for(const Groups& groups, bool only_plain) {
+    return only_plain && groups.n_row <= int64_t{kMaxMeanFewRows} * groups.n_expert ? kFewRows : kRows;
+  }
+
+  Plan(const Groups& groups, int tile_rows, Arena& arena)
       : n_expert(groups.n_expert),
-        tile_rows(only_plain && groups.n_row <= int64_t{kMaxMeanFewRows} * n_expert ? kFewRows
-                                                                                    : kRows),
+        tile_rows(tile_rows),
         max_tiles(ceil_div(min(groups.n_row, groups.n_row / tile_rows + n_expert), 2) * 2),
         n_tile(arena.take<int>(1)),
         tiles(arena.take<RowTile>(max_tiles)),

@@ -1,17 +1,9 @@
 // Chooses the kernel for a product.
-#include <cstdlib>
-#include <string_view>
-
+#include "gemm/forced.h"
 #include "gemm/kernels_gpu.cuh"
 
 namespace pco::gemm {
 namespace {
-
-// For tests and benchmarks: PCO_PRODUCTS names the code of an older GPU to run on a newer one.
-bool is_forced(std::string_view name) {
-  const char* value = std::getenv("PCO_PRODUCTS");
-  return value && name == value;
-}
 
 bool is_aligned(const Matrices& arrays) {
   return gpu::misalignment(arrays.base) == 0 && arrays.step % gpu::kVectorBytes == 0;
@@ -19,14 +11,11 @@ bool is_aligned(const Matrices& arrays) {
 
 bool fits_sm90(const Product& product, const Plan& plan) {
   const Epilogue& epilogue = product.epilogue;
-  const auto fits_tensor_map = [](const Matrices& arrays) {
-    return arrays.max_index < INT32_MAX && arrays.step < int64_t{1} << 40;
-  };
   const int64_t n_gathered = product.sources ? product.n_token * (product.depth / 8) : 1;
   return size_of(product.type) == 2 && n_gathered > 0 && n_gathered <= UINT32_MAX &&
          plan.tile_rows == Plan::kRows && product.depth > 0 && epilogue.width % 8 == 0 &&
          epilogue.n_row > 0 && epilogue.n_row < kMaxSize / 2 && has_aligned_operands(product) &&
-         fits_tensor_map(product.b[0]) && fits_tensor_map(product.b[1]) &&
+         product.b[0].fit_tensor_map() && product.b[1].fit_tensor_map() &&
          is_aligned(epilogue.out) && is_aligned(epilogue.bias[0]) && is_aligned(epilogue.bias[1]) &&
          gpu::misalignment(epilogue.projections) == 0;
 }

@@ -52,7 +52,7 @@ template <typename T, Form kForm, typename Block>
 class Loader {
  public:
   __device__ Loader(const Product& product, const Tile& tile) : product_(product), tile_(tile) {
-    const auto [part, column] = weight_column<Block::kColumns>(product, tile, B::column());
+    const auto [part, column] = weight_column(product, tile, Block::kColumns, B::column());
     b_ = (part ? product.b[1] : product.b[0]).template of<T>(tile.expert);
     second_b_ = product.b[1].template of<T>(tile.expert);
     b_column_ = column;

@@ -23,19 +23,6 @@ namespace pco::gemm {
 namespace {
 
 using namespace sm90;
-using cute::SM90::GMMA::Major;
-
-// Describes the k-th 16 elements of the depth of adjacent boxes. `kMajor` is their contiguous axis.
-template <Major kMajor>
-__device__ inline uint64_t describe(const Box* boxes, int k) {
-  cute::GmmaDescriptor descriptor;
-  descriptor.bitfield.layout_type_ = static_cast<int>(cute::SM90::GMMA::LayoutType::B128);
-  descriptor.bitfield.leading_byte_offset_ = kMajor == Major::K ? 1 : sizeof(Box) / 16;
-  descriptor.bitfield.stride_byte_offset_ = 8 * sizeof(Box::rows[0]) / 16;
-  const uint32_t start = cute::cast_smem_ptr_to_uint(boxes) % (1 << 18) / 16;
-  constexpr int kBytes = 16 * (kMajor == Major::K ? 2 : sizeof(Box::rows[0]));
-  return descriptor.desc_ | (start + k * kBytes / 16);
-}
 
 using Sums = float[kColumns / 2];
 

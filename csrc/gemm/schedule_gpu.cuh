@@ -67,14 +67,14 @@ struct WeightColumn {
   int part, column;
 };
 
-template <int kColumns>
-__device__ inline WeightColumn weight_column(const Product& product, const Tile& tile, int column) {
+__device__ inline WeightColumn weight_column(const Product& product, const Tile& tile,
+                                             int tile_columns, int column) {
   const Order order = product.epilogue.order;
   if (!product.activates() || order == Order::kInterleaved) {
-    return {0, tile.column * kColumns + column};
+    return {0, tile.column * tile_columns + column};
   }
-  const int is_up = column >= kColumns / 2;
-  const int within = tile.column * (kColumns / 2) + column % (kColumns / 2);
+  const int half = tile_columns / 2, is_up = column >= half;
+  const int within = (tile.column - is_up) * half + column;
   if (order == Order::kSeparate) return {is_up, within};
   return {0, within + is_up * product.epilogue.width};
 }

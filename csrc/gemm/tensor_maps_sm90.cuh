@@ -5,6 +5,9 @@
 
 #include <cuda.h>
 
+#include <cute/arch/mma_sm90_desc.hpp>
+#include <cute/arch/mma_sm90_gmma.hpp>
+
 #include "gemm/product.h"
 #include "gpu/launch.cuh"
 
@@ -16,9 +19,10 @@ struct BoxAt {
   int x, y, z;
 };
 
-// Slice z is a matrix of `n_row` by `width` that starts `z * step` bytes after `base`.
+// Slice z is a matrix of `n_row` by `width` that starts `z * step` bytes after `base`. A box
+// may also be 32 or 16 elements wide.
 inline CUtensorMap map_slices(const char* base, uint64_t n_slice, uint64_t step, uint64_t n_row,
-                              uint64_t width) {
+                              uint64_t width, uint32_t box_rows = kBox, uint32_t box_width = kBox) {
   static const auto encode = [] {  // By name, so that the library loads where no driver is.
     void* function;
 #if CUDART_VERSION >= 12050
@@ -30,11 +34,14 @@ inline CUtensorMap map_slices(const char* base, uint64_t n_slice, uint64_t step,
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
   const cuuint64_t sizes[] = {width, n_row, n_slice}, strides[] = {2 * width, step};
-  const cuuint32_t box[] = {kBox, kBox, 1}, ones[] = {1, 1, 1};
+  const cuuint32_t box[] = {box_width, box_rows, 1}, ones[] = {1, 1, 1};
+  const CUtensorMapSwizzle swizzle = box_width == kBox       ? CU_TENSOR_MAP_SWIZZLE_128B
+                                     : box_width == kBox / 2 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                             : CU_TENSOR_MAP_SWIZZLE_32B;
   CUtensorMap map;
   if (!encode || encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<char*>(base), sizes,
                         strides, box, ones, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                        CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                        swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
     throw DeviceError("the driver refused a tensor map");
   }
@@ -54,6 +61,22 @@ inline CUtensorMap map_windows(const void* matrix, int64_t n_row, int64_t width)
 // In such a map, the i-th 64 of these rows, from this column on. If fewer are left, they come last.
 __device__ inline BoxAt window(Rows rows, int i, int column) {
   return {column, min(rows.count - (i + 1) * kBox, 0), rows.first + i * kBox};
+}
+
+using cute::SM90::GMMA::Major;
+
+// For wgmma: the k-th 16 elements of the depth of adjacent boxes in shared memory. `kMajor` is their
+// contiguous axis.
+template <Major kMajor>
+__device__ inline uint64_t describe(const void* boxes, int k) {
+  constexpr int kRowBytes = 2 * kBox;
+  cute::GmmaDescriptor descriptor;
+  descriptor.bitfield.layout_type_ = static_cast<int>(cute::SM90::GMMA::LayoutType::B128);
+  descriptor.bitfield.leading_byte_offset_ = kMajor == Major::K ? 1 : kBox * kRowBytes / 16;
+  descriptor.bitfield.stride_byte_offset_ = 8 * kRowBytes / 16;
+  const uint32_t start = cute::cast_smem_ptr_to_uint(boxes) % (1 << 18) / 16;
+  constexpr int kBytes = 16 * (kMajor == Major::K ? 2 : kRowBytes);
+  return descriptor.desc_ | (start + k * kBytes / 16);
 }
 
 }  // namespace pco::gemm

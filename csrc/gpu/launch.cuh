@@ -12,10 +12,18 @@
 
 namespace pco::gpu {
 
+// Whether `Grid::cluster` may be more than 1.
+#ifdef PCO_DEPENDENT_LAUNCH
+constexpr bool kLaunchesClusters = true;
+#else
+constexpr bool kLaunchesClusters = false;
+#endif
+
 struct Grid {
   int64_t blocks;
   int threads;
   int shared_bytes = 0;
+  int cluster = 1;  // The blocks in a cluster, for Hopper's kernels.
 };
 
 inline cudaStream_t stream(Gpu device) { return static_cast<cudaStream_t>(device.stream); }
@@ -51,7 +59,7 @@ constexpr bool kBuiltForSm90 = false;
 inline bool is_sm90() { return false; }
 #endif
 
-// Every kernel starts with this call. From Hopper on, `launch` uses programmatic dependent launch:
+// Every kernel calls this before it reads what another one wrote. From Hopper on, `launch` uses programmatic dependent launch:
 // a kernel starts while the previous one still runs, which saves about a microsecond, and so it
 // must wait for that one's results by itself.
 __device__ inline void wait_for_previous_kernel() {
@@ -72,6 +80,8 @@ inline int compiled_arch(const void* kernel) {
   check(cudaFuncGetAttributes(&attributes, kernel));
   return known[key] = attributes.ptxVersion;
 }
+
+constexpr int kReservedSharedBytes = 1024;  // What the system takes for each block.
 
 // Lets a kernel have more dynamic shared memory than kSharedBytes.
 template <typename... Parameters>
@@ -98,9 +108,12 @@ void launch(Gpu device, Grid grid, void (*kernel)(Parameters...), const Argument
   const size_t shared = grid.shared_bytes;
 #ifdef PCO_DEPENDENT_LAUNCH
   if (compiled_arch(reinterpret_cast<const void*>(kernel)) >= 90) {  // Only such code waits.
-    cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
-    early.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{blocks, threads, shared, stream(device), &early, 1};
+    cudaLaunchAttribute options[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                     {cudaLaunchAttributeClusterDimension}};
+    options[0].val.programmaticStreamSerializationAllowed = 1;
+    options[1].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+    const cudaLaunchConfig_t config{blocks,         threads, shared,
+                                    stream(device), options, grid.cluster > 1 ? 2u : 1u};
     return check(cudaLaunchKernelEx(&config, kernel, static_cast<Parameters>(arguments)...));
   }
 #endif
@@ -113,9 +126,8 @@ void launch(Gpu device, Grid grid, void (*kernel)(Parameters...), const Argument
 template <typename... Parameters>
 int raise_shared_memory_limit([[maybe_unused]] void (*kernel)(Parameters...)) {
 #ifdef PCO_NVIDIA
-  constexpr int kReservedPerBlock = 1024;
   const int all = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
-  if (const int bytes = all / 2 - kReservedPerBlock; bytes > kSharedBytes) {
+  if (const int bytes = all / 2 - kReservedSharedBytes; bytes > kSharedBytes) {
     allow_shared_memory(kernel, bytes);
     return bytes;
   }

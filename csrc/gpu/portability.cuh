@@ -13,6 +13,13 @@
 #define PCO_LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads, blocks)
 #endif
 
+// For a kernel's parameter that has arrays with run-time indices. nvcc would copy it otherwise.
+#if defined(__HIPCC__) || CUDART_VERSION < 11070
+#define PCO_GRID_CONSTANT
+#else
+#define PCO_GRID_CONSTANT __grid_constant__
+#endif
+
 namespace pco::gpu {
 
 // Kernels work in logical warps of 32 lanes. A wavefront of 64 holds two, which may take different

@@ -65,6 +65,9 @@ inline Dequantize with_merged_rows(Dequantize work) {
 void dequantize(Cpu, const Dequantize&);
 void dequantize(Gpu, const Dequantize&);
 
+// Writes each of the layout's matrices transposed, as the grouped products take a float weight.
+void dequantize_transposed(Gpu, const Layout&, const Codec&, FloatType, void* out);
+
 // For `for_each`: validates the indexes of an empty tensor, which has nothing to decode.
 struct CheckIndex {
   Slices slices;

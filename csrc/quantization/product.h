@@ -55,4 +55,25 @@ bool is_worthwhile(Cpu, const Weights&, int64_t n_row);
 int64_t scratch_bytes(Cpu, const CpuProduct&);
 void multiply(Cpu, const CpuProduct&, void* scratch);
 
+// A product of Form::kPlain whose `b` is the transpose of `weights`. Its two parts share a scheme.
+struct GpuProduct : gemm::Product {
+  Weights weights[2];
+  gemm::Plan plan;  // Without `tiles`, all the rows belong to one expert.
+};
+
+// The kernel for a product, and the `Plan::tile_rows` that it needs. With none, it is better to
+// dequantize first.
+struct Method {
+  enum Kernel { kNone, kFma, kMma, kSm90 } kernel = kNone;
+  int tile_rows = 0;
+
+  explicit operator bool() const { return kernel != kNone; }
+};
+
+// `n_expert` is 0 for a product without experts.
+Method choose_method(Gpu, const Weights&, FloatType, int64_t n_row, int n_expert);
+
+// `a` starts at a multiple of 16 bytes. Method::kSm90 takes no `sources`.
+void multiply(Gpu, GpuProduct, Method);
+
 }  // namespace pco::quantization

@@ -2,15 +2,16 @@
 #include "quantization/product_cpu.h"
 
 #include <array>
-#include <cstdlib>
-#include <string_view>
 
 #include "cpu/threads.h"
+#include "gemm/forced.h"
 #include "quantization/layout.h"
 #include "quantization/product_kernel_cpu.h"
 
 namespace pco::quantization {
 namespace {
+
+using gemm::is_forced;
 
 // One lane at a time, for any CPU. On x86 it is slower than dequantizing: each `fma` is a call.
 struct Portable {
@@ -43,12 +44,6 @@ struct Portable {
 };
 
 constexpr CpuKernel kPortableKernel = {multiply_rows<Portable>, Portable::kXRows, 1};
-
-// For tests and benchmarks, PCO_PRODUCTS may name an older instruction set than the CPU's.
-bool is_forced(std::string_view name) {
-  const char* value = std::getenv("PCO_PRODUCTS");
-  return value && name == value;
-}
 
 const CpuKernel& choose_kernel() {
 #ifdef __x86_64__

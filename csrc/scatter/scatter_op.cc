@@ -93,9 +93,6 @@ Tensors forward_in_place(Tensor& x, const Tensor& value, const Tensor& mask, boo
   return {token_of(x, x.place()), token_of(value, x.place())};
 }
 
-// Paddle leaves a gradient undefined where nothing flowed into it.
-bool is_given(const Tensor& grad) { return grad.defined() && grad.initialized(); }
-
 Tensor zeros_for(const Tensor& token) {
   Tensor zeros = allocate(shape_from_token(token.shape()), token.dtype(), token.place());
   kScatter.run({{"x", zeros}},

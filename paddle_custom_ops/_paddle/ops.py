@@ -22,13 +22,15 @@ run_bare = paddle._C_ops._run_custom_op if PADDLE_3 else core.eager._run_custom_
 def call(*arguments: Any) -> list[Tensor]:
     """Run or record an op. Give its name, its inputs and then its attributes, none left out.
 
-    The first input may be a list of tensors.
+    An input may be a list of tensors.
     """
     if not in_dynamic_mode():
         return _record(arguments[0], arguments[1:])
     tracked = False
-    for argument in (*arguments[1], *arguments[2:]) if type(arguments[1]) is list else arguments:
-        if issubclass(type(argument), Tensor):
+    for given in arguments:
+        for argument in given if type(given) is list else (given,):
+            if not issubclass(type(argument), Tensor):
+                break
             if argument.is_dist():
                 outputs = call(*_mapped(dist_tensors.to_local, arguments))
                 return [dist_tensors.from_local(output, argument) for output in outputs]

@@ -3,40 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Union
+from typing import Any
 
-from paddle import Tensor, nn
+from paddle import Tensor
 
 from .. import _checks
 from .._paddle import amp, dtypes, ops, tracing
+from ._weights import GatedMatrices, GatedStack, Matrices, Stack, gate_and_up, part_of, without_objects
 from .permute import _check_routing
 from .routing import Routing
 
-# An array for each expert: stacked on the first axis, or in a list.
-Stack = Union[Tensor, Sequence[Tensor]]
-# The same, or a pair of arrays for each expert: the gate's and up's.
-GatedStack = Union[Stack, Sequence[Sequence[Tensor]]]
-
 _ACTIVATIONS = ("swiglu", "geglu", "geglu_tanh", "clamped_swiglu")
-
-
-def _listed(op: str, name: str, stack: Any) -> list[Tensor]:
-    tensors = list(stack) if isinstance(stack, (list, tuple, nn.ParameterList)) else [stack]
-    if not tensors:
-        raise ValueError(f"{op}: {name} must hold an array for each expert, but is empty")
-    for tensor in tensors:
-        _checks.tensor(op, name, tensor, dtypes.FLOAT)
-    return tensors
-
-
-def _gate_and_up(name: str, stack: Any) -> list[list[Tensor]]:
-    """The second list is empty unless the stack holds pairs."""
-    op = "fused_experts"
-    if not (isinstance(stack, (list, tuple)) and stack and isinstance(stack[0], (list, tuple))):
-        return [_listed(op, name, stack), []]
-    if not all(isinstance(pair, (list, tuple)) and len(pair) == 2 for pair in stack):
-        raise ValueError(f"{op}: if {name} holds one (gate, up) pair, it must hold only pairs")
-    return [_listed(op, name, half) for half in zip(*stack)]
 
 
 def _in_one_dtype(op: str, names: Sequence[str], roles: list[list[Tensor]]) -> list[list[Tensor]]:
@@ -50,13 +27,14 @@ def _in_one_dtype(op: str, names: Sequence[str], roles: list[list[Tensor]]) -> l
     return roles
 
 
-@tracing.traced_whole
-def grouped_matmul(x: Tensor, weight: Stack, counts: Tensor, *, validate: bool = True) -> Tensor:
+@tracing.traced_inside
+def grouped_matmul(x: Tensor, weight: Matrices, counts: Tensor, *, validate: bool = True) -> Tensor:
     """Multiply each expert's rows of `x` by its matrix. Differentiable in `x` and `weight`.
 
     Args:
         x: `[rows, K]`, of any float dtype. Each expert's rows follow the previous expert's.
-        weight: `[n_expert, K, N]`, or a list of `[K, N]`, in the dtype of `x`.
+        weight: `[n_expert, K, N]`, or a list of `[K, N]`, in the dtype of `x`. Or quantized, and
+            then transposed and without a gradient: `[n_expert, N, K]`, or a list of `[N, K]`.
         counts: `[n_expert]`, int64 or int32. Each expert's number of rows.
         validate: Whether a negative count, or a sum past the rows, raises `ValueError`, which waits
             for the device. If not, each count is cut to fit.
@@ -69,11 +47,20 @@ def grouped_matmul(x: Tensor, weight: Stack, counts: Tensor, *, validate: bool =
         >>> grouped_matmul(x, weight, paddle.to_tensor([1, 2])).tolist()
         [[2.0], [5.0], [5.0]]
     """
+    return _grouped_matmul(x, without_objects(weight), counts, validate)
+
+
+@tracing.traced_whole
+def _grouped_matmul(x: Tensor, weight: Any, counts: Tensor, validate: bool) -> Tensor:
     op = "grouped_matmul"
-    _checks.tensor(op, "x", x, dtypes.FLOAT)
+    floats, stored, description = part_of(op, "weight", weight)
+    _checks.tensor(op, "x", x, dtypes.UP_TO_FLOAT32 if stored else dtypes.FLOAT)
     _checks.tensor(op, "counts", counts, dtypes.INDEX)
     validate = _checks.flag(op, "validate", validate)
-    roles = _in_one_dtype(op, ("x", "weight"), [[x], _listed(op, "weight", weight)])
+    roles = _in_one_dtype(op, ("x", "weight"), [[x], floats])
+    if stored:
+        name = "pco_moe_quantized_grouped_matmul"
+        return ops.call(name, roles[0][0], stored, counts, description, validate)[0]
     wanted = [int(ops.may_need_gradient(role)) for role in roles]
     return ops.call("pco_moe_grouped_matmul", roles[0] + roles[1], counts, wanted, validate)[0]
 
@@ -82,8 +69,8 @@ def grouped_matmul(x: Tensor, weight: Stack, counts: Tensor, *, validate: bool =
 def fused_experts(
     x: Tensor,
     routing: Routing,
-    gate_up: GatedStack,
-    down: Stack,
+    gate_up: GatedMatrices,
+    down: Matrices,
     *,
     activation: str = "swiglu",
     gate_up_bias: GatedStack | None = None,
@@ -93,7 +80,8 @@ def fused_experts(
     """Run each token through its experts, which are gated MLPs, and sum their outputs, weighted.
 
     It is differentiable in `x`, `routing.weights`, the matrices and the biases. Each of the last
-    two may also be a list with a tensor for each expert, which is not copied.
+    two may also be a list with a tensor for each expert, which is not copied. A matrix may be a
+    `QuantizedTensor`, which has its last two axes swapped and gets no gradient.
 
     Args:
         x: `[tokens, hidden]`, of any float dtype. The matrices and biases must have the same.
@@ -123,8 +111,8 @@ def fused_experts(
         counts,
         rows,
         sources,
-        gate_up,
-        down,
+        without_objects(gate_up),
+        without_objects(down),
         gate_up_bias,
         down_bias,
         activation,
@@ -139,36 +127,45 @@ def _fused_experts(
     counts: Tensor,
     rows: Tensor,
     sources: Tensor,
-    gate_up: GatedStack,
-    down: Stack,
+    gate_up: Any,
+    down: Any,
     gate_up_bias: GatedStack | None,
     down_bias: Stack | None,
     activation: str,
     interleaved: bool,
 ) -> Tensor:
     op = "fused_experts"
-    _checks.tensor(op, "x", x, dtypes.FLOAT)
+    gate, up, last = parts = [*gate_and_up(op, "gate_up", gate_up), part_of(op, "down", down)]
+    stored = gate.stored + up.stored + last.stored
+    _checks.tensor(op, "x", x, dtypes.UP_TO_FLOAT32 if stored else dtypes.FLOAT)
     _checks.tensor(op, "routing.weights", weights, dtypes.FLOAT)
     _checks.tensor(op, "routing.counts", counts, dtypes.INDEX)
     _checks.tensor(op, "routing.rows", rows, dtypes.INT64)
     _checks.tensor(op, "routing.sources", sources, dtypes.INT64)
     _checks.one_of(op, "activation", activation, _ACTIVATIONS)
     interleaved = _checks.flag(op, "interleaved", interleaved)
-    gate, up = _gate_and_up("gate_up", gate_up)
-    biases = [[], []] if gate_up_bias is None else _gate_and_up("gate_up_bias", gate_up_bias)
-    if biases[0] and bool(biases[1]) != bool(up):
+    has_pairs = bool(up.floats or up.stored)
+    biases: list[list[Tensor]] = [[], []]
+    if gate_up_bias is not None:
+        biases = [part.floats for part in gate_and_up(op, "gate_up_bias", gate_up_bias)]
+    if biases[0] and bool(biases[1]) != has_pairs:
         raise ValueError(f"{op}: gate_up_bias must hold (gate, up) pairs just when gate_up does")
-    if interleaved and up:
+    if interleaved and has_pairs:
         raise ValueError(f"{op}: interleaved must be False when gate_up holds (gate, up) pairs")
-    biases.append([] if down_bias is None else _listed(op, "down_bias", down_bias))
+    biases.append([] if down_bias is None else part_of(op, "down_bias", down_bias).floats)
 
     names = ("x", "gate_up", "gate_up", "down", "gate_up_bias", "gate_up_bias", "down_bias")
-    roles = _in_one_dtype(op, names, [[x], gate, up, _listed(op, "down", down), *biases])
+    roles = _in_one_dtype(op, names, [[x], gate.floats, up.floats, last.floats, *biases])
     roles.insert(1, [weights])  # The order is that of csrc/moe/experts_operands.h.
     operands = [tensor for role in roles for tensor in role]
     sizes = [len(role) for role in roles]
+    sizes[2:5] = [len(part.floats or part.stored) for part in parts]
     wanted = [int(ops.may_need_gradient(role)) for role in roles]
-    options = sizes, wanted, activation, interleaved, ops.needs_gradient(operands)
-    out, projections = ops.call("pco_moe_fused_experts", operands, counts, rows, sources, *options)
+    rest = counts, rows, sources, sizes, wanted, activation, interleaved, ops.needs_gradient(operands)
+    if stored:
+        descriptions = gate.description, last.description
+        out, projections = ops.call("pco_moe_quantized_experts", operands, stored, *rest, *descriptions)
+    else:
+        out, projections = ops.call("pco_moe_fused_experts", operands, *rest)
     projections.stop_gradient = True
     return out

@@ -10,10 +10,11 @@ from paddle import Tensor, nn
 
 from .. import _checks
 from .._paddle import tracing
-from ..quantization.base import QuantizedLayer, Weights, as_bias, from_stored
+from ..quantization.base import QuantizedLayer, Weights, as_bias
 from ..quantization.stacking import as_planar, stack
 from ..quantization.tensor import QuantizedTensor
-from .experts import _ACTIVATIONS, _fused_experts, fused_experts
+from ._weights import quantized
+from .experts import _ACTIVATIONS, _fused_experts
 from .permute import _check_routing
 from .routing import MAX_GATE_EXPERTS, Routing
 
@@ -177,11 +178,15 @@ class QuantizedExperts(QuantizedLayer, GatedExperts):
     @tracing.traced_forward
     def forward(self, x: Tensor, routing: Routing) -> Tensor:
         _check_routing("fused_experts", routing)
-        return _run_quantized(
+        _, weights, _, counts, _, rows, sources = routing
+        return _fused_experts(
             x,
-            list(routing),
-            self._stored(self._gate_up_role),
-            self._stored("down_proj"),
+            weights,
+            counts,
+            rows,
+            sources,
+            quantized(self._stored(self._gate_up_role)),
+            quantized(self._stored("down_proj")),
             self.gate_up_bias,
             self.down_bias,
             self._activation,
@@ -191,29 +196,6 @@ class QuantizedExperts(QuantizedLayer, GatedExperts):
     def extra_repr(self) -> str:
         (n_expert, hidden, width), format, _ = self._fields["down_proj"]
         return f"n_expert={n_expert}, hidden={hidden}, width={width}, format={format}"
-
-
-@tracing.traced_whole
-def _run_quantized(
-    x: Tensor,
-    routing: list[Tensor],
-    gate_up: tuple[Any, ...],
-    down: tuple[Any, ...],
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    activation: str,
-    interleaved: bool,
-) -> Tensor:
-    return fused_experts(
-        x,
-        Routing(*routing),
-        from_stored(paddle.float32, *gate_up),
-        from_stored(paddle.float32, *down),
-        activation=activation,
-        gate_up_bias=gate_up_bias,
-        down_bias=down_bias,
-        interleaved=interleaved,
-    )
 
 
 def _is_list(value: object) -> bool:

@@ -8,9 +8,10 @@ import paddle
 from paddle import Tensor, nn
 
 from .. import _checks
-from .._paddle import autograd, dtypes, modes, ops, tracing
+from .._paddle import dtypes, tracing
 from .base import QuantizedLayer, Weights, as_bias, from_stored, quantize_weight
-from .functions import dequantize, selective_dequantize
+from .functions import selective_dequantize
+from .products import multiply
 from .schemes import DEFAULT_GROUP, GroupSize, resolve_group_size
 from .stacking import as_planar
 from .tensor import QuantizedTensor
@@ -91,7 +92,7 @@ class QuantizedLinear(QuantizedLayer):
     @tracing.traced_forward
     def forward(self, x: Tensor) -> Tensor:
         """From `[..., in_features]` to `[..., out_features]`."""
-        return _linear("QuantizedLinear", x, self.bias, *self._stored("weight"))
+        return multiply("QuantizedLinear", x, self.bias, *self._stored("weight"))
 
     def extra_repr(self) -> str:
         return _described(self, "in_features", "out_features", "format", "group_size")
@@ -197,37 +198,3 @@ def _look_up(
     # An id outside the table gives zeros. Paddle's CPU could not mask rows of 16-bit floats.
     ids = paddle.where(x == padding_idx, paddle.full_like(x, -1), x)
     return selective_dequantize(table, ids, validate=False)
-
-
-@tracing.traced_whole
-def _linear(op: str, x: Tensor, bias: Tensor | None, *stored: Any) -> Tensor:
-    _checks.tensor(op, "x", x, dtypes.UP_TO_FLOAT32)
-    weight = from_stored(x.dtype, *stored)
-    shape = weight.shape
-    if not x.shape or x.shape[-1] not in (shape[1], -1):
-        raise ValueError(f"{op}: x must have shape [..., {shape[1]}], but has {list(x.shape)}")
-    if not modes.in_dynamic_mode():
-        # The CPU predictor gets a transposed product wrong if x is in one of oneDNN's layouts, or
-        # if it fuses the product with the bias. The copies prevent both.
-        y = _product(ops.call("pco_copy", x)[0], weight, transpose=True)
-        y = y if bias is None else ops.call("pco_copy", y)[0]
-    elif modes.is_grad_enabled() and not x.stop_gradient:
-        # This keeps the codes for backward, where `matmul` would keep the dequantized weight.
-        y = autograd.with_gradient(
-            x, lambda rows: _product(rows, weight, True), lambda grad: _input_gradient(grad, weight)
-        )
-    else:
-        y = _product(x, weight, transpose=True)
-    if bias is None:
-        return y
-    return y + (bias if bias.dtype == y.dtype else bias.astype(y.dtype))
-
-
-def _product(x: Tensor, weight: QuantizedTensor, transpose: bool) -> Tensor:
-    return paddle.matmul(x, dequantize(weight, x.dtype), transpose_y=transpose)
-
-
-def _input_gradient(y_grad: Tensor, weight: QuantizedTensor) -> Tensor:
-    x_grad = _product(y_grad, weight, transpose=False)
-    # AMP may be on in the backward pass alone.
-    return x_grad if x_grad.dtype == y_grad.dtype else x_grad.astype(y_grad.dtype)

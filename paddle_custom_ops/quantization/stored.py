@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 from paddle import Tensor
 
 from .. import _checks
 from .._paddle import dtypes
 from .schemes import SCHEMES, GroupSize, block_of
-from .tensor import check_scheme
+from .tensor import QuantizedTensor, check_scheme
 
 
 def describe(
@@ -51,3 +52,39 @@ def check_tensors(
         _checks.tensor(op, f"{name}.scales", scales, (SCHEMES[format].scale_dtype,))
     if outer_scales is not None:
         _checks.tensor(op, f"{name}.outer_scales", outer_scales, dtypes.FLOAT32)
+
+
+def as_operand(
+    op: str,
+    name: str,
+    codes: Tensor,
+    scales: Tensor | None,
+    outer_scales: Tensor | None,
+    shape: Sequence[int],
+    format: str,
+    group_size: GroupSize,
+    layout: str,
+) -> tuple[str, list[Tensor]]:
+    """For a product: the description, and a list of the tensors that it calls for."""
+    description = describe(op, name, shape, format, group_size, layout)
+    check_tensors(op, name, codes, scales, outer_scales, format)
+    if (scales is None) != (layout == "packed"):
+        raise ValueError(f"{op}: {name}.scales must be given in the planar layout, and only there")
+    if (outer_scales is None) == SCHEMES[format].has_outer_scale:
+        expected = "given" if outer_scales is None else "None"
+        raise ValueError(f"{op}: {name}.outer_scales must be {expected} for {format}")
+    tensors = [tensor for tensor in (codes, scales, outer_scales) if tensor is not None]
+    return description, [t if t.stop_gradient else t.detach() for t in tensors]
+
+
+def fields_of(q: QuantizedTensor) -> tuple[Any, ...]:
+    """As `as_operand` takes them. SOT cannot hand an object to a function that it keeps whole."""
+    return q.codes, q.scales, q.outer_scales, q.shape, q.format, q.group_size, q.layout
+
+
+def in_words(description: str) -> str:
+    """For a message. Float matrices have an empty description."""
+    if not description:
+        return "floats"
+    format, layout, rows, columns, *shape = description.split()
+    return f"{layout} {format} of shape [{', '.join(shape)}] in groups of {rows} x {columns}"

@@ -170,6 +170,13 @@ PARTICULAR = {
     },
     "dequantize": {**QUANTIZED, "dtype": DTYPE},
     "selective_dequantize": {**QUANTIZED, "indexes": shapes((1,) * 8, (0, 2**40)), "dtype": DTYPE},
+    "quantized_matmul": {
+        **QUANTIZED,
+        "q.codes": shapes((), (24 * HIDDEN // 2,), (24, 3)),
+        "q.scales": also(None, shapes=[(), (24,), (4, 1)], dtypes=[np.float64]),
+        "x": up_to_float32((), (8, 3), (2**31, 0, 3)),
+        "bias": shapes((), (0,), (3,), (1, 24)),
+    },
     "get_scales": {
         "q.codes": shapes((), (30,), (5, 4)),
         "q.scales": also(types=[[1], ones((5, 1), np.int64)]),

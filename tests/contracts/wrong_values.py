@@ -91,6 +91,8 @@ _KINDS = {
     "Tensor": tensor,
     "Stack": stack,
     "GatedStack": stack,
+    "Matrices": stack,
+    "GatedMatrices": stack,
     "Penalty": tensor_or_number,
     "int": integer,
     "GroupSize": integer,

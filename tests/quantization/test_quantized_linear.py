@@ -90,24 +90,6 @@ def test_second_derivative(builtins, rng):
     assert_close(given.grad, 2 * np.ones_like(x) @ expected @ expected.T)
 
 
-def test_product_in_another_dtype_than_the_input(rng, monkeypatch):
-    """Paddle's AMP casts nothing on the CPU, so this stands in for its cast of `matmul`."""
-    weight, x = normal(rng, 5, 3), normal(rng, 2, 5)
-    layer = QuantizedLinear(linear_of(weight))
-
-    def matmul(a, b, transpose_y):
-        a, b = (numpy(t).astype(np.float16) for t in (a, b))
-        return tensor(a @ (b.T if transpose_y else b))
-
-    monkeypatch.setattr(paddle, "matmul", matmul)
-    given = tensor(x, grad=True)
-    y = layer(given)
-    y.backward(tensor(np.ones((2, 3), np.float16)))
-    assert (y.dtype, given.grad.dtype) == (paddle.float16, paddle.float32)
-    expected = np.ones((2, 3)) @ rounded(weight, "fp8_e4m3", None).T
-    np.testing.assert_allclose(numpy(given.grad), expected, atol=1e-2)
-
-
 def allocated():
     gc.collect()
     return paddle.base.core.host_memory_stat_current_value("Allocated", 0)

@@ -80,3 +80,19 @@ def quantize(x, format, group_size=None):
         factors.reshape(-1, 1),
         values.reshape(x.shape),
     )
+
+
+def exact_weight(rng, shape, format, group_size):
+    """Numbers below 8 that this scheme and bfloat16 hold exactly. Their products sum exactly too.
+
+    Each group starts with its largest number, which is that of the codes times a power of two.
+    """
+    element, fixed = FIXED.get(format, (format, None))
+    largest = reference.FORMATS[element][2] * (448 if format == "nvfp4" else 1)
+    rows, columns = group_size if isinstance(group_size, tuple) else (1, fixed or group_size)
+    *leading, height, width = shape
+    weight = rng.choice([0, 0.25, -0.25, 0.5, -0.5, 1, -1], shape)
+    weight[..., ::columns] = 1
+    powers = rng.integers(1, 4, (*leading, -(-height // rows), -(-width // columns)))
+    powers = powers[..., np.arange(height) // rows, :][..., np.arange(width) // columns]
+    return np.ldexp(weight * np.frexp(largest)[0], powers).astype(np.float32)

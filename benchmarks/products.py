@@ -1,0 +1,104 @@
+"""Products with quantized weights, beside those with the float weights that they replace."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+import paddle_custom_ops as pco
+from experts import GRANITE, MODELS, Model
+from harness import DTYPES, Array, Work, noise, to_paddle
+from paddle_custom_ops import moe
+from timer import Call, on_gpu
+
+FORMATS = ["fp8_e4m3", "fp4_e2m1", "mxfp4", "nvfp4"]
+_ROTATED_BYTES = 200e6  # Four times an H100's L2 cache.
+_MIN_QUEUED = 2048  # From this many rows on, the GPU's power limit counts: see timer.py.
+
+
+def _floats(tensor: Tensor) -> Array:
+    array = tensor.numpy()
+    return (array.view(DTYPES["bf16"]) if array.dtype == np.uint16 else array).astype(np.float32)
+
+
+def _check(actual: Tensor, expected: Array) -> None:
+    if not np.linalg.norm(_floats(actual) - expected) < 0.02 * np.linalg.norm(expected):
+        raise SystemExit("a result is wrong, so its time would mean nothing")
+
+
+def _in_turn(calls: Sequence[Call]) -> list[Call]:
+    """A graph takes its calls in turn, but on the CPU the timer takes only the first."""
+    turns = itertools.cycle(calls)
+    return list(calls) if on_gpu() else [lambda: next(turns)()]
+
+
+def _linear(n_out: int, depth: int, dtype: str, rows: Sequence[int]) -> Iterator[Work]:
+    array = noise((n_out, depth), dtype, scale=0.02)
+    weight, transposed = to_paddle(array), to_paddle(array.T)
+    floats = [transposed.clone() for _ in range(int(_ROTATED_BYTES / array.nbytes) + 1)]
+    for format in FORMATS:
+        first = pco.quantize(weight, format)
+        copies = [pco.quantize(weight, format) for _ in range(int(_ROTATED_BYTES / first.nbytes) + 1)]
+        values = _floats(pco.dequantize(first, "float32"))
+        for n_row in rows:
+            x = to_paddle(noise((n_row, depth), dtype))
+            calls = [partial(pco.quantized_matmul, x, q) for q in copies]
+            _check(calls[0]()[-1:], _floats(x[-1:]) @ values.T)
+            blas = [partial(paddle.matmul, x, own) for own in floats]
+            name = f"quantized_matmul {n_out}x{depth} {format}, {n_row} rows"
+            if n_row >= _MIN_QUEUED:
+                yield Work(name, first.nbytes, calls, products=blas[0])
+            else:
+                yield Work(name, first.nbytes, _in_turn(calls), rivals={dtype: _in_turn(blas)})
+
+
+def _experts(model: Model, dtype: str, tokens: Sequence[int]) -> Iterator[Work]:
+    _, hidden, width, n_expert, k = model
+    arrays = [noise((n_expert, *s), dtype, scale=0.03) for s in [(2 * width, hidden), (hidden, width)]]
+    stored = [to_paddle(array) for array in arrays]
+    floats = [tensor.reshape([n_expert, *tensor.shape[:0:-1]]) for tensor in stored]
+
+    def block(x: Tensor, logits: Tensor, *weights: Tensor | pco.QuantizedTensor) -> Tensor:
+        return moe.fused_experts(x, moe.route(logits, k), *weights)
+
+    for format in FORMATS:
+        quantized = [pco.quantize(tensor, format) for tensor in stored]
+        for n_token in tokens:
+            x = to_paddle(noise((n_token, hidden), dtype))
+            sets = [noise((n_token, n_expert), "f32", seed) for seed in range(8)]
+            calls, rivals = (
+                [partial(block, x, to_paddle(logits), *weights) for logits in sets]
+                for weights in (quantized, floats)
+            )
+            _check(calls[0]()[-1], _one_token(_floats(x[-1]), sets[0][-1], k, quantized))
+            n_read = np.mean([len(np.unique(np.argsort(-logits)[:, :k])) for logits in sets])
+            yield Work(
+                f"{model.name} {format}, {n_token} tokens",
+                n_read / n_expert * sum(q.nbytes for q in quantized),
+                _in_turn(calls),
+                rivals={dtype: _in_turn(rivals)},
+            )
+
+
+def _one_token(x: Array, logits: Array, k: int, quantized: list[pco.QuantizedTensor]) -> Array:
+    chosen = np.argsort(-logits)[:k]
+    gate_up, down = (_floats(pco.selective_dequantize(q, to_paddle(chosen))) for q in quantized)
+    gate, up = np.split(gate_up @ x, 2, axis=1)
+    weights = np.exp(logits[chosen]) / np.exp(logits[chosen]).sum()
+    result: Array = weights @ (down @ (gate / (1 + np.exp(-gate)) * up)[..., None])[..., 0]
+    return result
+
+
+def works() -> Iterator[Work]:
+    if not on_gpu():
+        yield from _linear(4096, 4096, "f32", [1, 16, 256])
+        yield from _experts(GRANITE, "f32", [1])
+        return
+    for n_out in (14336, 4096):
+        yield from _linear(n_out, 4096, "bf16", [1, 16, 64, 256, 4096])
+    yield from _experts(MODELS[0], "bf16", [1, 32, 512, 4096])

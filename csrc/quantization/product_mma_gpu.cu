@@ -1,0 +1,195 @@
+// A few rows times quantized weights with mma.sync, for Ampere and later. Memory is the limit, so
+// the codes go straight from there to registers, 16 bytes at a time.
+//
+// The weights are the first operand, so 8 rows of `a` fill the second. A thread's codes are
+// neighbours, which those in a fragment are not. But the order of a sum is free: the thread takes
+// the same columns of `a`. A block's warps share the depth, and add up their sums in order.
+#include "quantization/product_gpu.cuh"
+
+#ifdef PCO_NVIDIA
+
+#include "quantization/product_pairs_gpu.cuh"
+
+namespace pco::quantization {
+namespace {
+
+#ifndef V_TILES
+#define V_TILES 2
+#endif
+#ifndef V_RING
+#define V_RING 2
+#endif
+#ifndef V_LOAD
+#define V_LOAD "ld.global.nc.L1::no_allocate.L2::256B"
+#endif
+#ifndef V_THREADS
+#define V_THREADS 256
+#endif
+constexpr int kMaxFragments = V_TILES, kSlots = V_RING;
+
+__device__ inline uint4 load_codes(const uint8_t* from) {
+  uint4 codes;
+  asm volatile(V_LOAD ".v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(codes.x), "=r"(codes.y), "=r"(codes.z), "=r"(codes.w)
+               : "l"(from));
+  return codes;
+}
+
+template <typename T>
+__device__ inline void multiply_add(const uint32_t (&a)[4], uint32_t b0, uint32_t b1,
+                                    float (&sums)[4]) {
+#define PCO_MMA(type)                                                                           \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                    \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                    \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                              \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    PCO_MMA("bf16");
+  } else {
+    PCO_MMA("f16");
+  }
+#undef PCO_MMA
+}
+
+template <typename T, int kBits, ScaleType kScale, int kRows>
+__global__ void __launch_bounds__(V_THREADS) product_kernel(const PCO_GRID_CONSTANT Tiled work) {
+#if PCO_PTX >= 800
+  using Own = Pairs<T, kBits>;
+  constexpr int kCodes = 128 / kBits, kVectors = kCodes / 8;  // A thread's, for each row.
+  if (work.plan.tiles) gpu::wait_for_previous_kernel();
+  const Tile tile = work.tile(blockIdx.x);
+  if (tile.rows.count == 0) return;
+
+  // A fragment has 8 columns from each half of the tile.
+  const int quad = gpu::lane() / 4, in_quad = gpu::lane() % 4;
+  const int half_columns = work.columns / 2, n_fragment = half_columns / 8;
+  const uint32_t row_bytes = work.depth / (8 / kBits);
+  const uint8_t *codes[2], *scales[2];
+  int first_rows[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const auto from = work.source(tile, half * half_columns + quad);
+    codes[half] = from.weights.codes.of<uint8_t>(tile.expert);
+    scales[half] = from.weights.scales.of<uint8_t>(tile.expert);
+    first_rows[half] = from.row;
+  }
+
+  // A quad that reaches past the row's end reads its last codes again, and takes zeros for `a`.
+  const auto column_at = [&](int start) -> uint32_t {
+    return min(start + in_quad * kCodes, work.depth - kCodes);
+  };
+  struct Slot {
+    uint4 codes[2];
+    uint32_t scales[2];
+  } slots[kSlots];
+  const auto load = [&](Slot& slot, int fragment, int start) {
+    const uint32_t column = column_at(start);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t row = min(first_rows[half] + 8 * fragment, work.weights[0].n_row - 1);
+      slot.codes[half] = load_codes(codes[half] + column / (8 / kBits) + uint64_t{row} * row_bytes);
+      slot.scales[half] = load_scales(kScale, scales[half] + work.scale_offset(kScale, row), column,
+                                      work.group_size);
+    }
+  };
+  const int step = blockDim.x * kCodes / 8;
+  int start = gpu::warp_in_block() * 4 * kCodes;
+  gpu::wait_for_previous_kernel();
+#pragma unroll
+  for (int f = 0; f < kSlots; ++f) {
+    if (f < n_fragment) load(slots[f], f, start);
+  }
+  const T* inputs[kRows / 8];
+#pragma unroll
+  for (int j = 0; j < kRows / 8; ++j) inputs[j] = work.input<T>(tile, 8 * j + quad);
+
+  float sums[kMaxFragments][kRows / 8][4] = {};
+  for (; start < work.depth; start += step) {
+    gpu::Vector<T> x[kRows / 8][kVectors] = {};
+    if (start + in_quad * kCodes < work.depth) {
+#pragma unroll
+      for (int n = 0; n < kRows / 8 * kVectors; ++n) {
+        const int j = n % (kRows / 8), v = n / (kRows / 8);
+        x[j][v] = gpu::load_aligned(inputs[j] + column_at(start) + 8 * v);
+      }
+    }
+#pragma unroll
+    for (int f = 0; f < kMaxFragments; ++f) {
+      if (f >= n_fragment) break;
+      Slot& slot = slots[f % kSlots];
+      const uint32_t multipliers[] = {Own::multipliers(kScale, slot.scales[0]),
+                                      Own::multipliers(kScale, slot.scales[1])};
+#pragma unroll
+      for (int n = 0; n < 2 * kVectors; ++n) {
+        const int v = n / 2, pair = n % 2 * 2;
+        uint32_t a[4];
+#pragma unroll
+        for (int r = 0; r < 4; ++r) {
+          const auto [words] = bit_cast<gpu::Vector<T>>(slot.codes[r % 2]);
+          a[r] = Own::decode(words[v * kBits / 4], words[v * kBits / 4 | 1],
+                             Own::selector(pair + r / 2), Own::of_run(multipliers[r % 2], v / 2));
+        }
+#pragma unroll
+        for (int j = 0; j < kRows / 8; ++j)
+          multiply_add<T>(a, x[j][v].words[pair], x[j][v].words[pair + 1], sums[f][j]);
+      }
+      const bool wraps = f + kSlots >= kMaxFragments || f + kSlots >= n_fragment;
+      const int next = wraps ? start + step : start;
+      if (next < work.depth) load(slot, wraps ? f % kSlots : f + kSlots, next);
+    }
+  }
+
+  extern __shared__ float memory[];
+  auto* partial = reinterpret_cast<float(*)[kRows][16 * kMaxFragments + 4]>(memory);  // Padded against conflicts.
+#pragma unroll
+  for (int n = 0; n < kMaxFragments * kRows / 2; ++n) {
+    const int r = n % 4, j = n / 4 % (kRows / 8), f = n / (kRows / 2);
+    if (f >= n_fragment) break;
+    partial[gpu::warp_in_block()][8 * j + 2 * in_quad + r % 2][r / 2 * half_columns + 8 * f + quad] =
+        sums[f][j][r];
+  }
+  __syncthreads();
+  work.finish<T>(tile, Own::kSumFactor, threadIdx.x, blockDim.x, [=](int row, int column) {
+    float sum = 0;
+#pragma unroll
+    for (int warp = 0; warp < V_THREADS / 32; ++warp) {
+      if (warp < blockDim.x / gpu::kWarp) sum += partial[warp][row][column];
+    }
+    return sum;
+  });
+#endif
+}
+
+}  // namespace
+
+void multiply_mma(Gpu device, const GpuProduct& product) {
+  const int knob = getenv("WARPS") ? atoi(getenv("WARPS")) : product.plan.tiles ? 202 : product.epilogue.width > 8192 ? 204 : 208, warps = knob % 100;
+  const Tiled work(product, 16 * (knob / 100));
+  visit_pairs(product, [&](auto element, auto bits) {
+    const auto launch = [&](auto scale) {
+      using T = decltype(element);
+      constexpr int kBits = decltype(bits)::value;
+      constexpr ScaleType kScale = decltype(scale)::value;
+      const auto kernel = product.plan.tile_rows == 8 ? product_kernel<T, kBits, kScale, 8>
+                                                      : product_kernel<T, kBits, kScale, 16>;
+      const int bytes = warps * product.plan.tile_rows * (16 * kMaxFragments + 4) * sizeof(float);
+      gpu::allow_shared_memory(kernel, bytes);
+      gpu::launch(device, {work.n_tile(), warps * gpu::kWarp, bytes}, kernel, work);
+    };
+    using S = ScaleType;
+    const S type = product.weights[0].scale_type;
+    if (type == S::kFloat32) return launch(std::integral_constant<S, S::kFloat32>{});
+    if (type == S::kE8M0) return launch(std::integral_constant<S, S::kE8M0>{});
+    if constexpr (decltype(bits)::value == 4) launch(std::integral_constant<S, S::kE4M3>{});
+  });
+}
+
+}  // namespace pco::quantization
+
+#else
+
+void pco::quantization::multiply_mma(Gpu, const GpuProduct&) {
+  throw DeviceError("this build has no tensor-core kernels");
+}
+
+#endif
