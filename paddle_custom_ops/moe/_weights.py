@@ -31,7 +31,7 @@ class Part(NamedTuple):
     description: str = ""
 
 
-def quantized(fields: tuple[Any, ...]) -> dict[str, Any]:
+def quantized(fields: stored.Fields) -> dict[str, Any]:
     """What stands for a `QuantizedTensor` in a function that is traced whole."""
     return {_FIELDS: fields}
 

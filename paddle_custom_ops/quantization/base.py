@@ -15,6 +15,7 @@ from .._paddle import dtypes, modes, tracing
 from . import schemes
 from .functions import dequantize, quantize
 from .schemes import GroupSize
+from .stored import Fields
 from .tensor import QuantizedTensor
 
 # A layer's quantized weights by role. A role is usually the name of the float layer's parameter.
@@ -65,8 +66,7 @@ class QuantizedLayer(nn.Layer):
             self._fields[role] = list(q.shape), q.format, group_size
             self._dtype = dtypes.name_of(q.dtype)
 
-    def _stored(self, role: str) -> tuple[Any, ...]:
-        """A weight's codes, scales, outer scales, shape, format, group size and layout."""
+    def _stored(self, role: str) -> Fields:
         codes, scales, outer_scales = self._buffer_names[role]
         shape, format, group_size = self._fields[role]
         return (
@@ -89,7 +89,7 @@ class QuantizedLayer(nn.Layer):
         """A dequantized copy, for model code that reads the replaced layer's parameter."""
         if not self._has_float_weights:
             raise AttributeError(f"{type(self).__name__} has no {role}: it is stored quantized")
-        return _expanded(self._dtype, transposed, *self._stored(role))
+        return _expanded(self._dtype, transposed, self._stored(role))
 
     def _apply(self, func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> None:
         """`Layer.to` and `amp.decorate` come through here: move the buffers, but cast none."""
@@ -120,14 +120,14 @@ def from_stored(
 
 
 @tracing.traced_whole
-def _expanded(dtype: Any, transposed: bool, *stored: Any) -> Tensor:
+def _expanded(dtype: Any, transposed: bool, fields: Fields) -> Tensor:
     warnings.warn(
         "this reads the weight of a quantized layer, which dequantizes all of it each time, and "
         "writing to the result changes nothing. Name the layer in quantize_model's skip to keep "
         "it as it was.",
         stacklevel=4,
     )
-    weight = dequantize(from_stored(dtype, *stored))
+    weight = dequantize(from_stored(dtype, *fields))
     return _swap_last_axes(weight) if transposed else weight
 
 

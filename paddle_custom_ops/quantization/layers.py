@@ -14,6 +14,7 @@ from .functions import selective_dequantize
 from .products import multiply
 from .schemes import DEFAULT_GROUP, GroupSize, resolve_group_size
 from .stacking import as_planar
+from .stored import Fields
 from .tensor import QuantizedTensor
 
 
@@ -92,7 +93,7 @@ class QuantizedLinear(QuantizedLayer):
     @tracing.traced_forward
     def forward(self, x: Tensor) -> Tensor:
         """From `[..., in_features]` to `[..., out_features]`."""
-        return multiply("QuantizedLinear", x, self.bias, *self._stored("weight"))
+        return multiply("QuantizedLinear", x, self.bias, self._stored("weight"))
 
     def extra_repr(self) -> str:
         return _described(self, "in_features", "out_features", "format", "group_size")
@@ -175,7 +176,7 @@ class QuantizedEmbedding(QuantizedLayer):
     @tracing.traced_forward
     def forward(self, x: Tensor) -> Tensor:
         """From ids `[...]`, int64 or int32, to `[..., embedding_dim]`."""
-        return _look_up(x, self._padding_idx, self.validate, self._dtype, *self._stored("weight"))
+        return _look_up(x, self._padding_idx, self.validate, self._dtype, self._stored("weight"))
 
     def extra_repr(self) -> str:
         return _described(self, "num_embeddings", "embedding_dim", "format", "group_size")
@@ -187,10 +188,10 @@ def _described(layer: nn.Layer, *names: str) -> str:
 
 @tracing.traced_whole
 def _look_up(
-    x: Tensor, padding_idx: int | None, validate: bool, dtype: Any, *stored: Any
+    x: Tensor, padding_idx: int | None, validate: bool, dtype: Any, fields: Fields
 ) -> Tensor:
     _checks.tensor("QuantizedEmbedding", "x", x, dtypes.INDEX)
-    table = from_stored(dtype, *stored)
+    table = from_stored(dtype, *fields)
     if padding_idx is None:
         return selective_dequantize(table, x, validate=validate)
     if validate:

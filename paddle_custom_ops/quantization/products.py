@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from paddle import Tensor
 
 from .. import _checks
-from .._paddle import amp, dtypes, ops, tracing
+from .._paddle import amp, autograd, dtypes, modes, ops, tracing
 from . import stored
 from .tensor import QuantizedTensor
 
@@ -32,11 +30,11 @@ def quantized_matmul(x: Tensor, q: QuantizedTensor, bias: Tensor | None = None) 
     op = "quantized_matmul"
     if not isinstance(q, QuantizedTensor):
         raise _checks.wrong_type(op, "q", "a QuantizedTensor", q)
-    return multiply(op, x, bias, *stored.fields_of(q))
+    return multiply(op, x, bias, stored.fields_of(q))
 
 
 @tracing.traced_whole
-def multiply(op: str, x: Tensor, bias: Tensor | None, *fields: Any) -> Tensor:
+def multiply(op: str, x: Tensor, bias: Tensor | None, fields: stored.Fields) -> Tensor:
     """The same from `stored.fields_of(q)`."""
     _checks.tensor(op, "x", x, dtypes.UP_TO_FLOAT32)
     description, tensors = stored.as_operand(op, "q", *fields)
@@ -45,7 +43,10 @@ def multiply(op: str, x: Tensor, bias: Tensor | None, *fields: Any) -> Tensor:
         raise ValueError(f"{op}: x must have shape [..., {shape[1]}], but has {list(x_shape)}")
     (x,) = amp.cast_as_for_matmul([x])
     if bias is None:
-        return ops.call("pco_quantized_matmul", x, tensors, description)[0]
-    if _checks.tensor(op, "bias", bias, dtypes.FLOAT) != dtypes.name_of(x.dtype):
-        bias = bias.astype(x.dtype)
-    return ops.call("pco_quantized_linear", x, bias, tensors, description)[0]
+        (y,) = ops.call("pco_quantized_matmul", x, tensors, description)
+    else:
+        if _checks.tensor(op, "bias", bias, dtypes.FLOAT) != dtypes.name_of(x.dtype):
+            bias = bias.astype(x.dtype)
+        (y,) = ops.call("pco_quantized_linear", x, bias, tensors, description)
+    # The op keeps no shape for its backward pass. This node turns a missing gradient into zeros.
+    return y if y.stop_gradient or not modes.in_dynamic_mode() else autograd.add_node(y)

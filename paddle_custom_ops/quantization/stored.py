@@ -13,6 +13,11 @@ from .._paddle import dtypes
 from .schemes import SCHEMES, GroupSize, block_of
 from .tensor import QuantizedTensor, check_scheme
 
+# A quantized tensor's codes, scales, outer scales, shape, format, group size and layout, for
+# functions that are traced whole. SOT can hand them no object. Nor may they take these as `*fields`:
+# there SOT would not fix a size that it has left open.
+Fields = tuple[Any, ...]
+
 
 def describe(
     op: str, name: str, shape: Sequence[int], format: str, group_size: GroupSize, layout: str
@@ -77,8 +82,7 @@ def as_operand(
     return description, [t if t.stop_gradient else t.detach() for t in tensors]
 
 
-def fields_of(q: QuantizedTensor) -> tuple[Any, ...]:
-    """As `as_operand` takes them. SOT cannot hand an object to a function that it keeps whole."""
+def fields_of(q: QuantizedTensor) -> Fields:
     return q.codes, q.scales, q.outer_scales, q.shape, q.format, q.group_size, q.layout
 
 

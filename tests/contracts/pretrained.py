@@ -32,6 +32,9 @@ class PretrainedModel(nn.Linear):
     def from_config(cls, config):
         return cls()
 
+    def save_pretrained(self, folder):
+        raise AssertionError("save_quantized must not write float weights")
+
     def can_generate(self):
         return False
 

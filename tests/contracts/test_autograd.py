@@ -195,7 +195,7 @@ def test_a_result_that_gets_no_gradient(name):
     """Paddle's own ops take zeros for it, or crash."""
     (out, leaf), other = graph_of(name), tensor([1], np.float32, grad=True)
     result = OnlySecond.apply(out, other)
-    if name.startswith(("masked_scatter", "QuantizedLinear")):
+    if name.startswith(("masked_scatter", "QuantizedLinear", "quantized_matmul")):
         result.backward()
         assert not numpy(leaf.grad).any()
     else:

@@ -46,6 +46,21 @@ def test_sot_runs_layers_of_other_sizes(device, rng, make):
         np.testing.assert_allclose(result, expected, 1e-5, 1e-6)
 
 
+@pytest.mark.parametrize("kind", ["embedding", "experts"])
+def test_sot_runs_other_quantized_layers_of_other_sizes(rng, kind):
+    support.require_sot()
+    for width in (8, 16, 24):
+        if kind == "embedding":
+            layer = pco.quantization.QuantizedEmbedding(nn.Embedding(9, width))
+            x = tensor([[8, 0]])
+        else:
+            layer = pco.moe.MoELayer(nn.Linear(width, 4), pco.moe.GatedExperts(4, width, width), 2)
+            pco.quantization.quantize_model(layer, layers="auto")
+            x = tensor(rng.standard_normal((9, width), np.float32))
+        expected = first(layer(x))
+        np.testing.assert_allclose(first(paddle.jit.to_static(layer, full_graph=False)(x)), expected, 1e-5, 1e-6)
+
+
 def round_trip(x):
     routing = pco.moe.route(x, 2, 3)
     return pco.moe.combine(pco.moe.dispatch(x, routing), routing)
