@@ -43,7 +43,9 @@ def _linear(n_out: int, depth: int, dtype: str, rows: Sequence[int]) -> Iterator
     floats = [transposed.clone() for _ in range(int(_ROTATED_BYTES / array.nbytes) + 1)]
     for format in FORMATS:
         first = pco.quantize(weight, format)
-        copies = [pco.quantize(weight, format) for _ in range(int(_ROTATED_BYTES / first.nbytes) + 1)]
+        copies = [
+            pco.quantize(weight, format) for _ in range(int(_ROTATED_BYTES / first.nbytes) + 1)
+        ]
         values = _floats(pco.dequantize(first, "float32"))
         for n_row in rows:
             x = to_paddle(noise((n_row, depth), dtype))
@@ -59,7 +61,9 @@ def _linear(n_out: int, depth: int, dtype: str, rows: Sequence[int]) -> Iterator
 
 def _experts(model: Model, dtype: str, tokens: Sequence[int]) -> Iterator[Work]:
     _, hidden, width, n_expert, k = model
-    arrays = [noise((n_expert, *s), dtype, scale=0.03) for s in [(2 * width, hidden), (hidden, width)]]
+    arrays = [
+        noise((n_expert, *s), dtype, scale=0.03) for s in [(2 * width, hidden), (hidden, width)]
+    ]
     stored = [to_paddle(array) for array in arrays]
     floats = [tensor.reshape([n_expert, *tensor.shape[:0:-1]]) for tensor in stored]
 

@@ -142,7 +142,9 @@ def float_model(folder: Path) -> Llama:
         weight = checkpoint[f"model.{name}"]
         assert isinstance(weight, Tensor), "this example starts from a float checkpoint"
         values = weight.astype("float32").numpy()
-        parameter.set_value(values.T.copy() if "_proj" in name else values)  # Paddle's is [in, out].
+        parameter.set_value(
+            values.T.copy() if "_proj" in name else values
+        )  # Paddle's is [in, out].
     return model
 
 

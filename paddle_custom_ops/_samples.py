@@ -260,7 +260,7 @@ def _products() -> dict[str, Sample]:
         weight[..., 0] = 0.75
         return weight, Sample("quantize", {"x": weight, "format": format})
 
-    x, bias = (random.integers(-1, 2, shape).astype(np.float32) for shape in [(8, HIDDEN), 24])
+    x, bias = (random.integers(-1, 2, size).astype(np.float32) for size in [(8, HIDDEN), (24,)])
     weight, q = quantized(24, HIDDEN)
     linear = x @ weight.T + bias
     stacked, experts = quantized(EXPERTS, 32, HIDDEN)

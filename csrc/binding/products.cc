@@ -45,7 +45,8 @@ DataType blas_dtype(const Tensor& tensor) {
 Tensor blas_operand(const Tensor& like, const void* data, int64_t n_row, int64_t n_column) {
   const Tensor view = paddle::from_blob(const_cast<void*>(data), {n_row, n_column}, like.dtype(),
                                         phi::DataLayout::NCHW, like.place());
-  return blas_dtype(like) == like.dtype() ? view : paddle::experimental::cast(view, blas_dtype(like));
+  return blas_dtype(like) == like.dtype() ? view
+                                          : paddle::experimental::cast(view, blas_dtype(like));
 }
 
 template <typename Device>
@@ -75,7 +76,8 @@ const gemm::Plan& Products<Device>::plan(int tile_rows) {
 }
 
 template <typename Device>
-gemm::Matrices Products<Device>::matrices(const char* name, Stack<Tensor> stack, bool for_gpu_kernel) {
+gemm::Matrices Products<Device>::matrices(const char* name, Stack<Tensor> stack,
+                                          bool for_gpu_kernel) {
   std::vector<int64_t> addresses(stack.n_tensor);
   for (int64_t i = 0; i < stack.n_tensor; ++i) {
     op_.check_placement({like_, {name, stack.first[i]}});
@@ -214,7 +216,8 @@ void Products<Device>::weight_grad(const Tensor& a, const void* b, Stack<Tensor>
 
 template <typename Device>
 void Products<Device>::zero_rest(Tensor& matrix) {
-  gemm::zero_rest(device_, any_plan(), data_of(matrix), groups_.n_row, matrix.shape()[1] * size_of(type_));
+  gemm::zero_rest(device_, any_plan(), data_of(matrix), groups_.n_row,
+                  matrix.shape()[1] * size_of(type_));
 }
 
 template <typename Device>

@@ -1,4 +1,5 @@
-// For tests and benchmarks: PCO_PRODUCTS names the code of an older GPU or CPU to run on a newer one.
+// For tests and benchmarks: PCO_PRODUCTS names the code of an older GPU or CPU to run on a newer
+// one.
 #pragma once
 
 #include <cstdlib>

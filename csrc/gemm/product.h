@@ -171,7 +171,8 @@ struct Plan {
 
   // The `tile_rows` for `multiply`. Tiles of kFewRows serve only Form::kPlain.
   static int rows_for(const Groups& groups, bool only_plain) {
-    return only_plain && groups.n_row <= int64_t{kMaxMeanFewRows} * groups.n_expert ? kFewRows : kRows;
+    return only_plain && groups.n_row <= int64_t{kMaxMeanFewRows} * groups.n_expert ? kFewRows
+                                                                                    : kRows;
   }
 
   Plan(const Groups& groups, int tile_rows, Arena& arena)

@@ -39,10 +39,10 @@ inline CUtensorMap map_slices(const char* base, uint64_t n_slice, uint64_t step,
                                      : box_width == kBox / 2 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                              : CU_TENSOR_MAP_SWIZZLE_32B;
   CUtensorMap map;
-  if (!encode || encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<char*>(base), sizes,
-                        strides, box, ones, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                        swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
+  if (!encode ||
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<char*>(base), sizes, strides, box,
+             ones, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
     throw DeviceError("the driver refused a tensor map");
   }
   return map;
@@ -65,8 +65,8 @@ __device__ inline BoxAt window(Rows rows, int i, int column) {
 
 using cute::SM90::GMMA::Major;
 
-// For wgmma: the k-th 16 elements of the depth of adjacent boxes in shared memory. `kMajor` is their
-// contiguous axis.
+// For wgmma: the k-th 16 elements of the depth of adjacent boxes in shared memory. `kMajor` is
+// their contiguous axis.
 template <Major kMajor>
 __device__ inline uint64_t describe(const void* boxes, int k) {
   constexpr int kRowBytes = 2 * kBox;

@@ -59,9 +59,9 @@ constexpr bool kBuiltForSm90 = false;
 inline bool is_sm90() { return false; }
 #endif
 
-// Every kernel calls this before it reads what another one wrote. From Hopper on, `launch` uses programmatic dependent launch:
-// a kernel starts while the previous one still runs, which saves about a microsecond, and so it
-// must wait for that one's results by itself.
+// Every kernel calls this before it reads what another one wrote. From Hopper on, `launch` uses
+// programmatic dependent launch: a kernel starts while the previous one still runs, which saves
+// about a microsecond, and so it must wait for that one's results by itself.
 __device__ inline void wait_for_previous_kernel() {
 #if defined(PCO_DEPENDENT_LAUNCH) && PCO_PTX >= 900
   cudaGridDependencySynchronize();

@@ -19,7 +19,8 @@ Shapes quantized_shapes(const Shapes& operands, const Shapes& stored, const Shap
                         const Shape& rows, const Shape& sources, const ByRole& sizes, const ByRole&,
                         const std::string&, bool, bool keep, const std::string& gate_up,
                         const std::string& down) {
-  return shapes_for(check_shapes({operands, sizes, stored, gate_up, down}, counts, rows, sources), keep);
+  return shapes_for(check_shapes({operands, sizes, stored, gate_up, down}, counts, rows, sources),
+                    keep);
 }
 
 Dtypes experts_dtypes(const Dtypes& operands, DataType, DataType, DataType) {
@@ -54,7 +55,8 @@ Tensors run_forward(const Call& call, bool keep) {
   return {out, projections};
 }
 
-Tensors run_backward(const Call& call, const Tensor& projections, const Tensor& grad, const ByRole& wanted) {
+Tensors run_backward(const Call& call, const Tensor& projections, const Tensor& grad,
+                     const ByRole& wanted) {
   const Tensor& x = call.operands.x();
   Tensors grads;
   run(call, [&](auto device, const ExpertSizes& found) {
@@ -84,7 +86,8 @@ Tensors quantized_forward(const Tensors& operands, const Tensors& stored, const 
                           const Tensor& rows, const Tensor& sources, const ByRole& sizes,
                           const ByRole&, const std::string& activation, bool interleaved, bool keep,
                           const std::string& gate_up, const std::string& down) {
-  const Call call{{operands, sizes, stored, gate_up, down}, counts, rows, sources, activation, interleaved};
+  const Call call{
+      {operands, sizes, stored, gate_up, down}, counts, rows, sources, activation, interleaved};
   return run_forward(call, keep);
 }
 
@@ -93,7 +96,8 @@ Tensors quantized_backward(const Tensors& operands, const Tensors& stored, const
                            const Tensor& grad, const ByRole& sizes, const ByRole& wanted,
                            const std::string& activation, bool interleaved, bool,
                            const std::string& gate_up, const std::string& down) {
-  const Call call{{operands, sizes, stored, gate_up, down}, counts, rows, sources, activation, interleaved};
+  const Call call{
+      {operands, sizes, stored, gate_up, down}, counts, rows, sources, activation, interleaved};
   return run_backward(call, projections, grad, wanted);
 }
 
@@ -137,7 +141,8 @@ PD_BUILD_OP(pco_moe_quantized_experts)
     .SetInferDtypeFn(PD_INFER_DTYPE(quantized_dtypes));
 
 PD_BUILD_GRAD_OP(pco_moe_quantized_experts)
-    .Inputs({Vec("Operands"), Vec("Stored"), "Counts", "Rows", "Sources", "Projections", Grad("Out")})
+    .Inputs({Vec("Operands"), Vec("Stored"), "Counts", "Rows", "Sources", "Projections",
+             Grad("Out")})
     .Attrs(attributes(true))
     .Outputs({Grad(Vec("Operands"))})
     .SetKernelFn(PCO_KERNEL(kExperts, quantized_backward));

@@ -59,7 +59,9 @@ class Operands {
 
   Operands() = default;
 
-  bool is_stored(int role) const { return role == kDown ? down_ : (role == kGateUp || role == kUp) ? gate_up_ : nullptr; }
+  bool is_stored(int role) const {
+    return role == kDown ? down_ : (role == kGateUp || role == kUp) ? gate_up_ : nullptr;
+  }
 
   void cut(const ByRole& sizes, Stack<Element> list, Stack<Element> stored) {
     const int64_t n_operand = list.n_tensor + stored.n_tensor;
@@ -73,7 +75,8 @@ class Operands {
       if (fits) rest = {rest.first + sizes[role], rest.n_tensor - sizes[role]};
     }
     if (fits && !list && !stored) return;
-    kExperts.fail("sizes ", Shape(sizes.begin(), sizes.end()), " do not fit ", n_operand, " operands");
+    kExperts.fail("sizes ", Shape(sizes.begin(), sizes.end()), " do not fit ", n_operand,
+                  " operands");
   }
 
   template <typename Result, typename Function>
@@ -125,9 +128,11 @@ inline ExpertSizes check_shapes(const Operands<Shape>& operands, const Shape& co
   if (!separate && first[1] % 2 == 1) {
     kExperts.fail("gate_up must have as many gate as up columns, but has ", first[1], " in all");
   }
-  if (separate) check_weight(kExperts, "gate_up", operands.matrices(kUp), counts[0], first, "hidden", "width");
+  if (separate)
+    check_weight(kExperts, "gate_up", operands.matrices(kUp), counts[0], first, "hidden", "width");
   const int64_t width = separate || first[1] < 0 ? first[1] : first[1] / 2;
-  const Shape down = check_weight(kExperts, "down", operands.matrices(kDown), counts[0], {width, kUnknown}, "width", "out");
+  const Shape down = check_weight(kExperts, "down", operands.matrices(kDown), counts[0],
+                                  {width, kUnknown}, "width", "out");
   check(kGateUpBias, "gate_up_bias", {first[1]}, separate ? "width" : "2 * width");
   check(kUpBias, "gate_up_bias", {first[1]}, "width");
   check(kDownBias, "down_bias", {down[1]}, "out");

@@ -1,6 +1,6 @@
-// The two passes of fused_experts. The forward pass keeps only the gate and up projections. The backward pass gets
-// the activation from them again, and needs no expert's output: a routing weight's gradient is the
-// dot product of the activation and the activation's gradient.
+// The two passes of fused_experts. The forward pass keeps only the gate and up projections. The
+// backward pass gets the activation from them again, and needs no expert's output: a routing
+// weight's gradient is the dot product of the activation and the activation's gradient.
 #pragma once
 
 #include "moe/experts.h"
@@ -28,7 +28,8 @@ class Experts {
         sizes_(sizes),
         routing_(describe_routing()),
         products_(kExperts, device, {"x", x()}, groups(), only_forward),
-        gate_up_(products_.weight("gate_up", call.operands.matrices(kGateUp), call.operands.matrices(kUp))),
+        gate_up_(products_.weight("gate_up", call.operands.matrices(kGateUp),
+                                  call.operands.matrices(kUp))),
         down_(products_.weight("down", call.operands.matrices(kDown))) {}
 
   // `projections` is written unless it is empty.

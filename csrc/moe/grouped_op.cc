@@ -22,7 +22,8 @@ Shape output_shape(const Shape& x, GivenWeight<Shape> weight, const Shape& count
   if (counts.size() != 1 || counts[0] > kMaxCountedExperts) {
     kGrouped.fail("counts must have shape [experts], with at most 2^24, but has ", counts);
   }
-  const Shape matrix = check_weight(kGrouped, "weight", weight, counts[0], {x[1], kUnknown}, "K", "N");
+  const Shape matrix =
+      check_weight(kGrouped, "weight", weight, counts[0], {x[1], kUnknown}, "K", "N");
   kGrouped.check_size("the result for this x and weight", {x[0], matrix[1]});
   return {x[0], matrix[1]};
 }
@@ -60,7 +61,8 @@ Tensors forward_with(const Tensor& x, GivenWeight<Tensor> weight, const Tensor& 
     out = allocate(shape, x.dtype(), x.place());
     const int64_t bad =
         kGrouped.find_invalid(device, validate, x.place(), [&](FirstInvalid invalid) {
-          WeightProducts<decltype(device)> products(kGrouped, device, {"x", x}, groups, /*only_plain=*/true, invalid);
+          WeightProducts<decltype(device)> products(kGrouped, device, {"x", x}, groups,
+                                                    /*only_plain=*/true, invalid);
           multiply(products, Form::kPlain, x, weight, out);
         });
     if (bad < 0) return;
@@ -80,7 +82,8 @@ Tensors forward(const Tensors& operands, const Tensor& counts, const Wanted& wan
 
 Tensors quantized_forward(const Tensor& x, const Tensors& stored, const Tensor& counts,
                           const std::string& description, bool validate) {
-  const Shapes shapes = quantized_shapes(x.shape(), shapes_of(stored), counts.shape(), description, validate);
+  const Shapes shapes =
+      quantized_shapes(x.shape(), shapes_of(stored), counts.shape(), description, validate);
   return forward_with(x, {stack_of(stored), &description}, counts, shapes[0], validate);
 }
 
@@ -89,9 +92,11 @@ void backward_with(const Tensor& x, GivenWeight<Tensor> weight, const Tensor& co
                    const Shape& shape, const Tensor& grad, Tensors& grads) {
   kGrouped.run({{"x", x}, {"the output gradient", grad}}, [&](auto device) {
     kGrouped.check_gradient(grad, shape, x.dtype());
-    WeightProducts<decltype(device)> products(kGrouped, device, {"x", x}, groups_of(x, counts), /*only_plain=*/false);
+    WeightProducts<decltype(device)> products(kGrouped, device, {"x", x}, groups_of(x, counts),
+                                              /*only_plain=*/false);
     if (grads[0].numel() > 0) multiply(products, Form::kTransposed, grad, weight, grads[0]);
-    if (grads.size() > 1 && grads[1].numel() > 0) products.weight_grad(x, data_of(grad), stack_of(grads, 1));
+    if (grads.size() > 1 && grads[1].numel() > 0)
+      products.weight_grad(x, data_of(grad), stack_of(grads, 1));
   });
 }
 
@@ -110,7 +115,8 @@ Tensors backward(const Tensors& operands, const Tensor& counts, const Tensor& gr
 
 Tensors quantized_backward(const Tensor& x, const Tensors& stored, const Tensor& counts,
                            const Tensor& grad, const std::string& description, bool validate) {
-  const Shapes shapes = quantized_shapes(x.shape(), shapes_of(stored), counts.shape(), description, validate);
+  const Shapes shapes =
+      quantized_shapes(x.shape(), shapes_of(stored), counts.shape(), description, validate);
   Tensors grads{allocate(x.shape(), x.dtype(), x.place())};
   backward_with(x, {stack_of(stored), &description}, counts, shapes[0], grad, grads);
   return grads;

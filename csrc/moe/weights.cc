@@ -68,7 +68,8 @@ quantization::Weights WeightProducts<Device>::locate_all(const Operand& operand)
   quantization::Weights weights = operand.weights();
   const auto locate = [&](const void* Stored::* field, int64_t bytes) {
     std::vector<int64_t> addresses;
-    for (const Stored& own : operand.tensors()) addresses.push_back(reinterpret_cast<intptr_t>(own.*field));
+    for (const Stored& own : operand.tensors())
+      addresses.push_back(reinterpret_cast<intptr_t>(own.*field));
     return this->locate(std::move(addresses), bytes, /*for_gpu_kernel=*/true);
   };
   weights.codes = locate(&Stored::codes, count_of(first.codes_shape()));
@@ -122,7 +123,8 @@ void WeightProducts<Device>::multiply(gemm::Product work, const Weight& weight) 
       return quantization::multiply(device, direct, method, scratch);
     }
     if (this->on_tensor_cores_) {
-      for (int part = 0; part < weight.n_part; ++part) work.b[part] = expand(weight.quantized[part], scratch);
+      for (int part = 0; part < weight.n_part; ++part)
+        work.b[part] = expand(weight.quantized[part], scratch);
       return multiply(work);
     }
   }
@@ -131,11 +133,13 @@ void WeightProducts<Device>::multiply(gemm::Product work, const Weight& weight) 
       if (is_direct && is_worthwhile(device, direct.weights[part], rows.count)) {
         const int64_t offset = int64_t{rows.first} * work.depth * size_of(work.type);
         const char* x = static_cast<const char*>(work.a) + offset;
-        return quantization::multiply(device, {direct.weights[part], expert, work.type, x, rows.count});
+        return quantization::multiply(device,
+                                      {direct.weights[part], expert, work.type, x, rows.count});
       }
     }
-    return paddle::matmul(this->rows_of(work, rows, part), weight.quantized[part].dequantized(device, expert),
-                          false, work.form == Form::kPlain);
+    return paddle::matmul(this->rows_of(work, rows, part),
+                          weight.quantized[part].dequantized(device, expert), false,
+                          work.form == Form::kPlain);
   });
 }
 

@@ -22,7 +22,8 @@ __global__ void __launch_bounds__(kThreads)
   const int top = (band - matrix * tiling.down.value()) * kTile;
 
   // A thread decodes kCount neighbours. As a rule they lie in one group.
-  const int own_row = threadIdx.x / (kTile / kCount), first = threadIdx.x % (kTile / kCount) * kCount;
+  const int own_row = threadIdx.x / (kTile / kCount),
+            first = threadIdx.x % (kTile / kCount) * kCount;
   const int64_t row = int64_t{matrix} * height + min(top + own_row, height - 1);
   const auto decode = [&](int start, auto count) {
     const int group = tiling.group_size.divide_small(left + start);
@@ -38,7 +39,8 @@ __global__ void __launch_bounds__(kThreads)
   if (layout.group_size % kCount == 0 && left + first + kCount <= width) {
     decode(first, std::integral_constant<int, kCount>{});
   } else {
-    for (int i = first; i < min(first + kCount, width - left); ++i) decode(i, std::integral_constant<int, 1>{});
+    for (int i = first; i < min(first + kCount, width - left); ++i)
+      decode(i, std::integral_constant<int, 1>{});
   }
   __syncthreads();
 
@@ -53,7 +55,8 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void dequantize_transposed(Gpu device, const Layout& layout, const Codec& codec, FloatType type, void* out) {
+void dequantize_transposed(Gpu device, const Layout& layout, const Codec& codec, FloatType type,
+                           void* out) {
   const int64_t height = layout.matrix_rows.value();
   const Tiling tiling{Divisor(ceil_div(layout.width, kTile)), Divisor(ceil_div(height, kTile)),
                       Divisor(layout.group_size)};

@@ -73,7 +73,8 @@ Tensor product(Device device, const Tensor& x, const Tensor* bias, const Operand
 
   Tensor sums;
   if constexpr (std::is_same_v<Device, Gpu>) {
-    const Method method = q.fits_kernels() ? choose_method(device, q.weights(), work.type, n_row, 0) : Method{};
+    const Method method =
+        q.fits_kernels() ? choose_method(device, q.weights(), work.type, n_row, 0) : Method{};
     if (method) {
       const Tensor out = new_output();
       Scratch scratch(x.place());
@@ -84,7 +85,8 @@ Tensor product(Device device, const Tensor& x, const Tensor* bias, const Operand
     sums = multiply(device, {q.weights(), 0, work.type, work.a, n_row});
   }
   if (!sums.defined()) {
-    sums = q.width() > 0 ? by_blas(device, x, q, true) : paddle::full(shape, 0, blas_dtype(x), x.place());
+    sums = q.width() > 0 ? by_blas(device, x, q, true)
+                         : paddle::full(shape, 0, blas_dtype(x), x.place());
   }
   if (!bias && sums.dtype() == x.dtype()) return restored(sums, x, shape);
   const Tensor out = new_output();
@@ -109,11 +111,13 @@ Tensors backward(const Tensor& grad, const Tensors& stored, const std::string& d
   kMatmul.run({like}, [&](auto device) {
     const Operand q(kMatmul, "q", description, stack_of(stored), like);
     const Shape shape = grad.shape();
-    kMatmul.check_gradient(grad, shape.empty() ? Shape{q.height()} : with_last(shape, q.height()), grad.dtype());
+    kMatmul.check_gradient(grad, shape.empty() ? Shape{q.height()} : with_last(shape, q.height()),
+                           grad.dtype());
     const Shape x_shape = with_last(shape, q.width());
     const bool is_empty = grad.numel() == 0;
-    grads.push_back(is_empty || q.width() == 0 ? zeros(device, x_shape, grad)
-                                               : restored(by_blas(device, grad, q, false), grad, x_shape));
+    grads.push_back(is_empty || q.width() == 0
+                        ? zeros(device, x_shape, grad)
+                        : restored(by_blas(device, grad, q, false), grad, x_shape));
     if (!kHasBias) return;
     if (is_empty) return grads.push_back(zeros(device, {q.height()}, grad));
     const Tensor ones = paddle::full({1, rows_in(grad)}, 1, blas_dtype(grad), grad.place());
@@ -139,13 +143,16 @@ Tensors biased_double_backward(const Tensor& x_grad_grad, const Tensor& bias_gra
                                const std::string& description) {
   Tensor x = x_grad_grad;
   if (!is_given(x)) {
-    const Shape shape = with_last(grad.shape(), parse_description(kMatmul, description).shape.at(1));
-    kMatmul.run({{"the output gradient", grad}}, [&](auto device) { x = zeros(device, shape, grad); });
+    const Shape shape =
+        with_last(grad.shape(), parse_description(kMatmul, description).shape.at(1));
+    kMatmul.run({{"the output gradient", grad}},
+                [&](auto device) { x = zeros(device, shape, grad); });
   }
   return forward_with(x, is_given(bias_grad_grad) ? &bias_grad_grad : nullptr, stored, description);
 }
 
-Shapes shapes_with(const Shape& x, const Shape* bias, const Shapes& stored, const std::string& description) {
+Shapes shapes_with(const Shape& x, const Shape* bias, const Shapes& stored,
+                   const std::string& description) {
   const Shapes q = Operand::check_shapes(kMatmul, "q", description, stack_of(stored));
   return {output_shape(x, bias, q[0], q.size())};
 }
@@ -154,7 +161,8 @@ Shapes forward_shapes(const Shape& x, const Shapes& stored, const std::string& d
   return shapes_with(x, nullptr, stored, description);
 }
 
-Shapes biased_shapes(const Shape& x, const Shape& bias, const Shapes& stored, const std::string& description) {
+Shapes biased_shapes(const Shape& x, const Shape& bias, const Shapes& stored,
+                     const std::string& description) {
   return shapes_with(x, &bias, stored, description);
 }
 
@@ -164,7 +172,9 @@ Shapes backward_shapes(const Shape& grad, const Shapes&, const std::string& desc
   return kHasBias ? Shapes{x, {grad.back()}} : Shapes{x};
 }
 
-Shapes biased_double_shapes(const Shape&, const Shape&, const Shape& grad, const Shapes&) { return {grad}; }
+Shapes biased_double_shapes(const Shape&, const Shape&, const Shape& grad, const Shapes&) {
+  return {grad};
+}
 
 Dtypes forward_dtypes(DataType x, const Dtypes&) { return {x}; }
 Dtypes biased_dtypes(DataType x, DataType, const Dtypes&) { return {x}; }

@@ -40,7 +40,8 @@ Operand::Operand(const Op& op, const char* name, const std::string& description,
                  Stack<Tensor> tensors, const Argument& like)
     : op_(op), like_(like.tensor), tensors_(split(op, name, description, tensors)) {
   op.up_to_float32(like);
-  for (int64_t i = 0; i < tensors.n_tensor; ++i) op.check_placement({like, {name, tensors.first[i]}});
+  for (int64_t i = 0; i < tensors.n_tensor; ++i)
+    op.check_placement({like, {name, tensors.first[i]}});
 }
 
 bool Operand::fits_kernels() const {
@@ -59,10 +60,12 @@ bool Operand::fits_kernels() const {
 Weights Operand::weights() const {
   const Stored& first = tensors_[0];
   const auto narrow = [](int64_t size) { return static_cast<int>(size); };
-  return {first.scheme.format,      first.scheme.scale_type,    narrow(height()),
-          narrow(width()),          narrow(first.group_size),   narrow(first.block_rows),
-          narrow(first.row_groups()), narrow(first.outer_rows), one(first.codes),
-          one(first.scales),        one(first.outer_scales)};
+  return {first.scheme.format,        first.scheme.scale_type,
+          narrow(height()),           narrow(width()),
+          narrow(first.group_size),   narrow(first.block_rows),
+          narrow(first.row_groups()), narrow(first.outer_rows),
+          one(first.codes),           one(first.scales),
+          one(first.outer_scales)};
 }
 
 Tensor multiply(Cpu device, CpuProduct work) {

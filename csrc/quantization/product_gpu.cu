@@ -10,8 +10,10 @@ constexpr int kMaxFmaRows = 12, kMaxMmaRows = 64, kMaxSm90Rows = 768;
 
 bool fits_tensor_cores(Gpu device, const Weights& weights, FloatType type) {
   const Format& format = weights.format;
-  const bool is_e4m3_or_e2m1 = format.bits() == 4 || (format.bits() == 8 && format.exponent_bits == 4);
-  const bool scales_fit = weights.scale_type == ScaleType::kE4M3 || weights.group_size % kScaledColumns == 0;
+  const bool is_e4m3_or_e2m1 =
+      format.bits() == 4 || (format.bits() == 8 && format.exponent_bits == 4);
+  const bool scales_fit =
+      weights.scale_type == ScaleType::kE4M3 || weights.group_size % kScaledColumns == 0;
   return is_e4m3_or_e2m1 && scales_fit && weights.depth % kScaledColumns == 0 &&
          size_of(type) == 2 && gemm::has_tensor_cores(device, type);
 }
@@ -23,7 +25,8 @@ int tile_for(int64_t rows, int least, int most) {
 
 }  // namespace
 
-Method choose_method(Gpu device, const Weights& weights, FloatType type, int64_t n_row, int n_expert) {
+Method choose_method(Gpu device, const Weights& weights, FloatType type, int64_t n_row,
+                     int n_expert) {
   const int64_t mean = ceil_div(n_row, max(n_expert, 1));
   // Experts' rows vary, and one that has more than a tile has its weights decoded again.
   const int64_t many = n_expert > 0 ? ceil_div(3 * n_row, 2 * int64_t{n_expert}) : n_row;

@@ -38,10 +38,10 @@ __device__ inline uint4 load_codes(const uint8_t* from) {
 template <typename T>
 __device__ inline void multiply_add(const uint32_t (&a)[4], uint32_t b0, uint32_t b1,
                                     float (&sums)[4]) {
-#define PCO_MMA(type)                                                                           \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                    \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                    \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                              \
+#define PCO_MMA(type)                                                        \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<T, BFloat16>) {
     PCO_MMA("bf16");
@@ -140,13 +140,14 @@ __global__ void __launch_bounds__(V_THREADS) product_kernel(const PCO_GRID_CONST
   }
 
   extern __shared__ float memory[];
-  auto* partial = reinterpret_cast<float(*)[kRows][16 * kMaxFragments + 4]>(memory);  // Padded against conflicts.
+  auto* partial = reinterpret_cast<float (*)[kRows][16 * kMaxFragments + 4]>(
+      memory);  // Padded against conflicts.
 #pragma unroll
   for (int n = 0; n < kMaxFragments * kRows / 2; ++n) {
     const int r = n % 4, j = n / 4 % (kRows / 8), f = n / (kRows / 2);
     if (f >= n_fragment) break;
-    partial[gpu::warp_in_block()][8 * j + 2 * in_quad + r % 2][r / 2 * half_columns + 8 * f + quad] =
-        sums[f][j][r];
+    partial[gpu::warp_in_block()][8 * j + 2 * in_quad + r % 2]
+           [r / 2 * half_columns + 8 * f + quad] = sums[f][j][r];
   }
   __syncthreads();
   work.finish<T>(tile, Own::kSumFactor, threadIdx.x, blockDim.x, [=](int row, int column) {
@@ -163,7 +164,11 @@ __global__ void __launch_bounds__(V_THREADS) product_kernel(const PCO_GRID_CONST
 }  // namespace
 
 void multiply_mma(Gpu device, const GpuProduct& product) {
-  const int knob = getenv("WARPS") ? atoi(getenv("WARPS")) : product.plan.tiles ? 202 : product.epilogue.width > 8192 ? 204 : 208, warps = knob % 100;
+  const int knob = getenv("WARPS")                 ? atoi(getenv("WARPS"))
+                   : product.plan.tiles            ? 202
+                   : product.epilogue.width > 8192 ? 204
+                                                   : 208,
+            warps = knob % 100;
   const Tiled work(product, 16 * (knob / 100));
   visit_pairs(product, [&](auto element, auto bits) {
     const auto launch = [&](auto scale) {

@@ -71,9 +71,13 @@ class Pairs {
   __device__ static uint32_t of_run(uint32_t multipliers, int run) {
     uint32_t both;
     if (run == 0) {
-      asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {l, l};}" : "=r"(both) : "r"(multipliers));
+      asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {l, l};}"
+          : "=r"(both)
+          : "r"(multipliers));
     } else {
-      asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {h, h};}" : "=r"(both) : "r"(multipliers));
+      asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {h, h};}"
+          : "=r"(both)
+          : "r"(multipliers));
     }
     return both;
   }

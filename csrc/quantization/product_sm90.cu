@@ -35,7 +35,8 @@ struct Parameters {
 
 template <int kBits, int kRows>
 struct Shared {
-  static constexpr int kMaxBlocks = kRows <= 64 ? 2 : 1;  // On a multiprocessor, by their registers.
+  static constexpr int kMaxBlocks =
+      kRows <= 64 ? 2 : 1;  // On a multiprocessor, by their registers.
   static constexpr int kDepth = kRows == 256 ? kBox : 2 * kBox;
   static constexpr int kRowVectors = kDepth * kBits / 128, kScales = kDepth / kScaledColumns;
 
@@ -53,7 +54,7 @@ struct Shared {
   cutlass::arch::ClusterTransactionBarrier full[kMaxStages];
   cutlass::arch::ClusterBarrier empty[kMaxStages];
   union {
-    Stage stages[kMaxStages];        // Only `Parameters::n_stage` of them are allocated.
+    Stage stages[kMaxStages];         // Only `Parameters::n_stage` of them are allocated.
     float sums[kRows][kColumns + 4];  // Padded against bank conflicts.
   };
 };
@@ -116,7 +117,8 @@ __device__ inline void produce(const Parameters& given, const Tile& tile,
         if (threadIdx.x == 0) copy(step, stage);
       }
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) shared.stages[stage].multipliers[column(i)].pairs[slot] = pairs[i];
+      for (int i = 0; i < kCount; ++i)
+        shared.stages[stage].multipliers[column(i)].pairs[slot] = pairs[i];
       __syncwarp();
       if (gpu::lane() == 0) shared.full[stage].arrive();
       if (++stage == given.n_stage) stage = 0, lap ^= 1;
@@ -126,13 +128,15 @@ __device__ inline void produce(const Parameters& given, const Tile& tile,
 }
 
 template <typename T, int kRows>
-using Mma = decltype(gmma::rs_op_selector<
-                     std::conditional_t<std::is_same_v<T, BFloat16>, cute::bfloat16_t, cute::half_t>,
-                     std::conditional_t<std::is_same_v<T, BFloat16>, cute::bfloat16_t, cute::half_t>,
-                     float, cute::Shape<cute::_64, cute::Int<kRows>, cute::_16>>());
+using Mma =
+    decltype(gmma::rs_op_selector<
+             std::conditional_t<std::is_same_v<T, BFloat16>, cute::bfloat16_t, cute::half_t>,
+             std::conditional_t<std::is_same_v<T, BFloat16>, cute::bfloat16_t, cute::half_t>, float,
+             cute::Shape<cute::_64, cute::Int<kRows>, cute::_16>>());
 
 template <typename T, int kBits, int kRows, size_t... kIndex>
-__device__ inline void consume(Shared<kBits, kRows>& shared, int n_step, int n_stage, std::index_sequence<kIndex...>) {
+__device__ inline void consume(Shared<kBits, kRows>& shared, int n_step, int n_stage,
+                               std::index_sequence<kIndex...>) {
   using Own = Shared<kBits, kRows>;
   using Decoder = Pairs<T, kBits>;
   constexpr int kRuns = Own::kDepth / kRun / 2;  // In each half of a stage.
@@ -151,8 +155,10 @@ __device__ inline void consume(Shared<kBits, kRows>& shared, int n_step, int n_s
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
       for (int n = 0; n < 4 * kRuns; ++n) {
-        const int run = half * kRuns + n / 4, lower = n % 2, word = (2 * run + n / 2 % 2) * kBits / 4;
-        const auto [words] = bit_cast<gpu::Vector<T>>(own.codes[column + 8 * lower][word / 4 ^ flips]);
+        const int run = half * kRuns + n / 4, lower = n % 2,
+                  word = (2 * run + n / 2 % 2) * kBits / 4;
+        const auto [words] =
+            bit_cast<gpu::Vector<T>>(own.codes[column + 8 * lower][word / 4 ^ flips]);
         uint32_t& pair = fragments[half][n / 4][n % 4];
         pair = Decoder::decode(words[word % 4], words[word % 4 | 1], selector,
                                Decoder::of_run(multipliers[lower].pairs[run / 2], run % 2));
@@ -164,7 +170,8 @@ __device__ inline void consume(Shared<kBits, kRows>& shared, int n_step, int n_s
       for (int i = 0; i < kRuns; ++i) {
         const int run = half * kRuns + i;
         const auto& [a0, a1, a2, a3] = fragments[half][i];
-        Mma<T, kRows>::fma(a0, a1, a2, a3, a + (run / 4 * sizeof(own.a[0]) + run % 4 * 2 * kRun) / 16,
+        Mma<T, kRows>::fma(a0, a1, a2, a3,
+                           a + (run / 4 * sizeof(own.a[0]) + run % 4 * 2 * kRun) / 16,
                            sums[kIndex]...);
       }
       cute::warpgroup_commit_batch();
@@ -184,13 +191,15 @@ __device__ inline void consume(Shared<kBits, kRows>& shared, int n_step, int n_s
 }
 
 template <typename T, int kBits, int kRows>
-__device__ inline void finish(const Parameters& given, const Tile& tile, Shared<kBits, kRows>& shared) {
+__device__ inline void finish(const Parameters& given, const Tile& tile,
+                              Shared<kBits, kRows>& shared) {
   constexpr float kFactor = Pairs<T, kBits>::kSumFactor;
   const int n_split = given.n_split, thread = threadIdx.x - kWarpgroup;
   if (n_split == 1) {
     sync_consumers();
-    return given.work.template finish<T>(tile, kFactor, thread, kConsumerThreads,
-                                         [&](int row, int column) { return shared.sums[row][column]; });
+    return given.work.template finish<T>(
+        tile, kFactor, thread, kConsumerThreads,
+        [&](int row, int column) { return shared.sums[row][column]; });
   }
   const auto sum_of_blocks = [&](int row, int column) {
     float sum = 0;
@@ -252,15 +261,17 @@ void launch(Gpu device, const GpuProduct& product) {
                              product.epilogue.n_row, product.depth, kRows);
   for (int part = 0; part < product.n_part; ++part) {
     const Weights& weights = product.weights[part];
-    given.codes[part] = gemm::map_slices(weights.codes.base, weights.codes.max_index + 1,
-                                         max<int64_t>(weights.codes.step, gpu::kVectorBytes), weights.n_row, weights.row_bytes() / 2,
-                                         kBox, Own::kRowVectors * 8);
+    given.codes[part] =
+        gemm::map_slices(weights.codes.base, weights.codes.max_index + 1,
+                         max<int64_t>(weights.codes.step, gpu::kVectorBytes), weights.n_row,
+                         weights.row_bytes() / 2, kBox, Own::kRowVectors * 8);
   }
   const int64_t n_tile = given.work.n_tile(), n_processor = gpu::multiprocessors();
   // With a block on each multiprocessor, clusters of more than two do not all fit at once.
   const int max_split = min<int>(2 * Own::kMaxBlocks, product.depth / kMinSplitDepth);
   given.n_split = 1;
-  while (gpu::kLaunchesClusters && 2 * given.n_split <= max_split && 2 * given.n_split * n_tile <= n_processor) {
+  while (gpu::kLaunchesClusters && 2 * given.n_split <= max_split &&
+         2 * given.n_split * n_tile <= n_processor) {
     given.n_split *= 2;
   }
   // Two blocks on a multiprocessor hide each other's start and end. One alone gets more stages.

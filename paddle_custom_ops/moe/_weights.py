@@ -89,4 +89,6 @@ def _check_alike(op: str, name: str, descriptions: list[str]) -> None:
     for other in descriptions:
         if other != descriptions[0]:
             first, other = (stored.in_words(text) for text in (descriptions[0], other))
-            raise ValueError(f"{op}: {name} must hold matrices of one kind, but has {first} and {other}")
+            raise ValueError(
+                f"{op}: {name} must hold matrices of one kind, but has {first} and {other}"
+            )

@@ -9,7 +9,15 @@ from paddle import Tensor
 
 from .. import _checks
 from .._paddle import amp, dtypes, ops, tracing
-from ._weights import GatedMatrices, GatedStack, Matrices, Stack, gate_and_up, part_of, without_objects
+from ._weights import (
+    GatedMatrices,
+    GatedStack,
+    Matrices,
+    Stack,
+    gate_and_up,
+    part_of,
+    without_objects,
+)
 from .permute import _check_routing
 from .routing import Routing
 
@@ -161,10 +169,21 @@ def _fused_experts(
     sizes = [len(role) for role in roles]
     sizes[2:5] = [len(part.floats or part.stored) for part in parts]
     wanted = [int(ops.may_need_gradient(role)) for role in roles]
-    rest = counts, rows, sources, sizes, wanted, activation, interleaved, ops.needs_gradient(operands)
+    rest = (
+        counts,
+        rows,
+        sources,
+        sizes,
+        wanted,
+        activation,
+        interleaved,
+        ops.needs_gradient(operands),
+    )
     if stored:
         descriptions = gate.description, last.description
-        out, projections = ops.call("pco_moe_quantized_experts", operands, stored, *rest, *descriptions)
+        out, projections = ops.call(
+            "pco_moe_quantized_experts", operands, stored, *rest, *descriptions
+        )
     else:
         out, projections = ops.call("pco_moe_fused_experts", operands, *rest)
     projections.stop_gradient = True

@@ -14,8 +14,8 @@ from .schemes import SCHEMES, GroupSize, block_of
 from .tensor import QuantizedTensor, check_scheme
 
 # A quantized tensor's codes, scales, outer scales, shape, format, group size and layout, for
-# functions that are traced whole. SOT can hand them no object. Nor may they take these as `*fields`:
-# there SOT would not fix a size that it has left open.
+# functions that are traced whole. SOT can hand them no object. Nor may they take these as
+# `*fields`: there SOT would not fix a size that it has left open.
 Fields = tuple[Any, ...]
 
 

@@ -60,4 +60,6 @@ def test_every_gpu_kernel_waits_for_the_one_before():
         for body in re.findall(r"__global__[^{]*{\s*(.*?)\n}\n", path.read_text(), re.DOTALL):
             assert wait in body, path
             late += [] if body.startswith(wait) else [path.name]
-    assert late == ["product_mma_gpu.cu", "product_sm90.cu"] * 2  # They first do what needs no input.
+    assert (
+        late == ["product_mma_gpu.cu", "product_sm90.cu"] * 2
+    )  # They first do what needs no input.

@@ -58,7 +58,9 @@ def test_sot_runs_other_quantized_layers_of_other_sizes(rng, kind):
             pco.quantization.quantize_model(layer, layers="auto")
             x = tensor(rng.standard_normal((9, width), np.float32))
         expected = first(layer(x))
-        np.testing.assert_allclose(first(paddle.jit.to_static(layer, full_graph=False)(x)), expected, 1e-5, 1e-6)
+        np.testing.assert_allclose(
+            first(paddle.jit.to_static(layer, full_graph=False)(x)), expected, 1e-5, 1e-6
+        )
 
 
 def round_trip(x):

@@ -23,7 +23,9 @@ def check_grouped(rng, counts, depth, width, format, dtype, as_list=False):
     weight[0] /= 2  # So it has another outer scale.
     x, grad = (rng.integers(-2, 3, (sum(counts) + 1, n)).astype(dtype) for n in (depth, width))
     x[-1] = grad[-1] = np.nan
-    q = nested(lambda w: pco.quantize(tensor(w), format, group_size), [*weight] if as_list else weight)
+    q = nested(
+        lambda w: pco.quantize(tensor(w), format, group_size), [*weight] if as_list else weight
+    )
     given = tensor(x, grad=True)
     out = moe.grouped_matmul(given, q, tensor(counts))
     expected = experts.grouped_matmul(x, weight.swapaxes(1, 2), counts, grad)
@@ -80,7 +82,11 @@ def check_block(ids, arrays, grad, formats, layout="stacked", capacity=None, act
     out = moe.fused_experts(
         routing=routing, interleaved=layout == "interleaved", activation=activation, **inputs
     )
-    names = ["x", "weights", *(["down_bias", "down"][: 1 + (formats[1] is None)] * (layout == "stacked"))]
+    names = [
+        "x",
+        "weights",
+        *(["down_bias", "down"][: 1 + (formats[1] is None)] * (layout == "stacked")),
+    ]
     results = dict(zip(names, paddle.grad(out, [given[name] for name in names], tensor(grad))))
     exact = experts.fused_experts(numpy(routing.experts), arrays, grad, activation)
     allowed = {"float32": 2e-6, "float16": 2**-9, "bfloat16": 2**-6}[grad.dtype.name]
@@ -106,7 +112,9 @@ def test_each_matrix_has_its_own_format(products, rng, formats, n_token, dtype):
 
 @pytest.mark.parametrize("n_token", [9, 100])
 @pytest.mark.parametrize("activation", ["geglu", "geglu_tanh"])
-@pytest.mark.parametrize(("hidden", "width", "capacity"), [(67, 21, None), (64, 20, 3), (64, 32, 40)])
+@pytest.mark.parametrize(
+    ("hidden", "width", "capacity"), [(67, 21, None), (64, 20, 3), (64, 32, 40)]
+)
 def test_other_sizes_and_a_capacity(products, rng, hidden, width, capacity, activation, n_token):
     block = make(rng, n_token, hidden, width, bfloat16, bias=True)
     check_block(*block, ["mxfp4"] * 2, capacity=capacity, activation=activation)
@@ -115,14 +123,16 @@ def test_other_sizes_and_a_capacity(products, rng, hidden, width, capacity, acti
 def test_matrices_of_several_kinds_are_refused():
     square, counts = paddle.ones([32, 32]), tensor([16, 16])
     fp8, fp4 = pco.quantize(square), pco.quantize(square, "mxfp4")
-    with pytest.raises(ValueError, match=r"weight must hold matrices of one kind.* fp8_e4m3.* mxfp4"):
+    with pytest.raises(
+        ValueError, match=r"weight must hold matrices of one kind.* fp8_e4m3.* mxfp4"
+    ):
         moe.grouped_matmul(square, [fp8, fp4], counts)
     for mixed in ([fp8, square], [square, fp8]):
         with pytest.raises(TypeError, match="grouped_matmul: weight must be"):
             moe.grouped_matmul(square, mixed, counts)
     with pytest.raises(ValueError, match=r"each of 2 experts .* list of 3"):
         moe.grouped_matmul(square, [fp8] * 3, counts)
-    with pytest.raises(TypeError, match="x must be .*float64"):
+    with pytest.raises(TypeError, match=r"x must be .*float64"):
         moe.grouped_matmul(square.astype("float64"), [fp8] * 2, counts)
     routing = moe.route(paddle.ones([32, 2]), 1)
     for up in (fp4, square):

@@ -92,7 +92,9 @@ def test_any_codes_and_scales_are_about_as_precise_as_the_dtype(products, rng, f
 @pytest.mark.parametrize("shape", [(24, 64), (0, 64), (24, 0)])
 def test_bias_and_gradients(device, rng, shape, rows, dtype):
     weight, q = exact(rng, shape, "fp4_e2m1")
-    x, bias, grad = (integers(rng, s, dtype) for s in [(*rows, shape[1]), shape[0], (*rows, shape[0])])
+    x, bias, grad = (
+        integers(rng, s, dtype) for s in [(*rows, shape[1]), shape[0], (*rows, shape[0])]
+    )
     inputs = [tensor(x, grad=True), tensor(bias, grad=True)]
     out = pco.quantized_matmul(inputs[0], q, inputs[1])
     x, grad64 = x.astype(np.float64), grad.astype(np.float64)
@@ -111,7 +113,10 @@ def test_second_derivatives(builtins, rng, of):
     used = {"x": slopes[:1], "bias": slopes[1:], "both": slopes}[of]
     sum(slope.sum() for slope in used).backward()
     out_grad = np.tile(2 * (weight.sum(1) * (of != "bias") + (of != "x")), (2, 1))
-    assert (x.grad.tolist(), bias.grad.tolist()) == ((out_grad @ weight).tolist(), out_grad.sum(0).tolist())
+    assert (x.grad.tolist(), bias.grad.tolist()) == (
+        (out_grad @ weight).tolist(),
+        out_grad.sum(0).tolist(),
+    )
 
 
 def test_scales_that_ask_for_a_gradient_do_not_stall_that_of_x(rng):
