@@ -23,8 +23,8 @@ Tensors refuse(const Tensor&, const std::string& op) {
 
 }  // namespace
 
-// Keeps the predictor from fusing the ops on either side of it, and from passing on oneDNN's
-// layouts.
+// Only programs that earlier releases saved call it. There it keeps the predictor from fusing the
+// ops on either side of it, and from passing on oneDNN's layouts.
 PD_BUILD_OP(pco_copy).Inputs({"X"}).Outputs({"Out"}).SetKernelFn(PCO_KERNEL(kCopy, copy));
 
 PD_BUILD_GRAD_OP(pco_copy)
