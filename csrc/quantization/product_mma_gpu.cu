@@ -13,23 +13,16 @@
 namespace pco::quantization {
 namespace {
 
-#ifndef V_TILES
-#define V_TILES 2
-#endif
-#ifndef V_RING
-#define V_RING 2
-#endif
-#ifndef V_LOAD
-#define V_LOAD "ld.global.nc.L1::no_allocate.L2::256B"
-#endif
-#ifndef V_THREADS
-#define V_THREADS 256
-#endif
-constexpr int kMaxFragments = V_TILES, kSlots = V_RING;
+// A tile has two fragments of 16 columns. Wider tiles read `a` less often, but leave
+// multiprocessors idle at most widths.
+constexpr int kFragments = 2, kColumns = 16 * kFragments;
+constexpr int kMaxWarps = 16;  // As many as fit on a multiprocessor, by their registers.
+constexpr int kPrefetchBytes = 256;
+using PartialRow = float[kColumns + 4];  // Padded against bank conflicts.
 
 __device__ inline uint4 load_codes(const uint8_t* from) {
   uint4 codes;
-  asm volatile(V_LOAD ".v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(codes.x), "=r"(codes.y), "=r"(codes.z), "=r"(codes.w)
                : "l"(from));
   return codes;
@@ -52,7 +45,8 @@ __device__ inline void multiply_add(const uint32_t (&a)[4], uint32_t b0, uint32_
 }
 
 template <typename T, int kBits, ScaleType kScale, int kRows>
-__global__ void __launch_bounds__(V_THREADS) product_kernel(const PCO_GRID_CONSTANT Tiled work) {
+__global__ void __launch_bounds__(kMaxWarps* gpu::kWarp)
+    product_kernel(const PCO_GRID_CONSTANT Tiled work) {
 #if PCO_PTX >= 800
   using Own = Pairs<T, kBits>;
   constexpr int kCodes = 128 / kBits, kVectors = kCodes / 8;  // A thread's, for each row.
@@ -60,15 +54,21 @@ __global__ void __launch_bounds__(V_THREADS) product_kernel(const PCO_GRID_CONST
   const Tile tile = work.tile(blockIdx.x);
   if (tile.rows.count == 0) return;
 
+  const uint32_t row_bytes = work.depth / (8 / kBits);
+  if (!work.plan.tiles && threadIdx.x < kColumns) {  // While the previous kernel still runs.
+    const auto from = work.source(tile, threadIdx.x);
+    gpu::prefetch(from.weights.codes.of<uint8_t>(0) + uint64_t{row_bytes} * from.row,
+                  min<uint32_t>(kPrefetchBytes, row_bytes));
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(work.scales_of(tile, from)));
+  }
+
   // A fragment has 8 columns from each half of the tile.
   const int quad = gpu::lane() / 4, in_quad = gpu::lane() % 4;
-  const int half_columns = work.columns / 2, n_fragment = half_columns / 8;
-  const uint32_t row_bytes = work.depth / (8 / kBits);
   const uint8_t *codes[2], *scales[2];
   int first_rows[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const auto from = work.source(tile, half * half_columns + quad);
+    const auto from = work.source(tile, half * kColumns / 2 + quad);
     codes[half] = from.weights.codes.of<uint8_t>(tile.expert);
     scales[half] = from.weights.scales.of<uint8_t>(tile.expert);
     first_rows[half] = from.row;
@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(V_THREADS) product_kernel(const PCO_GRID_CONST
   struct Slot {
     uint4 codes[2];
     uint32_t scales[2];
-  } slots[kSlots];
+  } slots[kFragments];
   const auto load = [&](Slot& slot, int fragment, int start) {
     const uint32_t column = column_at(start);
 #pragma unroll
@@ -96,14 +96,12 @@ __global__ void __launch_bounds__(V_THREADS) product_kernel(const PCO_GRID_CONST
   int start = gpu::warp_in_block() * 4 * kCodes;
   gpu::wait_for_previous_kernel();
 #pragma unroll
-  for (int f = 0; f < kSlots; ++f) {
-    if (f < n_fragment) load(slots[f], f, start);
-  }
+  for (int f = 0; f < kFragments; ++f) load(slots[f], f, start);
   const T* inputs[kRows / 8];
 #pragma unroll
   for (int j = 0; j < kRows / 8; ++j) inputs[j] = work.input<T>(tile, 8 * j + quad);
 
-  float sums[kMaxFragments][kRows / 8][4] = {};
+  float sums[kFragments][kRows / 8][4] = {};
   for (; start < work.depth; start += step) {
     gpu::Vector<T> x[kRows / 8][kVectors] = {};
     if (start + in_quad * kCodes < work.depth) {
@@ -114,9 +112,8 @@ __global__ void __launch_bounds__(V_THREADS) product_kernel(const PCO_GRID_CONST
       }
     }
 #pragma unroll
-    for (int f = 0; f < kMaxFragments; ++f) {
-      if (f >= n_fragment) break;
-      Slot& slot = slots[f % kSlots];
+    for (int f = 0; f < kFragments; ++f) {
+      Slot& slot = slots[f];
       const uint32_t multipliers[] = {Own::multipliers(kScale, slot.scales[0]),
                                       Own::multipliers(kScale, slot.scales[1])};
 #pragma unroll
@@ -133,27 +130,23 @@ __global__ void __launch_bounds__(V_THREADS) product_kernel(const PCO_GRID_CONST
         for (int j = 0; j < kRows / 8; ++j)
           multiply_add<T>(a, x[j][v].words[pair], x[j][v].words[pair + 1], sums[f][j]);
       }
-      const bool wraps = f + kSlots >= kMaxFragments || f + kSlots >= n_fragment;
-      const int next = wraps ? start + step : start;
-      if (next < work.depth) load(slot, wraps ? f % kSlots : f + kSlots, next);
+      if (start + step < work.depth) load(slot, f, start + step);
     }
   }
 
   extern __shared__ float memory[];
-  auto* partial = reinterpret_cast<float (*)[kRows][16 * kMaxFragments + 4]>(
-      memory);  // Padded against conflicts.
+  auto* partial = reinterpret_cast<PartialRow(*)[kRows]>(memory);
 #pragma unroll
-  for (int n = 0; n < kMaxFragments * kRows / 2; ++n) {
+  for (int n = 0; n < kFragments * kRows / 2; ++n) {
     const int r = n % 4, j = n / 4 % (kRows / 8), f = n / (kRows / 2);
-    if (f >= n_fragment) break;
     partial[gpu::warp_in_block()][8 * j + 2 * in_quad + r % 2]
-           [r / 2 * half_columns + 8 * f + quad] = sums[f][j][r];
+           [r / 2 * kColumns / 2 + 8 * f + quad] = sums[f][j][r];
   }
   __syncthreads();
   work.finish<T>(tile, Own::kSumFactor, threadIdx.x, blockDim.x, [=](int row, int column) {
     float sum = 0;
 #pragma unroll
-    for (int warp = 0; warp < V_THREADS / 32; ++warp) {
+    for (int warp = 0; warp < kMaxWarps; ++warp) {
       if (warp < blockDim.x / gpu::kWarp) sum += partial[warp][row][column];
     }
     return sum;
@@ -161,15 +154,20 @@ __global__ void __launch_bounds__(V_THREADS) product_kernel(const PCO_GRID_CONST
 #endif
 }
 
+// Enough to fill the GPU once, but few enough that each has two steps along the depth.
+int warps_for(const Tiled& work) {
+  const int64_t room = kMaxWarps * gpu::multiprocessors() / work.n_tile();
+  const int64_t n_step = work.weights[0].row_bytes() / (4 * gpu::kVectorBytes);
+  int warps = 2;
+  while (2 * warps <= min(clamp<int64_t>(room, 4, kMaxWarps), n_step / 2)) warps *= 2;
+  return warps;
+}
+
 }  // namespace
 
 void multiply_mma(Gpu device, const GpuProduct& product) {
-  const int knob = getenv("WARPS")                 ? atoi(getenv("WARPS"))
-                   : product.plan.tiles            ? 202
-                   : product.epilogue.width > 8192 ? 204
-                                                   : 208,
-            warps = knob % 100;
-  const Tiled work(product, 16 * (knob / 100));
+  const Tiled work(product, kColumns);
+  const int warps = warps_for(work);
   visit_pairs(product, [&](auto element, auto bits) {
     const auto launch = [&](auto scale) {
       using T = decltype(element);
@@ -177,8 +175,7 @@ void multiply_mma(Gpu device, const GpuProduct& product) {
       constexpr ScaleType kScale = decltype(scale)::value;
       const auto kernel = product.plan.tile_rows == 8 ? product_kernel<T, kBits, kScale, 8>
                                                       : product_kernel<T, kBits, kScale, 16>;
-      const int bytes = warps * product.plan.tile_rows * (16 * kMaxFragments + 4) * sizeof(float);
-      gpu::allow_shared_memory(kernel, bytes);
+      const int bytes = warps * product.plan.tile_rows * sizeof(PartialRow);
       gpu::launch(device, {work.n_tile(), warps * gpu::kWarp, bytes}, kernel, work);
     };
     using S = ScaleType;

@@ -53,6 +53,7 @@ def capacity(asked, capacity, ids):
 
 
 LOGITS = X[:, :4].copy()
+PRODUCTS = ("grouped_matmul", "fused_experts", "quantized_matmul")
 
 
 def gradient_cases():
@@ -65,8 +66,8 @@ def gradient_cases():
 
 def assert_as_in_dygraph(run, name, wrt=()):
     function, arrays, _ = call_of(name)
-    if run.casts_products and name.startswith(("grouped_matmul", "fused_experts")):
-        pytest.skip("it follows auto_cast, which tests/moe/test_experts.py checks")
+    if run.casts_products and name.startswith(PRODUCTS):
+        pytest.skip("it follows auto_cast, which its family's tests check")
     seed = None
     if wrt:
         (out, *_) = programs.dygraph(function, arrays, (), None, None)

@@ -29,8 +29,10 @@ def check_grouped(rng, counts, depth, width, format, dtype, as_list=False):
     given = tensor(x, grad=True)
     out = moe.grouped_matmul(given, q, tensor(counts))
     expected = experts.grouped_matmul(x, weight.swapaxes(1, 2), counts, grad)
-    for result, right in zip([out, *paddle.grad(out, given, tensor(grad))], expected):
-        np.testing.assert_array_equal(numpy(result), right.astype(dtype), str(counts), strict=True)
+    by_blas = out.place.is_gpu_place() and not support.has_tensor_cores()
+    for result, right in zip(map(numpy, [out, *paddle.grad(out, given, tensor(grad))]), expected):
+        assert (result.shape, result.dtype) == (right.shape, dtype)
+        experts.assert_product(result, right, by_blas, str(counts))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, bfloat16])

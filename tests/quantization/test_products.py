@@ -1,6 +1,7 @@
 """quantized_matmul. Most weights here are held exactly, so every kernel is compared exactly."""
 
 import dataclasses
+import os
 
 import numpy as np
 import paddle
@@ -28,12 +29,23 @@ def exact(rng, shape, format, group_size=None, **options):
     return weight.astype(np.float64), pco.quantize(tensor(weight), format, group_size, **options)
 
 
+def most_rows_without_blas(q):
+    if paddle.device.get_device() == "cpu":
+        return np.inf  # There the BLAS runs in float32.
+    if not support.has_tensor_cores() or q.format not in [*TUNED, "fp8_e4m3_full", "mxfp8"]:
+        return 12
+    is_hopper = paddle.device.cuda.get_device_capability() == (9, 0)
+    return 768 if is_hopper and os.environ["PCO_PRODUCTS"] != "ampere" else 64
+
+
 def check(rng, weight, q, dtype, rows=ROWS, offset=0):
     x = integers(rng, (max(rows), weight.shape[1]), dtype)
-    expected = (x.astype(np.float64) @ weight.T).astype(dtype)
+    expected = x.astype(np.float64) @ weight.T
     for n_row in rows:
         result = numpy(pco.quantized_matmul(tensor(x[:n_row], offset=offset), q))
-        np.testing.assert_array_equal(result, expected[:n_row], f"{n_row} rows", strict=True)
+        assert (result.shape, result.dtype) == (expected[:n_row].shape, dtype)
+        by_blas = n_row > most_rows_without_blas(q)
+        experts.assert_product(result, expected[:n_row], by_blas, f"{n_row} rows")
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -36,7 +36,8 @@ def test_a_saved_program(builtins, rng, tmp_path):
     spec = paddle.static.InputSpec([None, 3], "int32")
     paddle.jit.save(QuantizedEmbedding.from_quantized(q, 2), str(tmp_path / "model"), [spec])
     rows = paddle.jit.load(str(tmp_path / "model"))(tensor(IDS, np.int32))
-    assert_same_bits(rows, np.where(IDS[..., None] == 2, 0, numpy(pco.dequantize(q))[IDS]))
+    expected = np.where(IDS[..., None] == 2, 0, numpy(pco.dequantize(q))[IDS])
+    np.testing.assert_array_equal(numpy(rows), expected, strict=True)  # jit.save turns -0 into 0.
 
 
 def test_the_rows_follow_a_cast_and_survive_a_move(rng):

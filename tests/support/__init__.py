@@ -83,13 +83,16 @@ def require_memory_pool():
         pytest.skip("Paddle counts memory and captures graphs only with its pool")
 
 
-def require_tensor_cores():
+def has_tensor_cores():
+    """Whether our own products run on the GPU's."""
     portable = os.environ.get("PCO_PORTABLE", "") not in ("", "0")  # As the builder reads it.
-    if (
-        portable
-        or library.BUILD["backend"] == "rocm"
-        or paddle.device.cuda.get_device_capability() < (8, 0)
-    ):
+    is_allowed = not portable and os.environ.get("PCO_PRODUCTS") != "blas"
+    is_nvidia = library.BUILD["backend"] == "cuda"
+    return is_allowed and is_nvidia and paddle.device.cuda.get_device_capability() >= (8, 0)
+
+
+def require_tensor_cores():
+    if not has_tensor_cores():
         pytest.skip("the products use Paddle's BLAS here, so they wait, and ignore stream_guard")
 
 

@@ -79,6 +79,14 @@ def fused_experts(ids, arrays, grad, activation="swiglu", dtype=np.float64):
     }
 
 
+def assert_product(actual, exact, by_gpu_blas, message):
+    """`exact` has sums that float32 holds. But cuBLAS may round partial sums to 16 bits."""
+    if by_gpu_blas and actual.itemsize == 2:
+        assert error(actual, exact) < 2**-7, message
+    else:
+        np.testing.assert_array_equal(actual, exact.astype(actual.dtype), message)
+
+
 def error(actual, exact):
     """The root mean square of the error, relative to that of the exact values."""
     assert actual.shape == exact.shape
