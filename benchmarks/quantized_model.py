@@ -34,7 +34,8 @@ TEXT_TOKENS, PROMPT_TOKENS, NEW_TOKENS = 1024, 32, 64
 
 def log_probabilities(model: llama.Llama, ids: list[int]) -> Tensor:
     with paddle.no_grad():
-        return paddle.nn.functional.log_softmax(model(ids[:-1], {}))
+        logits = model(ids[:-1], {})
+    return logits - paddle.logsumexp(logits, -1, keepdim=True)  # log_softmax takes minutes.
 
 
 def quality(exact: Tensor, found: Tensor, ids: list[int]) -> tuple[float, float]:

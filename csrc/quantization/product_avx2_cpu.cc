@@ -21,17 +21,20 @@ struct Avx2 : X86 {
 
   static float sum(const Floats* parts) { return sum_of_eight(parts[0] + parts[1]); }
 
-  // A vector holds only the 8 positive values. `fp4` XORs the whole code into a value's top bits to
-  // set its sign, so each entry has the code's other three bits XORed in beforehand.
-  static Words fp4_table(float scale) {
-    return Words(_mm256_load_ps(kFp4Values) * scale) ^ kLane << 28;
-  }
+  // Codes are looked up as bytes, since a lookup of floats is slow on AMD's CPUs. Each
+  // byte is twice a value, and lands at the top of an integer.
+  static constexpr float kFp4Factor = 0x1p-25f;
+  static float fp4_table(float scale) { return scale; }
 
-  static Floats fp4(const uint8_t* run, int part, Words table) {
+  static Floats fp4(const uint8_t* run, int part, float scale) {
+    const __m128i table = _mm_setr_epi8(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12);
     const auto words = Words(_mm256_set1_epi64x(*reinterpret_cast<const int64_t*>(run)));
-    const Words codes = words >> (kLane + part * kLanes) / 2 * 4;
-    const auto entries = Words(_mm256_permutevar8x32_epi32(__m256i(table), __m256i(codes)));
-    return Floats(entries ^ codes << 28);
+    const Words codes = words >> kLane / 2 * 4 & 0x000f000f;  // Those of both parts.
+    const __m256i both = _mm256_shuffle_epi8(_mm256_set_m128i(table, table), __m256i(codes));
+    const Words third_to_top = kLane % 4 * 0x04000000 + 0x02808080;
+    const __m256i top =
+        part ? _mm256_shuffle_epi8(both, __m256i(third_to_top)) : _mm256_slli_epi32(both, 24);
+    return _mm256_cvtepi32_ps(top) * scale;
   }
 
   static Floats widen(Shorts halves, int part) {

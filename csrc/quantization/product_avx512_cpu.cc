@@ -23,6 +23,7 @@ struct Avx512 : X86 {
     return sum_of_eight(_mm512_castps512_ps256(parts[0]) + _mm512_extractf32x8_ps(parts[0], 1));
   }
 
+  static constexpr float kFp4Factor = 1;
   static Floats fp4_table(float scale) { return _mm512_load_ps(kFp4Values) * scale; }
 
   static Floats fp4(const uint8_t* run, int, Floats table) {

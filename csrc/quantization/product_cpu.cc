@@ -29,6 +29,7 @@ struct Portable {
     return lanes[0];
   }
 
+  static constexpr float kFp4Factor = 1;
   static float fp4_table(float scale) { return scale; }
 
   static float fp4(const uint8_t* run, int lane, float scale) {

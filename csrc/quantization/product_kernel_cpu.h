@@ -7,6 +7,7 @@
 //   kXRows, weight_rows(n)  the rows of `x` in a tile, and the weight rows that meet `n` of them
 //   fma, sum                a * b + c, and the sum of a run's lanes
 //   fp4_table, fp4          the 16 values times a scale, and a part's lookup in them
+//   kFp4Factor              a power of two that those values lack
 //   Shorts, unpack<kBits>   16-bit lanes, and a part's codes in them, with their signs extended
 //   widen                   a part's float16s as floats
 #pragma once
@@ -20,7 +21,7 @@ namespace {
 template <typename Isa>
 struct Fp4Decoder {
   static constexpr int kBits = 4;
-  static constexpr float kFactor = 1;  // For the finished sum.
+  static constexpr float kFactor = Isa::kFp4Factor;  // For the finished sum.
   using Scale = decltype(Isa::fp4_table(1));
 
   static Scale prepare(float scale) { return Isa::fp4_table(scale); }
@@ -73,8 +74,10 @@ struct Kernel {
   static constexpr int kBlockBytes = 128 << 10;  // Of codes that stay in L2 while `x` passes.
   static constexpr int kPrefetchBytes = 4096;
 
-  // Weight rows from `first` to `end`, times the tile of `x` that starts at `x_row`.
-  template <int kXRows>
+  // Weight rows from `first` to `end`, times the tile of `x` that starts at `x_row`. With
+  // kScalesSums, a scale multiplies its group's sums instead of each weight, which saves a fifth of
+  // the instructions, but doubles the sums in registers.
+  template <int kXRows, bool kScalesSums = false>
   static void multiply_tiles(const PackedProduct& product, int first, int end, int x_row) {
     constexpr int kRows = Isa::weight_rows(kXRows);
     const Weights& weights = product.weights;
@@ -98,13 +101,15 @@ struct Kernel {
       Floats sums[kRows][kXRows][kParts] = {};
 
       for (int64_t group = 0, run = 0; run < n_run; ++group) {
+        const auto scale_of = [&](int r) {
+          return kGroupRuns || byte_scales ? byte_scales[scales[r][group]]
+                                           : reinterpret_cast<const float*>(scales[r])[group];
+        };
         typename Decoder::Scale scale[kRows];
 #pragma GCC unroll 16
-        for (int r = 0; r < kRows; ++r) {
-          scale[r] = Decoder::prepare(kGroupRuns || byte_scales
-                                          ? byte_scales[scales[r][group]]
-                                          : reinterpret_cast<const float*>(scales[r])[group]);
-        }
+        for (int r = 0; r < kRows; ++r) scale[r] = Decoder::prepare(kScalesSums ? 1 : scale_of(r));
+        Floats group_sums[kRows][kXRows][kParts] = {};
+        auto& own = kScalesSums ? group_sums : sums;
         const int n = kGroupRuns ? kGroupRuns : min<int64_t>(group_runs, n_run - run);
         for (int i = 0; i < n; ++i, ++run, x += kXRows * kParts) {
           __builtin_prefetch(reinterpret_cast<void*>(ahead + run * kRows * kRunBytes));
@@ -115,10 +120,15 @@ struct Kernel {
               const Floats values = Decoder::decode(codes[r] + run * kRunBytes, part, scale[r]);
 #pragma GCC unroll 16
               for (int m = 0; m < kXRows; ++m) {
-                sums[r][m][part] = Isa::fma(values, x[m * kParts + part], sums[r][m][part]);
+                own[r][m][part] = Isa::fma(values, x[m * kParts + part], own[r][m][part]);
               }
             }
           }
+        }
+#pragma GCC unroll 16
+        for (int i = 0; kScalesSums && i < kRows * kParts; ++i) {
+          const int r = i / kParts, part = i % kParts;
+          sums[r][0][part] = Isa::fma(own[r][0][part], scale_of(r) - Floats{}, sums[r][0][part]);
         }
       }
 
@@ -145,6 +155,9 @@ struct Kernel {
   }
 
   static void multiply(const PackedProduct& product, int first, int end) {
+    if constexpr (kGroupRuns != 1) {
+      if (product.n_row == 1) return multiply_tiles<1, true>(product, first, end, 0);
+    }
     const int64_t group_bytes = max<int64_t>(product.weights.row_bytes(), 1) * kRowsTogether;
     const int block = ceil_div(kBlockBytes, group_bytes) * kRowsTogether;
     for (int row = first; row < end; row += block) {

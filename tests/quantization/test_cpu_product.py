@@ -47,11 +47,13 @@ def test_short_tiles_and_groups(rng, instructions, format, depth):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_bits_depend_on_neither_instructions_nor_threads_nor_other_rows(rng, monkeypatch, format):
-    x, q = operands(rng, format, 7, 301, 1056)
+@pytest.mark.parametrize("parts", [[1], [2, 5]])
+def test_bits_depend_on_neither_instructions_nor_threads(rng, monkeypatch, format, parts):
+    """From two rows on, they do not depend on the other rows either."""
+    x, q = operands(rng, format, sum(parts), 301, 1056)
     monkeypatch.setenv("PCO_PRODUCTS", "portable")
     with threads(1):
-        rows = [pco.quantized_matmul(tensor(row[None]), q).numpy() for row in x]
+        rows = [pco.quantized_matmul(tensor(part), q).numpy() for part in np.split(x, parts[:-1])]
     for name in INSTRUCTIONS:
         monkeypatch.setenv("PCO_PRODUCTS", name)
         for count in (1, 3):
