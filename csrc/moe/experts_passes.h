@@ -38,7 +38,8 @@ class Experts {
     const Tensor activated = activate(projections);
     gemm::Product work = products_.product(Form::kPlain, activated, {}, outputs);
     work.epilogue.bias[0] = products_.bias("down_bias", call_.operands[kDownBias], down_);
-    work.follows_product = activated.numel() > 0;
+    // A quantized product may have had a plan of its own, and then this one's comes after it.
+    work.follows_product = activated.numel() > 0 && gate_up_.quantized.empty();
     products_.multiply(work, down_);
     Tensor out = allocate({sizes_.n_token, sizes_.out}, x().dtype(), x().place());
     sum_by_token(outputs, routing_.weights, out);

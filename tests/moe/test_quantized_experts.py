@@ -112,6 +112,25 @@ def test_each_matrix_has_its_own_format(products, rng, formats, n_token, dtype):
     check_block(*make(rng, n_token, 64, 32, dtype, bias=True), formats)
 
 
+@pytest.mark.parametrize("quantized", ["gate_up", "down"])
+def test_float_product_waits_for_its_own_plan(gpu, rng, quantized):
+    """In a graph the kernels overlap most. The two products need tiles of different heights."""
+    support.require_tensor_cores()
+    _, arrays, _ = make(rng, 3, 64, 32, bfloat16)
+    weights = {name: tensor(arrays[name]) for name in ("gate_up", "down")}
+    weights[quantized] = pco.quantize(tensor(arrays[quantized].swapaxes(1, 2)), "mxfp4")
+    x, logits = tensor(arrays["x"]), tensor(np.zeros((3, 5), np.float32))
+
+    def block():
+        return moe.fused_experts(x, moe.route(logits, 2), **weights)
+
+    block()
+    with support.captured(block) as replay:
+        for _ in range(200):
+            logits.copy_(tensor(rng.standard_normal((3, 5), np.float32)), True)
+            assert_same_bits(replay(), numpy(block()))
+
+
 @pytest.mark.parametrize("n_token", [9, 100])
 @pytest.mark.parametrize("activation", ["geglu", "geglu_tanh"])
 @pytest.mark.parametrize(
