@@ -11,6 +11,7 @@ _UNFUSED = (
     "moe/top_k_[cg]pu.*",
     "penalties/token_[cg]pu.*",
     "quantization/quantize_*[cg]pu.*",
+    "sampling/sample_[cg]pu.*",
 )
 _ON_CUTLASS = ("gemm/*_mma_gpu.cu", "gemm/*_sm90.cu", "quantization/*_sm90.cu")
 _NO_FUSING = {"cxx": "-ffp-contract=off", "hipcc": "-ffp-contract=off", "nvcc": "-fmad=false"}

@@ -18,6 +18,7 @@ from .penalties import (
 from .quantization.functions import dequantize, get_scales, quantize, selective_dequantize
 from .quantization.products import quantized_matmul
 from .quantization.tensor import QuantizedTensor
+from .sampling import sample
 from .scatter import masked_scatter, masked_scatter_
 
 __version__ = "0.1.0"
@@ -39,6 +40,7 @@ __all__ = [
     "quantize",
     "quantized_matmul",
     "random_routing",
+    "sample",
     "sampling_scaling_penalties",
     "sampling_scaling_penalties_",
     "selective_dequantize",

@@ -16,8 +16,8 @@ from paddle import Tensor
 from paddle.base import framework
 from paddle.base.dygraph.base import in_to_static_mode
 
-from ._paddle.dtypes import BY_IDENTITY, name_of
-from ._paddle.modes import SYMBOL_TYPES, TENSOR_TYPES, in_dynamic_mode
+from ._paddle.dtypes import BY_IDENTITY, FLOAT, name_of
+from ._paddle.modes import SYMBOL_TYPES, TENSOR_TYPES, in_dynamic_mode, is_grad_enabled
 
 INT64_MAX = 2**63 - 1
 FLOAT32_MAX = 3.4028234663852886e38
@@ -70,6 +70,17 @@ def optional_input(op: str, name: str, value: Tensor, main: Tensor) -> None:
         raise ValueError(f"{op}: {name} holds no data")
 
 
+def option_tensor(
+    op: str, name: str, value: Tensor, main: Tensor, allowed: tuple[str, ...]
+) -> Tensor:
+    """Return an optional input that has no gradient."""
+    dtype = tensor(op, name, value, allowed)
+    optional_input(op, name, value, main)
+    if not value.stop_gradient and dtype in FLOAT and is_grad_enabled():
+        raise ValueError(f"{op}: {name} has no gradient, so it must have stop_gradient set")
+    return value
+
+
 def may_equal(a: Sequence[int], b: Sequence[int]) -> bool:
     """Whether two shapes agree, but for the sizes that a static program has left open."""
     return len(a) == len(b) and all(m == n or min(m, n) < 0 for m, n in zip(a, b))
@@ -102,6 +113,18 @@ def float32(op: str, name: str, value: float, minimum: float) -> float:
         sign = " and positive" if minimum > 0 else " and not negative" if minimum == 0 else ""
         raise wrong_number(op, name, f"finite{sign} in float32", value)
     return float(value)
+
+
+def tensor_or_float(
+    op: str, name: str, value: Any, main: Tensor, allowed: tuple[str, ...], minimum: float
+) -> tuple[Tensor | None, float]:
+    """Return an option as an op takes it: a tensor, or None and a number."""
+    if type(value) is not float and type(value) is not int:
+        if isinstance(value, TENSOR_TYPES):
+            return option_tensor(op, name, value, main, allowed), 1.0
+        if not is_number(value):
+            raise wrong_type(op, name, "a number or a Tensor", value)
+    return None, float32(op, name, value, minimum)
 
 
 def factor(op: str, name: str, value: float) -> Fraction:

@@ -7,7 +7,7 @@ from typing import Any, Union
 from paddle import Tensor
 
 from . import _checks
-from ._paddle import dtypes, inplace, modes, ops, tracing
+from ._paddle import dtypes, inplace, ops, tracing
 
 Penalty = Union[float, Tensor]
 
@@ -22,33 +22,11 @@ _OR_FLOAT32 = {
 }
 
 
-def _optional(
-    op: str, name: str, value: Tensor, logits: Tensor, allowed: tuple[str, ...]
-) -> Tensor:
-    dtype = _checks.tensor(op, name, value, allowed)
-    _checks.optional_input(op, name, value, logits)
-    if not value.stop_gradient and dtype in dtypes.FLOAT and modes.is_grad_enabled():
-        raise ValueError(f"{op}: {name} has no gradient, so it must have stop_gradient set")
-    return value
-
-
-def _penalty(
-    op: str, name: str, value: Any, logits: Tensor, allowed: tuple[str, ...], minimum: float
-) -> tuple[Tensor | None, float]:
-    """The penalty as the op takes it: a tensor, or None and a number."""
-    if type(value) is not float and type(value) is not int:
-        if isinstance(value, modes.TENSOR_TYPES):
-            return _optional(op, name, value, logits, allowed), 1.0
-        if not _checks.is_number(value):
-            raise _checks.wrong_type(op, name, "a number or a Tensor", value)
-    return None, _checks.float32(op, name, value, minimum)
-
-
 def _scaling_arguments(
     op: str, logits: Tensor, penalties: Penalty, validate: bool
 ) -> tuple[Any, ...]:
     allowed = _OR_FLOAT32[_checks.tensor(op, "logits", logits, dtypes.UP_TO_FLOAT32)]
-    tensor, number = _penalty(op, "scaling_penalties", penalties, logits, allowed, _SCALING)
+    tensor, number = _checks.tensor_or_float(op, "scaling_penalties", penalties, logits, allowed, _SCALING)
     return tensor, number, _checks.flag(op, "validate", validate)
 
 
@@ -99,11 +77,11 @@ def _token_arguments(
 ) -> tuple[Any, ...]:
     _checks.tensor(op, "logits", logits, dtypes.UP_TO_FLOAT32)
     _checks.tensor(op, "token_ids", token_ids, dtypes.INDEX)
-    repetitions, r = _penalty(op, "repetition", repetition, logits, dtypes.FLOAT, _SCALING)
-    frequencies, f = _penalty(op, "frequency", frequency, logits, dtypes.FLOAT, _SUBTRACTED)
-    presences, p = _penalty(op, "presence", presence, logits, dtypes.FLOAT, _SUBTRACTED)
+    repetitions, r = _checks.tensor_or_float(op, "repetition", repetition, logits, dtypes.FLOAT, _SCALING)
+    frequencies, f = _checks.tensor_or_float(op, "frequency", frequency, logits, dtypes.FLOAT, _SUBTRACTED)
+    presences, p = _checks.tensor_or_float(op, "presence", presence, logits, dtypes.FLOAT, _SUBTRACTED)
     if prompt_lengths is not None:
-        _optional(op, "prompt_lengths", prompt_lengths, logits, dtypes.INDEX)
+        _checks.option_tensor(op, "prompt_lengths", prompt_lengths, logits, dtypes.INDEX)
         if not prompt_lengths.shape:  # A static program would take it for no tensor.
             raise ValueError(f"{op}: prompt_lengths must have shape [batch], but has []")
     validate = _checks.flag(op, "validate", validate)

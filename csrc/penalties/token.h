@@ -2,27 +2,17 @@
 #pragma once
 
 #include "core/for_each.h"
+#include "core/per_row.h"
 #include "penalties/scaling.h"
 
 namespace pco::penalties {
-
-// One value for each row, or one for all.
-struct PerRow {
-  Floats values;  // With no data, each is `number`.
-  bool is_shared;
-  float number;
-
-  PCO_HOST_DEVICE float operator[](int64_t row) const {
-    return values.data ? values.get<float>(is_shared ? 0 : row) : number;
-  }
-};
 
 // Penalizes, in place, each logit that its row's history names.
 struct TokenPenalties {
   Floats logits;
   Integers ids;
   int64_t n_row, vocabulary, length;  // The last two are below 2^31.
-  PerRow repetition, frequency, presence;
+  PerRow<float> repetition, frequency, presence;
   Integers prompt_lengths;  // With no data, each is 0.
 
   struct Row {

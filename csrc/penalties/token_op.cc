@@ -1,3 +1,4 @@
+#include "binding/per_row.h"
 #include "binding/register.h"
 #include "penalties/token.h"
 
@@ -6,13 +7,6 @@ namespace {
 
 constexpr Op kOp("apply_token_penalties");
 constexpr const char* kPenaltyNames[] = {"repetition", "frequency", "presence"};
-
-void check_per_row(const char* name, const MaybeShape& shape, int64_t n_row, bool may_share) {
-  if (!shape) return;
-  kOp.check_rank(name, *shape);
-  if (may_share && count_of(*shape) == 1) return;
-  kOp.check_shape(name, *shape, shape->size() == 2 ? Shape{n_row, 1} : Shape{n_row});
-}
 
 Shapes token_shapes(const Shape& logits, const Shape& ids, const MaybeShape& repetition,
                     const MaybeShape& frequency, const MaybeShape& presence,
@@ -24,10 +18,10 @@ Shapes token_shapes(const Shape& logits, const Shape& ids, const MaybeShape& rep
     kOp.fail("token_ids must have shape [", logits[0], ", length], below 2^31, but has ", ids);
   }
   if (numbers.size() != 3) kOp.fail("there must be three numbers");
-  check_per_row("repetition", repetition, logits[0], true);
-  check_per_row("frequency", frequency, logits[0], true);
-  check_per_row("presence", presence, logits[0], true);
-  check_per_row("prompt_lengths", prompt_lengths, logits[0], false);
+  check_per_row(kOp, "repetition", repetition, logits[0]);
+  check_per_row(kOp, "frequency", frequency, logits[0]);
+  check_per_row(kOp, "presence", presence, logits[0]);
+  check_per_row(kOp, "prompt_lengths", prompt_lengths, logits[0], false);
   return {logits};
 }
 
@@ -45,11 +39,6 @@ Tensor apply(const Tensor& logits, const Tensor& ids, const MaybeTensor& repetit
   const auto argument = [&](const char* name, const MaybeTensor& t) {
     return Argument{name, t ? *t : logits};
   };
-  const auto shape = [](const MaybeTensor& t) { return t ? MaybeShape(t->shape()) : paddle::none; };
-  const auto per_row = [&](int i, const MaybeTensor& t) {
-    return PerRow{t ? kOp.floats({kPenaltyNames[i], *t}) : Floats{}, t && t->numel() == 1,
-                  numbers[i]};
-  };
   const Argument prompts = argument("prompt_lengths", prompt_lengths);
   kOp.run({{"logits", logits},
            {"token_ids", ids},
@@ -58,16 +47,16 @@ Tensor apply(const Tensor& logits, const Tensor& ids, const MaybeTensor& repetit
            argument("presence", presence),
            prompts},
           [&](auto device) {
-            token_shapes(logits.shape(), ids.shape(), shape(repetition), shape(frequency),
-                         shape(presence), shape(prompt_lengths), numbers, validate);
+            token_shapes(logits.shape(), ids.shape(), shape_if_given(repetition), shape_if_given(frequency),
+                         shape_if_given(presence), shape_if_given(prompt_lengths), numbers, validate);
             TokenPenalties work{{nullptr, kOp.up_to_float32({"logits", logits})},
                                 kOp.integers({"token_ids", ids}),
                                 logits.shape()[0],
                                 logits.shape()[1],
                                 ids.shape()[1],
-                                per_row(0, repetition),
-                                per_row(1, frequency),
-                                per_row(2, presence),
+                                per_row(kOp, "repetition", repetition, numbers[0]),
+                                per_row(kOp, "frequency", frequency, numbers[1]),
+                                per_row(kOp, "presence", presence, numbers[2]),
                                 prompt_lengths ? kOp.integers(prompts) : Integers{}};
             const int64_t n_check = CheckTokenPenalties{work, {}}.count();
             const int64_t bad =
