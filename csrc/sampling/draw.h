@@ -42,15 +42,23 @@ struct Found {
   uint64_t total;
 };
 
+PCO_HOST_DEVICE int bits_in(int64_t value) {
+#ifdef PCO_DEVICE_PASS
+  return 64 - __clzll(value);
+#else
+  return bit_width(value);
+#endif
+}
+
 template <typename Logits>
 PCO_ON_DEVICE Chunk summarize(const Sampling& work, const Options& options, const Logits& logits) {
   Chunk chunk{logits.top(), 0, 0};
-  const float top = logit_of(chunk.top), factor = options.inverse_temperature;
+  const float top = logit_of(chunk.top), factor = options.factor;
   if (!options.is_greedy && options.top_k == 0) {
     chunk.sum = logits.sum([=](int, float logit) { return weight_of(logit, top, factor); });
   }
   if (work.logprobs) {
-    chunk.raw_sum = logits.sum([=](int, float logit) { return weight_of(logit, top, 1); });
+    chunk.raw_sum = logits.sum([=](int, float logit) { return weight_of(logit, top, kLog2E); });
   }
   return chunk;
 }
@@ -72,13 +80,13 @@ class Draw {
   PCO_ON_DEVICE void run() {
     ceiling_ = team_.max(work_.n_chunk(), [&](int c) { return ceiling_of(c); });
     const int32_t top = ranks_.key(ceiling_);
-    const Fault fault = top > kInfinityKey     ? kNaN
+    const Fault fault = top == kNaNKey     ? kNaN
                         : top == kInfinityKey  ? kInfinity
                         : top == -kInfinityKey ? kNoFiniteLogit
                                                : options_.fault;
     const int token = fault != kFaults || options_.is_greedy ? first_largest() : random_token();
     const float logprob = !work_.logprobs                      ? 0
-                          : fault >= kNaN && fault != kFaults ? logit_of(INT32_MAX)
+                          : fault >= kNaN && fault != kFaults ? NAN
                                                                : logprob_of(token);
     team_.each(1, [&](int) {
       work_.tokens[row_] = token;
@@ -114,7 +122,7 @@ class Draw {
   }
 
   PCO_ON_DEVICE float logprob_of(int token) {
-    const auto mass = [&](int c) { return mass_of(c, chunks_[c].raw_sum, 1); };
+    const auto mass = [&](int c) { return mass_of(c, chunks_[c].raw_sum, kLog2E); };
     const double total = team_.find(work_.n_chunk(), mass, [](uint64_t) { return 0; }).total;
     return double{logit_at(token)} - logit_of(ranks_.key(ceiling_)) - log(total / unit_);
   }
@@ -125,11 +133,7 @@ class Draw {
   PCO_ON_DEVICE int64_t select(int k, int slack, List list) {
     int64_t low = floor_, high = ceiling_;
     while (true) {
-      int shift = 0;
-      for (int step = 32; step > 0; step /= 2) {
-        const uint64_t span = static_cast<uint64_t>(high - low) >> shift >> (step - 1);
-        if (span >= kBins) shift += step;
-      }
+      const int shift = bits_in((high - low) >> kBinBits);
       team_.each(kBins, [&](int bin) { team_.bins()[bin] = 0; });
       list(low, [&](int64_t rank) {
         if (rank >= low && rank <= high) team_.count((high - rank) >> shift);
@@ -159,18 +163,17 @@ class Draw {
     }
     return select(k, 0, [&](int64_t low, auto add) {
       each_chunk_from(low, [&](int, const Logits& logits) {
-        logits.each([&](int id, float logit) { add(ranks_.of(key_of(logit), id)); });
+        logits.each([&](int id, float logit) { add(ranks_.of(key_of_number(logit), id)); });
       });
     });
   }
 
   // A token's weight relative to its chunk's largest logit, or 0 if it is no candidate.
   PCO_ON_DEVICE auto weigher(int c) const {
-    const float top = logit_of(chunks_[c].top), factor = options_.inverse_temperature;
+    const float top = logit_of(chunks_[c].top), factor = options_.factor;
     const int32_t floor_key = ranks_.key(floor_), floor_id = ranks_.id(floor_);
     return [=](int id, float logit) {
-      const uint32_t keep = -static_cast<uint32_t>(key_of(logit) >= floor_key + (id > floor_id));
-      return bit_cast<float>(bit_cast<uint32_t>(weight_of(logit, top, factor)) & keep);
+      return weight_of(logit, top, factor, key_of_number(logit) + (id <= floor_id) > floor_key);
     };
   }
 
@@ -189,7 +192,7 @@ class Draw {
   }
 
   PCO_ON_DEVICE int random_token() {
-    const float factor = options_.inverse_temperature;
+    const float factor = options_.factor;
     Random random(work_, row_);
     const auto choose_chunk = [&] {
       return choose(random, work_.n_chunk(), [&](int c) {

@@ -2,27 +2,46 @@
 #pragma once
 
 #include <cfloat>
+#include <cmath>
 
-#include "core/exp.h"
 #include "sampling/sample.h"
 
 namespace pco::sampling {
 
 // Keys are integers that sort as the logits do. NaN is above infinity, and both zeros are equal.
-constexpr int32_t kInfinityKey = 0x7f800000;
+constexpr int32_t kInfinityKey = 0x7f800000, kNaNKey = kInfinityKey + 1;
+
+PCO_HOST_DEVICE int32_t key_of_number(float logit) {
+  const int32_t bits = bit_cast<int32_t>(logit), negative = bits >> 31;
+  return ((bits & INT32_MAX) ^ negative) - negative;
+}
 
 PCO_HOST_DEVICE int32_t key_of(float logit) {
-  const int32_t bits = bit_cast<int32_t>(logit), size = bits & INT32_MAX;
-  return size > kInfinityKey ? INT32_MAX : bits < 0 ? -size : size;
+  const int32_t is_nan = -static_cast<int32_t>(logit != logit);
+  return (key_of_number(logit) & ~is_nan) | (kNaNKey & is_nan);
 }
 
 PCO_HOST_DEVICE float logit_of(int32_t key) {
   return bit_cast<float>(key < 0 ? -key | INT32_MIN : key);
 }
 
-// A token's probability, relative to that of the logit `top`. It is 0 for -inf.
-PCO_HOST_DEVICE float weight_of(float logit, float top, float inverse_temperature) {
-  return exp_of_negative((logit - top) * inverse_temperature);
+constexpr float kLog2E = 1.442695041f;
+
+// A token's probability relative to that of the logit `top`: 2^((logit - top) * factor). It is 0 for
+// -inf, below 2^-125, and without `is_kept`. These instructions are most of the sampler's work, so
+// they are fewer than core/exp.h's. The polynomial is within 2e-7.
+PCO_HOST_DEVICE float weight_of(float logit, float top, float factor, bool is_kept = true) {
+  constexpr float kRounder = 0x1.8p23f;  // A sum with this has no bits below 1.
+  const float power = (logit - top) * factor, rounded = power + kRounder;
+  const float r = power - (rounded - kRounder);
+  float series = 0.00132647273f;
+  series = series * r + 0.00967151299f;
+  series = series * r + 0.0555073358f;
+  series = series * r + 0.240222424f;
+  series = series * r + 0.693147004f;
+  series = series * r + 1;
+  const uint32_t scaled = bit_cast<uint32_t>(series) + (bit_cast<uint32_t>(rounded) << 23);
+  return bit_cast<float>(scaled & -static_cast<uint32_t>(is_kept & (power > -125)));
 }
 
 // Ranks order a row's tokens without ties: by their keys, and then the lower id is the higher rank.
@@ -42,7 +61,8 @@ struct Ranks {
 };
 
 struct Options {
-  float inverse_temperature, top_p, min_p;
+  float factor;  // For `weight_of`.
+  float top_p, min_p;
   int top_k;  // 0 if it keeps all.
   bool is_greedy;
   Fault fault;  // kFaults if there is none.
@@ -52,7 +72,7 @@ struct Options {
     const float temperature = work.temperature[row];
     const int64_t k = work.top_k[row];
     // Subnormal numbers are avoided, since a CPU may be set to take them for zeros.
-    inverse_temperature = max(1 / max(temperature, FLT_MIN), FLT_MIN);
+    factor = max(kLog2E / max(temperature, FLT_MIN), FLT_MIN);
     top_k = k < work.vocabulary ? k : 0;
     fault = !(temperature >= 0 && temperature <= FLT_MAX) ? kTemperature
             : k < 0                                       ? kTopK

@@ -4,20 +4,13 @@
 #include "gpu/warp.cuh"
 #include "sampling/draw.h"
 
-#ifndef V_CHUNKS
-#define V_CHUNKS 2
-#endif
-#ifndef V_THREADS
-#define V_THREADS 1024
-#endif
-
 namespace pco::sampling {
 namespace {
 
 using gpu::kWarp;
 static_assert(kLanes == kWarp);
 
-constexpr int kSummaryThreads = 256, kWarpChunks = V_CHUNKS, kMaxDrawThreads = V_THREADS;
+constexpr int kSummaryThreads = 256, kWarpChunks = 4, kMaxDrawThreads = 1024;
 
 // A warp holds a chunk. Its loads are by elements, so a row may start at any address.
 template <typename T>
@@ -162,7 +155,9 @@ void sample(Gpu device, const Sampling& work) {
     const int64_t row_warps = ceil_div(work.n_chunk(), kWarpChunks);
     const int64_t n_block = ceil_div(work.n_row * row_warps, kSummaryThreads / kWarp);
     gpu::launch(device, {n_block, kSummaryThreads}, summarize_kernel<T>, work, Divisor(row_warps));
-    const int threads = min(work.n_chunk() * kWarp, kMaxDrawThreads);
+    // Top-k reads few chunks again, so its time is in the barriers and scans.
+    const int most = work.top_k.number > 0 ? kMaxDrawThreads / 2 : kMaxDrawThreads;
+    const int threads = min(work.n_chunk() * kWarp, most);
     gpu::launch(device, {work.n_row, threads}, draw_kernel<T>, work, Ranks(work));
   });
 }
