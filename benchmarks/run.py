@@ -13,7 +13,7 @@ import paddle
 import timer
 from harness import HAS_TORCH, Work
 
-FAMILIES = ["scatter", "moe", "experts", "quantization", "products", "penalties", "decode"]
+FAMILIES = ["scatter", "moe", "experts", "quantization", "products", "penalties", "sampling", "decode"]
 COLUMNS = ["family", "work", "us", "floor_us", "efficiency", "launches", "peers_us"]
 
 

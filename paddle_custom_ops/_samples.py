@@ -325,6 +325,20 @@ def _penalties() -> dict[str, Sample]:
     }
 
 
+def _sampling() -> dict[str, Sample]:
+    """Of the two tokens that top-k leaves, top-p leaves only the first."""
+    options = {"temperature": 0.75, "top_k": 2, "top_p": 0.5, "min_p": 0.125, "seed": 1, "step": 2}
+    for_rows = {
+        name: np.full(TOKENS, value, np.float32 if isinstance(value, float) else np.int64)
+        for name, value in options.items()
+    }
+    return {
+        "sample": Sample("sample", {"logits": _X, **for_rows}, _X.argmax(1)),
+        "sample, numbers": Sample("sample", {"logits": _X, **options, "top_k": 40, "top_p": 0.9}),
+        "sample, logprobs": Sample("sample", {"logits": _X, "seed": 3, "return_logprobs": True}),
+    }
+
+
 # Each function has a sample under its own name. Any other entry is a variant.
 SAMPLES = {
     "masked_scatter": _scatter("masked_scatter", _X > 0),
@@ -336,4 +350,5 @@ SAMPLES = {
     **_quantization(),
     **_products(),
     **_penalties(),
+    **_sampling(),
 }

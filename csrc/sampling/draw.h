@@ -16,7 +16,7 @@
 //              those sums by folding the upper half onto the lower.
 // A `Team` is the threads that draw a row's token. They call these together, and all get the result:
 //   each(n, f)                 Calls f(i) for each i below n.
-//   each_chunk(n, wanted, f)   Calls f(i) where wanted(i), on threads that can load `Logits`.
+//   each_chunk(n, wanted, load, f)   Calls f(i, load(i)) where wanted(i). `load` may make `Logits`.
 //   max(n, f)                  The largest f(i).
 //   find(n, weight, target)    Where the running sum of weight(i) passes target(the whole sum).
 //   bins(), count(bin)         A histogram of kBins counts, and a step of one of them.
@@ -96,6 +96,11 @@ class Draw {
   }
 
  private:
+  struct Loaded {
+    Logits logits;
+    int32_t top;
+  };
+
   PCO_ON_DEVICE float logit_at(int id) const {
     return id < work_.vocabulary ? work_.logits.get<float>(row_ * work_.vocabulary + id)
                                  : logit_of(-kInfinityKey);
@@ -151,7 +156,7 @@ class Draw {
   PCO_ON_DEVICE void each_chunk_from(int64_t low, Function function) {
     team_.each_chunk(
         work_.n_chunk(), [&](int c) { return ceiling_of(c) >= low; },
-        [&](int c) { function(c, Logits(work_, row_, c)); });
+        [&](int c) { return Loaded{Logits(work_, row_, c), chunks_[c].top}; }, function);
   }
 
   PCO_ON_DEVICE int64_t top_k_floor() {
@@ -162,15 +167,15 @@ class Draw {
       });
     }
     return select(k, 0, [&](int64_t low, auto add) {
-      each_chunk_from(low, [&](int, const Logits& logits) {
-        logits.each([&](int id, float logit) { add(ranks_.of(key_of_number(logit), id)); });
+      each_chunk_from(low, [&](int, const Loaded& chunk) {
+        chunk.logits.each([&](int id, float logit) { add(ranks_.of(key_of_number(logit), id)); });
       });
     });
   }
 
   // A token's weight relative to its chunk's largest logit, or 0 if it is no candidate.
-  PCO_ON_DEVICE auto weigher(int c) const {
-    const float top = logit_of(chunks_[c].top), factor = options_.factor;
+  PCO_ON_DEVICE auto weigher(int32_t top_key) const {
+    const float top = logit_of(top_key), factor = options_.factor;
     const int32_t floor_key = ranks_.key(floor_), floor_id = ranks_.id(floor_);
     return [=](int id, float logit) {
       return weight_of(logit, top, factor, key_of_number(logit) + (id <= floor_id) > floor_key);
@@ -179,8 +184,8 @@ class Draw {
 
   PCO_ON_DEVICE void raise_floor(int64_t floor) {
     floor_ = floor;
-    each_chunk_from(floor, [&](int c, const Logits& logits) {
-      const float sum = logits.sum(weigher(c));
+    each_chunk_from(floor, [&](int c, const Loaded& chunk) {
+      const float sum = chunk.logits.sum(weigher(chunk.top));
       if (Logits::is_first_thread()) chunks_[c].sum = sum;
     });
   }
@@ -204,7 +209,7 @@ class Draw {
     const double limit = static_cast<double>(chunk.total) * options_.top_p;
     while (true) {
       const int start = chunk.index * kChunk;
-      const auto weigh = weigher(chunk.index);
+      const auto weigh = weigher(chunks_[chunk.index].top);
       const auto mass = [&](int i) -> uint64_t {
         return static_cast<int64_t>(weigh(start + i, logit_at(start + i)) * 0x1p54f);
       };

@@ -64,10 +64,10 @@ class Thread {
     for (int i = 0; i < n; ++i) function(i);
   }
 
-  template <typename Wanted, typename Function>
-  void each_chunk(int n, Wanted wanted, Function function) {
+  template <typename Wanted, typename Load, typename Function>
+  void each_chunk(int n, Wanted wanted, Load load, Function function) {
     for (int i = 0; i < n; ++i) {
-      if (wanted(i)) function(i);
+      if (wanted(i)) function(i, load(i));
     }
   }
 

@@ -62,13 +62,22 @@ class Block {
     __syncthreads();
   }
 
-  // The warps take the chunks in turn, and each looks at 32 of its own at once.
-  template <typename Wanted, typename Function>
-  __device__ void each_chunk(int n, Wanted wanted, Function function) {
+  // The warps take the chunks in turn, and each looks at 32 of its own at once. A chunk is loaded
+  // while the one before it is worked on.
+  template <typename Wanted, typename Load, typename Function>
+  __device__ void each_chunk(int n, Wanted wanted, Load load, Function function) {
     for (int first = gpu::warp_in_block(); first < n; first += blockDim.x) {
       const int own = first + gpu::lane() * n_warp();
-      for (uint32_t left = gpu::ballot(own < n && wanted(own)); left != 0; left &= left - 1) {
-        function(first + (__ffs(left) - 1) * n_warp());
+      uint32_t left = gpu::ballot(own < n && wanted(own));
+      const auto front = [&] { return first + (__ffs(left) - 1) * n_warp(); };
+      if (left == 0) continue;
+      auto next = load(front());
+      while (left != 0) {
+        const int index = front();
+        const auto loaded = next;
+        left &= left - 1;
+        if (left != 0) next = load(front());
+        function(index, loaded);
       }
     }
     __syncthreads();

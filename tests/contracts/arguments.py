@@ -99,6 +99,7 @@ TOKEN_PENALTIES = {
     "presence": penalty(False, (3,), (N, 2)),
     "prompt_lengths": shapes((), (0,), (1,), (3,)),
 }
+FOR_EACH_ROW = [(0,), (3,), (N, 2), (1, N)]
 PARTICULAR = {
     "masked_scatter": scatter(),
     "masked_scatter_": scatter((4, N, HIDDEN), (1, N, HIDDEN)),
@@ -185,6 +186,15 @@ PARTICULAR = {
     "sampling_scaling_penalties_": SCALING,
     "apply_token_penalties": TOKEN_PENALTIES,
     "apply_token_penalties_": TOKEN_PENALTIES,
+    "sample": {
+        "logits": up_to_float32((), (N,), (N, 0), (N, 1, HIDDEN), (0, 2**30 + 1), (2**31, 0)),
+        "temperature": also(-1, 1e39, shapes=FOR_EACH_ROW),
+        "top_k": also(2**63, shapes=FOR_EACH_ROW),
+        "top_p": also(-0.1, 1.1, shapes=FOR_EACH_ROW),
+        "min_p": also(-0.1, 1.1, shapes=FOR_EACH_ROW),
+        "seed": shapes(*FOR_EACH_ROW),
+        "step": also(2**63, shapes=FOR_EACH_ROW),
+    },
 }
 
 
@@ -343,8 +353,8 @@ def process(input_ids, logits, **fields):
     return TokenPenaltyProcessor(**fields)(input_ids, logits)
 
 
-def apply_to(model):
-    with TokenPenaltyProcessor().applied_to(model):
+def apply_to(model, only_new_tokens):
+    with TokenPenaltyProcessor().applied_to(model, only_new_tokens=only_new_tokens):
         return model
 
 
@@ -483,7 +493,7 @@ ENTRIES = {
     ),
     "TokenPenaltyProcessor": Entry(process, PROCESSOR, "apply_token_penalties"),
     "TokenPenaltyProcessor.applied_to": Entry(
-        apply_to, {"model": Argument(partial(Block), [None, -1, LINEAR], [])}
+        apply_to, {"model": Argument(partial(Block), [None, -1, LINEAR], []), "only_new_tokens": flag(True)}
     ),
     "save_quantized": Entry(
         lambda **given: save_quantized(**given) is None,
@@ -501,5 +511,5 @@ ENTRIES = {
         },
         static=False,
     ),
-    "accelerate": Entry(accelerate, {"model": LAYER._replace(good=partial(Block)).also(LINEAR)}),
+    "accelerate": Entry(accelerate, {"model": LAYER._replace(good=partial(Block)).also(LINEAR), "sampling": flag(False).also(True)}),
 }

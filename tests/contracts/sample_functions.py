@@ -58,7 +58,7 @@ class _Source:
         arguments = {key: self.name_of(key, value) for key, value in sample.arguments.items()}
         if "validate" in signature.parameters:
             arguments["validate"] = self.validate
-        self.makes_an_object |= signature.return_annotation != "Tensor"
+        self.makes_an_object |= signature.return_annotation not in ("Tensor", "Any")
         first = next(iter(signature.parameters))
         in_place = sample.function.endswith("_")
         if in_place:  # Update a copy, and then read that rather than what the op returns.
@@ -73,6 +73,8 @@ class _Source:
 
 def _outputs(name, sample):
     kind = signature_of(sample).return_annotation
+    if sample.arguments.get("return_logprobs"):
+        return [f"{name}[0]", f"{name}[1]"]
     if kind == "Routing":
         return [f"{name}.{field}" for field in pco.moe.Routing._fields]
     return [f"{name}.codes", f"pco.get_scales({name})"] if kind == "QuantizedTensor" else [name]

@@ -61,6 +61,12 @@ def tensor_or_number(good):
     return Argument(good, types, given.value_errors).also(np.nan, np.inf, np.float16("inf"), HUGE)
 
 
+def tensor_or_integer(good):
+    given, plain = tensor(good), integer(good)
+    types = [value for value in given.type_errors if type(value) is not int] + [1.0, True]
+    return Argument(good, types, given.value_errors + plain.value_errors)
+
+
 def integer(good):
     types = [None, 1.0, "1", True, [1], ones((), np.int64)]
     return Argument(good, types, [-1, np.int64(-7), 2**64, -(2**70), HUGE])
@@ -94,6 +100,8 @@ _KINDS = {
     "Matrices": stack,
     "GatedMatrices": stack,
     "Penalty": tensor_or_number,
+    "FloatOption": tensor_or_number,
+    "IntOption": tensor_or_integer,
     "int": integer,
     "GroupSize": integer,
     "float": number,

@@ -107,3 +107,23 @@ def test_a_penalty_for_each_prompt(model, search):
     processor = Recording(presence=paddle.to_tensor([1.0, 3.0]))
     for rows, prompt, penalty in zip(first_step(model, processor, search), PROMPTS, [1, 3]):
         assert (rows == penalty * np.isin(np.arange(rows.shape[1]), prompt)).all()
+
+
+@pytest.mark.parametrize("search", SEARCHES)
+def test_only_new_tokens_count_whatever_the_length_of_each_calls_prompts(model, search):
+    processor, (strategy, options) = Recording(frequency=1), SEARCHES[search]
+    calls_per_step = options.get("num_beam_groups", 1)
+    with processor.applied_to(model, only_new_tokens=True):
+        for prompts in (PROMPTS, [[5, 6], [7, 8]]):
+            Recording.steps = []
+            generate(model, strategy, prompts, **options)
+            for call, lowered in enumerate(processor.steps):
+                np.testing.assert_allclose(lowered.sum(1), call // calls_per_step, atol=1e-3)
+            assert len(processor.steps) == 20 * calls_per_step
+    assert processor.prompt_lengths is None
+
+
+def test_only_new_tokens_refuses_other_lengths(model):
+    processor = TokenPenaltyProcessor(prompt_lengths=paddle.to_tensor([4, 4]))
+    with pytest.raises(ValueError, match="prompt_lengths must be None"):
+        processor.applied_to(model, only_new_tokens=True).__enter__()

@@ -228,3 +228,26 @@ def token_penalties(logits, ids, repetition, frequency, presence, prompt_lengths
         )
         row[made] -= each * counts.astype(np.float32) + once
     return out.astype(logits.dtype)
+
+
+def ranked(logits, temperature=1.0, top_k=0):
+    """What top-k leaves of a row: the ids from the most likely down, and their probabilities."""
+    logits = logits.astype(np.float64)
+    ids = np.argsort(-logits, kind="stable")[: top_k or None]
+    weights = np.exp((logits[ids] - logits[ids[0]]) / temperature)
+    return ids, weights / weights.sum()
+
+
+def sampling_probabilities(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
+    """Each token's chance to be drawn from a row."""
+    ids, shares = ranked(logits, temperature, top_k)
+    ahead = np.cumsum(shares) - shares
+    is_kept = ((ahead < top_p) | (top_p == 1)) & (shares >= min_p * shares[0])
+    chances = np.zeros(logits.size)
+    chances[ids] = shares * is_kept
+    return chances / chances.sum()
+
+
+def log_softmax(logits):
+    shifted = logits.astype(np.float64) - logits.astype(np.float64).max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))

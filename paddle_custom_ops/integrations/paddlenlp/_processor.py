@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from ... import _checks
 from ...penalties import Penalty, apply_token_penalties
 
 
@@ -33,15 +35,23 @@ class TokenPenaltyProcessor:
         return apply_token_penalties(logits, input_ids, **options)
 
     @contextlib.contextmanager
-    def applied_to(self, model: Any) -> Iterator[None]:
+    def applied_to(self, model: Any, *, only_new_tokens: bool = False) -> Iterator[None]:
         """Within this context, `model.generate` calls this processor after its own.
 
         Padding in the prompts, as the attention mask marks it, is not penalized. The context is
         needed because `generate` fails on any `logits_processors` argument.
+
+        Args:
+            model: A model of PaddleNLP or paddleformers.
+            only_new_tokens: Whether `frequency` and `presence` leave out the prompts, as serving APIs
+                do. Each call of `generate` then supplies the `prompt_lengths`.
         """
         if not hasattr(model, "get_logits_processor"):
             raise TypeError(f"applied_to: model must have generate, but is {type(model).__name__}")
-        generation = _Generation(self, model)
+        only_new_tokens = _checks.flag("applied_to", "only_new_tokens", only_new_tokens)
+        if only_new_tokens and self.prompt_lengths is not None:
+            raise ValueError("applied_to: with only_new_tokens, prompt_lengths must be None")
+        generation = _Generation(self, model, only_new_tokens)
         with (
             _wrapped(model, "get_logits_processor", generation.start),
             _wrapped(model, "prepare_inputs_for_generation", generation.prepare),
@@ -50,10 +60,11 @@ class TokenPenaltyProcessor:
 
 
 class _Generation:
-    """Follows each call of `generate`, to keep the prompts' padding from a processor."""
+    """Follows each call of `generate`, to learn its prompts' padding and length."""
 
-    def __init__(self, processor: TokenPenaltyProcessor, model: Any) -> None:
-        self._processor = processor
+    def __init__(self, processor: TokenPenaltyProcessor, model: Any, only_new_tokens: bool) -> None:
+        self._processor, self._only_new_tokens = processor, only_new_tokens
+        self._prompt_lengths: Tensor | None = None
         # An encoder's mask says nothing of the decoder's tokens.
         self._is_causal = not getattr(getattr(model, "config", None), "is_encoder_decoder", False)
         self._awaits_prompt = False
@@ -61,6 +72,7 @@ class _Generation:
 
     def start(self, stock: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         self._awaits_prompt, self._is_padding = self._is_causal, None
+        self._prompt_lengths = None
         processors = stock(*arguments, **options)
         processors.append(self)
         return processors
@@ -86,7 +98,13 @@ class _Generation:
             input_ids = input_ids.clone()
             prompts = input_ids[:, :length]
             input_ids[:, :length] = paddle.where(is_padding, paddle.full_like(prompts, -1), prompts)
-        return self._processor(input_ids, logits)
+        if not self._only_new_tokens:
+            return self._processor(input_ids, logits)
+        if self._prompt_lengths is None:  # In the first step, the prompts are all there is.
+            self._prompt_lengths = paddle.full(input_ids.shape[:1], input_ids.shape[1], "int64")
+        processor = copy.copy(self._processor)
+        processor.prompt_lengths = self._prompt_lengths
+        return processor(input_ids, logits)
 
 
 def _for_each_row(value: Any, logits: Tensor) -> Any:

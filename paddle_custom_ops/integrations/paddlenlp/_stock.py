@@ -28,11 +28,13 @@ STAND_INS: dict[str, type] = {
     f"{_FORMERS}.glm4_moe.modeling.Glm4MoeMoE": _blocks.RouterBlock,
 }
 PRETRAINED = {f"{package}.model_utils.PretrainedModel" for package in (_NLP, _FORMERS)}
+GENERATION = {f"{package}.generation.utils.GenerationMixin" for package in VERSIONS}
 GATE = f"{_NLP}.moe_gate.PretrainedMoEGate"
 
 # Subclasses whose own `forward` works with the stand-in behind it.
 _TRUSTED = {
     *STAND_INS,
+    *GENERATION,
     GATE,
     f"{_NLP}.qwen2_moe.modeling.Qwen2MoeSparseMoEBlock",
     f"{_NLP}.qwen2_moe.modeling.Qwen2MoeGate",
@@ -75,6 +77,13 @@ def obstacle(block: nn.Layer) -> str | None:
     if k > MAX_CHOICES:
         return f"it picks {k} experts for a token, and at most {MAX_CHOICES} are supported"
     return _gate_obstacle(block.gate) if stand_in is _blocks.DenseMaskLayer else None
+
+
+def sampling_obstacle(model: nn.Layer, base: type) -> str | None:
+    """Why the model must keep its sampler, or None."""
+    if _changed(model, ["sample"]):
+        return "its sample is not the stock one"
+    return version_obstacle(base)
 
 
 def _gate_obstacle(gate: nn.Layer) -> str | None:
