@@ -1,4 +1,4 @@
-"""Every example runs: those in docstrings, in the manual and in examples/."""
+"""Every example runs: those in docstrings, in the manual and in examples/. Every link resolves."""
 
 import doctest
 import importlib
@@ -47,10 +47,34 @@ def test_some_test_runs_each_example_file():
     assert set(re.findall(r'run_path\(.*"examples/(\w+\.py)"', TESTS)) == files
 
 
+def prose(path):
+    return re.sub(r"```.*?```", "", path.read_text(), flags=re.DOTALL)
+
+
+def anchors(path):
+    """The anchors that GitHub gives to a page's headings. It numbers those that repeat."""
+    headings = re.findall(r"^#+ (.+)", prose(path), re.MULTILINE)
+    names = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+    return {f"{name}-{n}" if n else name for name in names for n in range(names.count(name))}
+
+
+def test_relative_links_point_at_files_and_headings_that_exist():
+    broken = []
+    for page in [manual.ROOT / "README.md", *sorted(manual.ROOT.glob("docs/**/*.md"))]:
+        for link in re.findall(r"\]\((?!\w+:)([^)\s]+)", prose(page)):
+            file, _, anchor = link.partition("#")
+            target = page.parent / file if file else page
+            if not target.exists() or (
+                anchor and target.suffix == ".md" and anchor not in anchors(target)
+            ):
+                broken.append(f"{page.relative_to(manual.ROOT)}: {link}")
+    assert not broken, "\n".join(broken)
+
+
 def test_a_training_step_reaches_the_gate_through_the_balance():
     layer = pco.moe.MoELayer(nn.Linear(8, 4), [nn.Linear(8, 8) for _ in range(4)], k=1)
     x = paddle.randn([5, 8])
-    manual.run("moe-layer.md", "task_loss", layer=layer, x=x, task_loss=lambda y: 0 * y.sum())
+    manual.run("moe.md", "task_loss", layer=layer, x=x, task_loss=lambda y: 0 * y.sum())
     assert layer.gate.weight.grad.numpy().any()
 
 
@@ -58,9 +82,7 @@ def test_making_a_layer_on_a_rank(monkeypatch):
     """As the first of two ranks. test_expert_parallel.py has real ones."""
     monkeypatch.setattr(paddle.distributed, "init_parallel_env", lambda: Group(0, 1, [0, 1]))
     names = {"Expert": lambda: nn.Linear(8, 8), "n_expert": 6, "gate": nn.Linear(8, 6)}
-    layer = manual.run("moe-layer.md", "init_parallel_env", paddle=paddle, pco=pco, **names)[
-        "layer"
-    ]
+    layer = manual.run("moe.md", "init_parallel_env", paddle=paddle, pco=pco, **names)["layer"]
     assert [expert.weight.no_sync for expert in layer.experts] == [True] * 3
 
 

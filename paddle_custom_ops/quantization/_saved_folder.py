@@ -1,4 +1,4 @@
-"""The files that `save` writes. docs/checkpoints.md specifies them, and they must always open.
+"""The files that `save` writes. docs/quantization.md specifies them, and they must always open.
 
 Each save puts its shards into a new subfolder. Replacing the manifest is then the one step that
 turns the folder from the old model into the new one.

@@ -96,7 +96,7 @@ def read_checkpoint(folder: str | os.PathLike[str]) -> Mapping[str, Tensor | Qua
 
     The result maps names to tensors, and reads one onto the current device at each look-up. The
     codes and scales of an FP8, MXFP8, MXFP4 or NVFP4 weight come as one `QuantizedTensor` of shape
-    `[..., out_features, in_features]`. docs/checkpoints.md lists the layouts.
+    `[..., out_features, in_features]`. docs/quantization.md lists the layouts.
 
     Raises:
         ValueError: If a file is missing or damaged, or if the scheme is one that cannot be read.

@@ -247,7 +247,7 @@ def no_tokens_at_all(world, pair):
 def states(world, pair):
     """From three ranks through a file to three, and on to two."""
     names = {"paddle": paddle, "pco": pco, "group": world, "path": "full.pdparams"}
-    manual.run("moe-layer.md", "full_state_dict(model)", model=quantized_model(world), **names)
+    manual.run("moe.md", "full_state_dict(model)", model=quantized_model(world), **names)
     distributed.barrier()
     results = {}
     for group in (g for g in (world, pair) if g.rank >= 0):
@@ -267,7 +267,7 @@ def clipping(world, pair):
     step(model, *own_data(world))
     for parameter in model.gate.parameters():
         distributed.all_reduce(parameter.grad)
-    clip = manual.run("moe-layer.md", "grad_clip", paddle=paddle, model=model, group=world)["clip"]
+    clip = manual.run("moe.md", "grad_clip", paddle=paddle, model=model, group=world)["clip"]
     paddle.optimizer.SGD(1.0, model.parameters(), grad_clip=clip).step()
     return arrays(pco.moe.full_state_dict(model))
 

@@ -98,7 +98,7 @@ class SwiGLU(nn.Layer):
 
 def test_a_block_of_deepseek_v3(builtins, rng):
     names = {"paddle": paddle, "pco": pco, "hidden": 16, "width": 8, "mlp": SwiGLU(16, 8)}
-    layer = manual.run("moe-layer.md", "topk_group=4", **names)["layer"]
+    layer = manual.run("moe.md", "topk_group=4", **names)["layer"]
     for name, value in layer.state_dict().items():
         spread = 0.05 if name == "selection_bias" else 0.3
         value.set_value(rng.normal(0, spread, value.shape).astype(np.float32))
@@ -255,7 +255,7 @@ def test_the_manuals_training_step_updates_the_bias():
     layer, (x, _, mask) = gated_layer(), map(tensor, padded_data(20))
     before, optimizer = numpy(layer.selection_bias), paddle.optimizer.SGD(0.1, layer.parameters())
     names = {"layer": layer, "x": x, "mask": mask, "optimizer": optimizer, "objective": paddle.mean}
-    manual.run("moe-layer.md", "update_bias", **names)
+    manual.run("moe.md", "update_bias", **names)
     np.testing.assert_allclose(abs(numpy(layer.selection_bias) - before).max(), 0.001, 1e-3)
 
 

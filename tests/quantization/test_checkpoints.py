@@ -421,7 +421,7 @@ def test_tensors_that_make_no_known_weight_are_named_at_once(tmp_path, case):
 
 def test_the_manuals_linear_layer(device, rng):
     folder = FIXTURES / "compressed-tensors-mxfp4"
-    layer = manual.run("checkpoints.md", "QuantizedLinear", pco=pco, folder=folder)["up_proj"]
+    layer = manual.run("quantization.md", "QuantizedLinear", pco=pco, folder=folder)["up_proj"]
     weight = load_file(folder / "values.safetensors")["model.layers.0.mlp.up_proj.weight"]
     x = rng.standard_normal((3, 64), np.float32)
     expected = x @ weight.astype(np.float64).T
@@ -440,7 +440,7 @@ def test_the_manuals_experts_of_three_matrices(device, rng, tmp_path):
         codes = nibbles.view(ml_dtypes.float4_e2m1fn).astype(np.float64)
         matrices[expert, name] = (codes * scales.astype(np.float64).repeat(16, 1) * outer).T
     names = {"pco": pco, "weights": read_checkpoint(write(tmp_path, tensors)), "n_expert": 2}
-    experts = manual.run("checkpoints.md", "def matrix", **names)["experts"]
+    experts = manual.run("quantization.md", "def matrix", **names)["experts"]
     x, expected = rng.standard_normal((3, 32), np.float32), 0
     for expert in range(2):
         gate, up = x @ matrices[expert, "gate"], x @ matrices[expert, "up"]
@@ -452,7 +452,7 @@ def test_the_manuals_experts_of_three_matrices(device, rng, tmp_path):
 def test_the_manuals_gpt_oss_experts_compute_what_transformers_does(builtins):
     weights = read_checkpoint(FIXTURES / "gpt-oss")
     names = {"pco": pco, "weights": weights, "dtype": "float32"}
-    experts = manual.run("checkpoints.md", "clamped_swiglu", **names)["experts"]
+    experts = manual.run("quantization.md", "clamped_swiglu", **names)["experts"]
     mlp = load_file(FIXTURES / "gpt-oss/mlp.safetensors")
     router, bias = (numpy(weights[f"model.layers.0.mlp.router.{n}"]) for n in ("weight", "bias"))
     logits = mlp["x"] @ router.astype(np.float32).T + bias.astype(np.float32)
