@@ -18,7 +18,7 @@ from paddle import nn
 from paddle.base import framework
 from paddle.base.proto import framework_pb2
 
-from paddle_custom_ops.integrations import incubate, paddlenlp
+from paddle_custom_ops.integrations import incubate, paddlenlp, tensor_methods
 
 FORMATS = [
     *("fp8_e4m3", "fp8_e5m2", "fp8_e4m3_full", "fp8_e5m2_full"),
@@ -110,7 +110,7 @@ def save_program(model, path):
 def public_signatures():
     """The parameters of each public function, class and method, as [name, kind, default]."""
     found = {}
-    for module in (pco, pco.moe, pco.quantization, incubate, paddlenlp):
+    for module in (pco, pco.moe, pco.quantization, incubate, paddlenlp, tensor_methods):
         for name in module.__all__:
             value = getattr(module, name)
             found[f"{module.__name__}.{name}"] = value
