@@ -13,7 +13,16 @@ import paddle
 import timer
 from harness import HAS_TORCH, Work
 
-FAMILIES = ["scatter", "moe", "experts", "quantization", "products", "penalties", "sampling", "decode"]
+FAMILIES = [
+    "scatter",
+    "moe",
+    "experts",
+    "quantization",
+    "products",
+    "penalties",
+    "sampling",
+    "decode",
+]
 COLUMNS = ["family", "work", "us", "floor_us", "efficiency", "launches", "peers_us"]
 
 

@@ -26,7 +26,9 @@ def _scaling_arguments(
     op: str, logits: Tensor, penalties: Penalty, validate: bool
 ) -> tuple[Any, ...]:
     allowed = _OR_FLOAT32[_checks.tensor(op, "logits", logits, dtypes.UP_TO_FLOAT32)]
-    tensor, number = _checks.tensor_or_float(op, "scaling_penalties", penalties, logits, allowed, _SCALING)
+    tensor, number = _checks.tensor_or_float(
+        op, "scaling_penalties", penalties, logits, allowed, _SCALING
+    )
     return tensor, number, _checks.flag(op, "validate", validate)
 
 
@@ -77,9 +79,15 @@ def _token_arguments(
 ) -> tuple[Any, ...]:
     _checks.tensor(op, "logits", logits, dtypes.UP_TO_FLOAT32)
     _checks.tensor(op, "token_ids", token_ids, dtypes.INDEX)
-    repetitions, r = _checks.tensor_or_float(op, "repetition", repetition, logits, dtypes.FLOAT, _SCALING)
-    frequencies, f = _checks.tensor_or_float(op, "frequency", frequency, logits, dtypes.FLOAT, _SUBTRACTED)
-    presences, p = _checks.tensor_or_float(op, "presence", presence, logits, dtypes.FLOAT, _SUBTRACTED)
+    repetitions, r = _checks.tensor_or_float(
+        op, "repetition", repetition, logits, dtypes.FLOAT, _SCALING
+    )
+    frequencies, f = _checks.tensor_or_float(
+        op, "frequency", frequency, logits, dtypes.FLOAT, _SUBTRACTED
+    )
+    presences, p = _checks.tensor_or_float(
+        op, "presence", presence, logits, dtypes.FLOAT, _SUBTRACTED
+    )
     if prompt_lengths is not None:
         _checks.option_tensor(op, "prompt_lengths", prompt_lengths, logits, dtypes.INDEX)
         if not prompt_lengths.shape:  # A static program would take it for no tensor.

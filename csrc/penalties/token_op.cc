@@ -47,8 +47,9 @@ Tensor apply(const Tensor& logits, const Tensor& ids, const MaybeTensor& repetit
            argument("presence", presence),
            prompts},
           [&](auto device) {
-            token_shapes(logits.shape(), ids.shape(), shape_if_given(repetition), shape_if_given(frequency),
-                         shape_if_given(presence), shape_if_given(prompt_lengths), numbers, validate);
+            token_shapes(logits.shape(), ids.shape(), shape_if_given(repetition),
+                         shape_if_given(frequency), shape_if_given(presence),
+                         shape_if_given(prompt_lengths), numbers, validate);
             TokenPenalties work{{nullptr, kOp.up_to_float32({"logits", logits})},
                                 kOp.integers({"token_ids", ids}),
                                 logits.shape()[0],

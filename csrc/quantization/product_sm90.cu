@@ -176,6 +176,7 @@ __device__ inline void consume(Shared<kBits, kRows>& shared, int n_step, int n_s
       }
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<1>();
+      if (half == 0) __syncwarp();  // One lane tells the producer that the whole warp has read.
       if (half == 0 && step > 0 && gpu::lane() == 0) shared.empty[previous].arrive();
     }
     previous = stage;

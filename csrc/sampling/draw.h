@@ -14,7 +14,8 @@
 //   each(f)    Calls f(id, logit) for each token.
 //   sum(f)     Adds up f(id, logit): first the ids that are equal modulo kLanes, in order, and then
 //              those sums by folding the upper half onto the lower.
-// A `Team` is the threads that draw a row's token. They call these together, and all get the result:
+// A `Team` is the threads that draw a row's token. They call these together, and all get the
+// result:
 //   each(n, f)                 Calls f(i) for each i below n.
 //   each_chunk(n, wanted, load, f)   Calls f(i, load(i)) where wanted(i). `load` may make `Logits`.
 //   max(n, f)                  The largest f(i).
@@ -80,14 +81,14 @@ class Draw {
   PCO_ON_DEVICE void run() {
     ceiling_ = team_.max(work_.n_chunk(), [&](int c) { return ceiling_of(c); });
     const int32_t top = ranks_.key(ceiling_);
-    const Fault fault = top == kNaNKey     ? kNaN
+    const Fault fault = top == kNaNKey         ? kNaN
                         : top == kInfinityKey  ? kInfinity
                         : top == -kInfinityKey ? kNoFiniteLogit
                                                : options_.fault;
     const int token = fault != kFaults || options_.is_greedy ? first_largest() : random_token();
-    const float logprob = !work_.logprobs                      ? 0
+    const float logprob = !work_.logprobs                     ? 0
                           : fault >= kNaN && fault != kFaults ? NAN
-                                                               : logprob_of(token);
+                                                              : logprob_of(token);
     team_.each(1, [&](int) {
       work_.tokens[row_] = token;
       if (work_.logprobs) work_.logprobs[row_] = logprob;

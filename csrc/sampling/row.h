@@ -27,9 +27,9 @@ PCO_HOST_DEVICE float logit_of(int32_t key) {
 
 constexpr float kLog2E = 1.442695041f;
 
-// A token's probability relative to that of the logit `top`: 2^((logit - top) * factor). It is 0 for
-// -inf, below 2^-125, and without `is_kept`. These instructions are most of the sampler's work, so
-// they are fewer than core/exp.h's. The polynomial is within 2e-7.
+// A token's probability relative to that of the logit `top`: 2^((logit - top) * factor). It is 0
+// for -inf, below 2^-125, and without `is_kept`. These instructions are most of the sampler's work,
+// so they are fewer than core/exp.h's. The polynomial is within 2e-7.
 PCO_HOST_DEVICE float weight_of(float logit, float top, float factor, bool is_kept = true) {
   constexpr float kRounder = 0x1.8p23f;  // A sum with this has no bits below 1.
   const float power = (logit - top) * factor, rounded = power + kRounder;

@@ -100,7 +100,8 @@ class Thread {
 PCO_CPU_CLONES __attribute__((flatten)) void sample_row(const Sampling& work, int64_t row) {
   const Options options(work, row);
   Chunk* chunks = work.chunks + row * work.n_chunk();
-  for (int c = 0; c < work.n_chunk(); ++c) chunks[c] = summarize(work, options, Logits(work, row, c));
+  for (int c = 0; c < work.n_chunk(); ++c)
+    chunks[c] = summarize(work, options, Logits(work, row, c));
   Thread thread;
   Draw<Thread, Logits>(work, Ranks(work), row, thread).run();
 }

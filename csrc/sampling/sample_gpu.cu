@@ -23,7 +23,8 @@ class Logits {
     const T* from = static_cast<const T*>(work.logits.data) + row * work.vocabulary + first_;
     const int count = work.vocabulary - first_;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) values_[i] = i * kWarp < count ? from[i * kWarp] : T(-INFINITY);
+    for (int i = 0; i < kCount; ++i)
+      values_[i] = i * kWarp < count ? from[i * kWarp] : T(-INFINITY);
   }
 
   __device__ static bool is_first_thread() { return gpu::lane() == 0; }

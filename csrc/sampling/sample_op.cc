@@ -53,10 +53,11 @@ Tensors forward(const Tensor& logits, const MaybeTensor& temperatures, const May
   };
   Tensors out;
   const auto body = [&](auto device) {
-    const Shapes shapes = sample_shapes(
-        logits.shape(), shape_if_given(temperatures), shape_if_given(top_ks),
-        shape_if_given(top_ps), shape_if_given(min_ps), shape_if_given(seeds), shape_if_given(steps),
-        {}, temperature, top_k, top_p, min_p, seed, step, is_fresh, with_logprobs, validate);
+    const Shapes shapes =
+        sample_shapes(logits.shape(), shape_if_given(temperatures), shape_if_given(top_ks),
+                      shape_if_given(top_ps), shape_if_given(min_ps), shape_if_given(seeds),
+                      shape_if_given(steps), {}, temperature, top_k, top_p, min_p, seed, step,
+                      is_fresh, with_logprobs, validate);
     if (is_fresh) {
       if (is_capturing(device) && !steps) {
         kOp.fail("a CUDA graph would draw the same at each replay: pass step as a tensor");

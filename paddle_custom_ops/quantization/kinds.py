@@ -25,6 +25,7 @@ class Kind(NamedTuple):
         transposed: Whether those parameters are `[..., in, out]`. Codes are `[..., out, in]`.
         kept: The other parameters that the replacement takes over.
         obstacle: Why this layer's settings rule it out, if they do.
+        sublayers: Those whose work the replacement does too.
     """
 
     original: type
@@ -33,6 +34,7 @@ class Kind(NamedTuple):
     transposed: bool
     kept: tuple[str, ...] = ()
     obstacle: str | None = None
+    sublayers: tuple[str, ...] = ()
 
 
 def kind_of(layer: nn.Layer) -> Kind | None:
@@ -68,7 +70,8 @@ def obstacle(layer: nn.Layer, kind: Kind) -> str | None:
     if layer._forward_pre_hooks or layer._forward_post_hooks:
         return "it has forward hooks"
     parameters = set(layer._parameters) - set(kind.kept)
-    if parameters != set(kind.roles) or layer._sub_layers or layer._buffers:
+    sublayers = set(layer._sub_layers) - set(kind.sublayers)
+    if parameters != set(kind.roles) or sublayers or layer._buffers:
         return "it has other parameters, buffers or sublayers than usual"
     return kind.obstacle
 

@@ -493,7 +493,8 @@ ENTRIES = {
     ),
     "TokenPenaltyProcessor": Entry(process, PROCESSOR, "apply_token_penalties"),
     "TokenPenaltyProcessor.applied_to": Entry(
-        apply_to, {"model": Argument(partial(Block), [None, -1, LINEAR], []), "only_new_tokens": flag(True)}
+        apply_to,
+        {"model": Argument(partial(Block), [None, -1, LINEAR], []), "only_new_tokens": flag(True)},
     ),
     "save_quantized": Entry(
         lambda **given: save_quantized(**given) is None,
@@ -511,5 +512,11 @@ ENTRIES = {
         },
         static=False,
     ),
-    "accelerate": Entry(accelerate, {"model": LAYER._replace(good=partial(Block)).also(LINEAR), "sampling": flag(False).also(True)}),
+    "accelerate": Entry(
+        accelerate,
+        {
+            "model": LAYER._replace(good=partial(Block)).also(LINEAR),
+            "sampling": flag(False).also(True),
+        },
+    ),
 }

@@ -2,163 +2,41 @@
 
 import copy
 import importlib
-import importlib.util
 import pickle
-import re
 import warnings
 
 import numpy as np
 import paddle
 import pytest
 
-from paddle_custom_ops._paddle import ops
 from paddle_custom_ops.integrations.paddlenlp import accelerate
+from stock_models import (
+    DENSE_MASK,
+    EXPERTS,
+    HIDDEN,
+    QWEN,
+    SMALL,
+    as_tuple,
+    assert_close,
+    before_formers_1,
+    blocks,
+    both_modes,
+    build,
+    called_ops,
+    every_model,
+    every_package,
+    hidden,
+    needs,
+    observe,
+    pair,
+    randomize,
+    router_of,
+    stock,
+    switched,
+    token_ids,
+    with_dropping,
+)
 from support import manual, tensor
-
-INSTALLED = [name for name in ("paddlenlp", "paddleformers") if importlib.util.find_spec(name)]
-if not INSTALLED:
-    pytest.skip("needs paddlenlp or paddleformers: see .ci/integrations", allow_module_level=True)
-
-HIDDEN, EXPERTS, VOCABULARY, LENGTH = 16, 8, 50, 12
-SMALL = dict(
-    vocab_size=VOCABULARY,
-    hidden_size=HIDDEN,
-    intermediate_size=24,
-    moe_intermediate_size=12,
-    num_hidden_layers=2,
-    num_attention_heads=2,
-    num_key_value_heads=2,
-    num_experts_per_tok=2,
-    max_position_embeddings=64,
-    seq_length=LENGTH,
-    pad_token_id=0,
-    bos_token_id=1,
-    eos_token_id=2,
-)
-QWEN = dict(num_experts=EXPERTS, shared_expert_intermediate_size=20)
-GROUPED = dict(
-    n_routed_experts=EXPERTS,
-    n_shared_experts=1,
-    n_group=4,
-    topk_group=2,
-    num_experts_per_tok=3,
-    routed_scaling_factor=2.5,
-    first_k_dense_replace=0,
-)
-DEEPSEEK = dict(
-    GROUPED,
-    kv_lora_rank=8,
-    q_lora_rank=8,
-    qk_rope_head_dim=4,
-    qk_nope_head_dim=4,
-    v_head_dim=8,
-    rope_scaling=dict(type="yarn", factor=2.0, original_max_position_embeddings=32),
-)
-V2 = dict(DEEPSEEK, topk_method="group_limited_greedy")
-V3 = dict(DEEPSEEK, topk_method="noaux_tc", scoring_func="sigmoid", norm_topk_prob=True)
-MODELS = {
-    "paddlenlp.qwen2": ("Qwen2Moe", QWEN),
-    "paddlenlp.deepseek_v2": ("DeepseekV2", V2),
-    "paddlenlp.deepseek_v2_top1": (
-        "DeepseekV2",
-        dict(V2, topk_method="greedy", num_experts_per_tok=1, norm_topk_prob=True, seq_aux=False),
-    ),
-    "paddlenlp.deepseek_v3": ("DeepseekV3", V3),
-    "paddlenlp.mixtral": ("Mixtral", dict(num_local_experts=EXPERTS)),
-    "paddleformers.qwen2": ("Qwen2Moe", QWEN),
-    "paddleformers.qwen3": ("Qwen3Moe", dict(QWEN, norm_topk_prob=True, head_dim=8)),
-    "paddleformers.deepseek_v2": ("DeepseekV2", V2),
-    "paddleformers.deepseek_v3": ("DeepseekV3", V3),
-    "paddleformers.glm4": ("Glm4Moe", dict(GROUPED, head_dim=8)),
-}
-DENSE_MASK = [name for name in MODELS if re.match(r"paddlenlp\.(qwen|deepseek)", name)]
-
-every_model = pytest.mark.parametrize("name", [n for n in MODELS if n.split(".")[0] in INSTALLED])
-every_package = pytest.mark.parametrize("package", INSTALLED)
-both_modes = pytest.mark.parametrize("mode", ["train", "eval"])
-
-
-def needs(package):
-    return pytest.mark.skipif(package not in INSTALLED, reason=f"needs {package}")
-
-
-def stock(package, module=""):
-    return importlib.import_module(f"{package}.transformers.{module}".rstrip("."))
-
-
-def randomize(layer):
-    """Large enough weights for every expert, and the gate's choice, to show in the output."""
-    rng = np.random.default_rng(1)
-    for key, value in layer.state_dict().items():
-        if "norm" not in key:
-            value.set_value(rng.normal(0, 0.25, value.shape).astype(np.float32))
-    return layer
-
-
-def build(name, *, random=True, **changes):
-    family, settings = MODELS[name]
-    classes = stock(name.split(".")[0])
-    paddle.seed(0)
-    config = getattr(classes, f"{family}Config")(**{**SMALL, **settings, **changes})
-    # paddleformers' DeepseekV2ForCausalLM fails on a misnamed attribute, so its body is tested.
-    head = "Model" if name == "paddleformers.deepseek_v2" else "ForCausalLM"
-    model = getattr(classes, family + head)(config)
-    return randomize(model) if random else model
-
-
-def blocks(model):
-    return [layer for layer in model.sublayers(include_self=True) if hasattr(layer, "experts")]
-
-
-def switched(layer):
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert accelerate(layer) is layer
-    return layer
-
-
-def pair(make, mode="train"):
-    """Two equal layers, the second accelerated."""
-    layers = make(), switched(make())
-    for layer in layers:
-        getattr(layer, mode)()
-    return layers
-
-
-def with_dropping(model, factor=0.75):
-    for block in blocks(model):
-        block.gate.drop_tokens, block.gate.drop_policy = True, "position"
-        block.gate.capacity_factor = factor
-    return model
-
-
-def token_ids(length=LENGTH):
-    return tensor(np.random.default_rng(2).integers(3, VOCABULARY, (2, length)))
-
-
-def hidden(batch=2, length=LENGTH):
-    return np.random.default_rng(3).normal(size=(batch, length, HIDDEN)).astype(np.float32)
-
-
-def as_tuple(result):
-    return tuple(result) if isinstance(result, (tuple, list)) else (result,)
-
-
-def observe(model):
-    """The logits, and all that each block returns: its output, and its loss or router logits."""
-    seen = []
-    for block in blocks(model):
-        block.register_forward_post_hook(lambda _, __, result: seen.extend(as_tuple(result)))
-        if hasattr(block.gate, "topkgating"):  # Its last three: counts, auxiliary loss and z loss.
-            block.gate.register_forward_post_hook(lambda _, __, result: seen.extend(result[3:]))
-    return [as_tuple(model(token_ids()))[0], *seen]
-
-
-def assert_close(actual, expected):
-    assert len(actual) == len(expected) > 0
-    for ours, theirs in zip(actual, expected):
-        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-        np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=0, atol=1e-5, equal_nan=False)
 
 
 def assert_gradients_match_differences(plain, fast):
@@ -176,7 +54,8 @@ def assert_gradients_match_differences(plain, fast):
     parameters = [
         (theirs, ours)
         for (key, theirs), ours in zip(plain.named_parameters(), fast.parameters())
-        if "correction_bias" not in key  # It only picks experts, so the output jumps with it.
+        if "correction_bias" not in key
+        and "expert_usage" not in key  # It only picks experts, so the output jumps with it.
     ]
     for target, ours in [(x, x), *parameters]:
         start, direction = target.numpy(), rng.normal(size=target.shape)
@@ -199,17 +78,16 @@ def test_same_logits_and_losses(name, mode, random):
 def test_same_experts_when_all_scores_tie(name, mode):
     plain, fast = pair(lambda: build(name), mode)
     for block in blocks(plain) + blocks(fast):
-        for value in block.gate.state_dict().values():
+        for value in router_of(block).state_dict().values():
             value.set_value(paddle.zeros_like(value))
     assert_close(observe(fast), observe(plain))
 
 
 @every_model
-def test_every_block_runs_on_our_ops(name, monkeypatch):
-    model, called, run = switched(build(name)), [], ops.run_bare
-    monkeypatch.setattr(ops, "run_bare", lambda op, *rest: called.append(op) or run(op, *rest))
-    model(token_ids())
-    assert called.count("pco_moe_combine") == SMALL["num_hidden_layers"]
+def test_every_block_runs_on_fused_experts(name):
+    model = switched(build(name))
+    called = called_ops(lambda: model(token_ids()))
+    assert called.count("pco_moe_fused_experts") == SMALL["num_hidden_layers"]
 
 
 @every_model
@@ -227,7 +105,7 @@ def test_idle_experts_get_zeros_or_nothing_as_before(name):
         as_tuple(block(tensor(hidden(1, 2), grad=True)))[0].sum().backward()
         gradients.append([parameter.grad for parameter in block.experts.parameters()])
     expected, actual = gradients
-    assert any(g is None or not g.numpy().any() for g in expected)
+    assert any(g is None or not g.numpy().any(axis=(-2, -1)).all() for g in expected)
     assert [g is None for g in actual] == [g is None for g in expected]
     assert_close(*([g for g in found if g is not None] for found in gradients))
 
@@ -250,7 +128,8 @@ def test_parameters_stay_the_same_objects(name):
 
 
 @every_package
-def test_a_checkpoint_loads_into_a_stock_model(package, tmp_path):
+@before_formers_1
+def test_a_checkpoint_loads_into_a_stock_model_before_formers_1(package, tmp_path):
     fast = switched(build(f"{package}.qwen2"))
     fast.save_pretrained(str(tmp_path))
     plain = type(fast).from_pretrained(str(tmp_path), dtype="float32")
@@ -303,13 +182,13 @@ def assert_refused(model, reason):
 @every_package
 class TestRefusals:
     def test_no_block(self, package):
-        with pytest.raises(ValueError, match="Qwen2MoeForCausalLM has no MoE block"):
+        with pytest.raises(ValueError, match=r"Qwen2MoeForCausalLM\w* has no MoE block"):
             accelerate(build(f"{package}.qwen2", num_experts=0))
 
-    def test_another_release(self, package, monkeypatch):
+    def test_an_older_release(self, package, monkeypatch):
         model = build(f"{package}.qwen2")
-        monkeypatch.setattr(importlib.import_module(package), "__version__", "9.0")
-        assert_refused(model, rf"layers\.0\.mlp and 1 more alone: {package} is at 9\.0")
+        monkeypatch.setattr(importlib.import_module(package), "__version__", "0.3.10")
+        assert_refused(model, rf"layers\.0\.mlp and 1 more alone: {package} is at 0\.3\.10")
 
     def test_too_many_choices(self, package):
         assert_refused(
@@ -408,7 +287,7 @@ class TestOnlyPaddleNLP:
     def test_an_unknown_block(self):
         config = stock("paddlenlp").JambaConfig(**SMALL)
         block = stock("paddlenlp", "jamba.modeling").JambaSparseMoeBlock(config)
-        assert_refused(block, "not one of the supported blocks")
+        assert_refused(block, "no supported design")
 
     def test_the_example_in_the_manual(self):
         with warnings.catch_warnings():

@@ -7,8 +7,8 @@ import paddle
 import pytest
 
 from paddle_custom_ops.integrations.paddlenlp import TokenPenaltyProcessor
+from stock_models import INSTALLED, SMALL
 from support import manual
-from test_paddlenlp import INSTALLED, SMALL
 
 PROMPTS = [[5, 6, 7, 5], [9, 9, 3, 4]]
 

@@ -1,5 +1,6 @@
 """Quantized models of PaddleNLP or paddleformers, against stock ones with rounded weights."""
 
+import re
 import warnings
 
 import numpy as np
@@ -7,11 +8,20 @@ import paddle
 import pytest
 
 import paddle_custom_ops as pco
-import test_paddlenlp as moe_models
+import stock_models as moe_models
 from paddle_custom_ops.integrations.paddlenlp import accelerate, load_quantized, save_quantized
 from paddle_custom_ops.quantization import add_lora, quantize_model
+from stock_models import (
+    FORMERS_1,
+    INSTALLED,
+    SMALL,
+    before_formers_1,
+    every_package,
+    needs,
+    stock,
+    token_ids,
+)
 from support import assert_same_bits, manual, numpy, tensor
-from test_paddlenlp import INSTALLED, SMALL, every_package, needs, stock, token_ids
 
 TIED = {"tie_word_embeddings": True}
 DENSE = {
@@ -22,9 +32,10 @@ DENSE = {
     "paddlenlp.mistral": ("Mistral", {}),
     "paddleformers.llama": ("Llama", {}),
     "paddleformers.llama_tied": ("Llama", TIED),
-    "paddleformers.qwen3_tied": ("Qwen3", dict(TIED, head_dim=8)),
 }
-MOE = [name for name in moe_models.MODELS if "deepseek_v2" not in name]
+if not FORMERS_1:  # There it is a model of paddlefleet.
+    DENSE["paddleformers.qwen3_tied"] = "Qwen3", dict(TIED, head_dim=8)
+MOE = [name for name in moe_models.MODELS if not re.search("deepseek_v2|ernie|stacked", name)]
 
 
 def each_of(names):
@@ -105,7 +116,8 @@ def test_the_round_trip(name, tmp_path):
 
 
 @every_package
-def test_the_round_trip_keeps_a_cast_and_the_settings(package, tmp_path):
+@before_formers_1
+def test_the_round_trip_keeps_a_cast_and_the_settings_before_formers_1(package, tmp_path):
     model = quantized(f"{package}.llama")
     model.to(dtype="bfloat16")
     model.generation_config.max_new_tokens = 5
@@ -131,7 +143,8 @@ def test_loading_makes_no_float_weight(package, tmp_path, monkeypatch):
 
 
 @every_package
-def test_the_stock_round_trip_is_never_silent(package, tmp_path):
+@before_formers_1
+def test_the_stock_round_trip_is_never_silent_before_formers_1(package, tmp_path):
     model = quantized(f"{package}.llama")
     save_quantized(model, tmp_path / "ours")
     with pytest.raises(OSError, match="no file named"):
@@ -152,7 +165,7 @@ def test_a_head_that_hands_out_its_weight_stays_and_so_does_its_embedding(packag
     model = build(f"{package}.llama_tied")
     model.config.use_fused_linear_cross_entropy = True
     assert quantize_model(model, layers="auto").left == {
-        "llama.embed_tokens": "it shares its weight with lm_head, which stays",
+        f"{model.base_model_prefix}.embed_tokens": "it shares its weight with lm_head, which stays",
         "lm_head": "its config has use_fused_linear_cross_entropy",
     }
 
@@ -217,7 +230,7 @@ class TestOnlyPaddleNLP:
 class TestOnlyPaddleformers:
     def test_gpt_oss(self, tmp_path):
         classes = stock("paddleformers")
-        config = classes.GptOssConfig(**SMALL, num_local_experts=4, head_dim=8)
+        config = classes.GptOssConfig(**{**SMALL, **moe_models.GPT_OSS})
         model, reference = (moe_models.randomize(classes.GptOssForCausalLM(config)) for _ in "ab")
         saved = quantize_model(model, "mxfp4", layers="auto", skip=["*attn", "*tokens", "lm_head"])
         assert saved.left["model.layers.0.mlp.router"] == "it is a router, or part of one"

@@ -9,8 +9,8 @@ import paddle
 import pytest
 
 from paddle_custom_ops.integrations.paddlenlp import TokenPenaltyProcessor, accelerate
+from stock_models import INSTALLED, QWEN, SMALL, VOCABULARY
 from support import manual, reference
-from test_paddlenlp import INSTALLED, QWEN, SMALL, VOCABULARY
 
 library = importlib.import_module(INSTALLED[0] + ".transformers")
 generation = importlib.import_module(INSTALLED[0] + ".generation")
@@ -20,7 +20,9 @@ PROMPTS = [[5, 6, 7, 5], [9, 9, 3, 4], [8, 7, 6, 5]]
 def build(family="Llama", **options):
     paddle.seed(0)
     config = getattr(library, f"{family}Config")(**SMALL, **options)
-    model = getattr(library, f"{family}ForCausalLM")(config)
+    classes = importlib.import_module(type(config).__module__.replace("configuration", "modeling"))
+    head = f"{family}ForCausalLM"
+    model = getattr(classes, f"{head}Deprecated", getattr(classes, head))(config)
     model.eval()
     return model
 
@@ -97,7 +99,9 @@ def test_generates_options_reach_the_sampler():
     outputs = model(paddle.to_tensor(PROMPTS[:1]))
     logits = (outputs if isinstance(outputs, paddle.Tensor) else outputs[0]).numpy()[0, -1]
     options = {"temperature": float(logits.std()), "top_k": 10, "top_p": 0.8}
-    ids, scores = generate(model, PROMPTS[:1], max_new_tokens=1, num_return_sequences=4000, **options)
+    ids, scores = generate(
+        model, PROMPTS[:1], max_new_tokens=1, num_return_sequences=4000, **options
+    )
     chances = reference.sampling_probabilities(logits, **options)
     shares = np.bincount(ids[:, 0], minlength=VOCABULARY) / len(ids)
     np.testing.assert_array_equal(shares > 0, chances > 0)

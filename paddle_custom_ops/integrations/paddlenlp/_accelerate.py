@@ -9,15 +9,16 @@ from typing import Any, TypeVar
 from paddle import nn
 
 from ... import _checks
-from . import _blocks, _stock
-from ._gate import SparseGate
+from ...moe.gated import GatedExperts
+from . import _stock
+from ._blocks import DenseMaskLayer
 from ._sampling import FusedSampling
 
 _Model = TypeVar("_Model", bound=nn.Layer)
 
 
 def accelerate(model: _Model, sampling: bool = False) -> _Model:
-    """Switch the MoE blocks of a PaddleNLP or paddleformers model to sparse routing, in place.
+    """Switch the MoE blocks of a PaddleNLP or paddleformers model to this package's ops, in place.
 
     Parameters, outputs, dropped tokens and auxiliary losses stay the same. A block that cannot be
     switched is left alone, with a warning that says why. A second call changes nothing.
@@ -50,12 +51,13 @@ def accelerate(model: _Model, sampling: bool = False) -> _Model:
 
     refused: dict[tuple[str, str], list[str]] = {}
     for name, block in blocks.items():
-        if isinstance(block, _Switched):
+        if isinstance(block, _Switched) or isinstance(block.experts, (_Switched, GatedExperts)):
             continue
-        if reason := _stock.obstacle(block):
-            refused.setdefault((type(block).__name__, reason), []).append(name or "the top level")
-        else:
-            _switch(block)
+        try:
+            _apply(_stock.switches_for_block(block))
+        except _stock.Unsupported as reason:
+            key = type(block).__name__, str(reason)
+            refused.setdefault(key, []).append(name or "the top level")
     for (kind, reason), names in refused.items():
         where = names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
         warnings.warn(f"accelerate: left {kind} at {where} alone: {reason}", stacklevel=2)
@@ -63,33 +65,27 @@ def accelerate(model: _Model, sampling: bool = False) -> _Model:
 
 
 def _switch_sampler(model: nn.Layer) -> None:
-    """It takes the outermost layer that generates, so as to see through a wrapper such as LoRA's."""
+    """It takes the outermost layer that generates, which may be inside a wrapper such as LoRA's."""
     for layer in model.sublayers(include_self=True):
-        if base := _stock.find_base(layer, _stock.GENERATION):
+        if _stock.find_base(layer, _stock.GENERATION):
             break
     else:
         raise ValueError(
-            "accelerate: with sampling, model must have the generate of PaddleNLP or paddleformers, "
-            f"but {type(model).__name__} has not"
+            "accelerate: with sampling, model must have the generate of PaddleNLP or "
+            f"paddleformers, but {type(model).__name__} does not"
         )
     if isinstance(layer, FusedSampling):
         return
-    if reason := _stock.sampling_obstacle(layer, base):
+    try:
+        _apply([_stock.switch_for_sampler(layer, FusedSampling)])
+    except _stock.Unsupported as reason:
         name = type(layer).__name__
         warnings.warn(f"accelerate: left the sampler of {name} alone: {reason}", stacklevel=3)
-    else:
-        layer.__class__ = _switched_class(layer.__class__, base, FusedSampling)
 
 
-def _switch(block: nn.Layer) -> None:
-    base = _stock.find_base(block, _stock.STAND_INS)
-    assert base is not None
-    stand_in = _stock.STAND_INS[_stock.full_name(base)]
-    block.__class__ = _switched_class(block.__class__, base, stand_in)
-    if stand_in is _blocks.DenseMaskLayer:
-        gate = block.gate
-        gate_base = _stock.find_base(gate, [_stock.GATE])
-        gate.__class__ = _switched_class(gate.__class__, gate_base, SparseGate)
+def _apply(switches: list[_stock.Switch]) -> None:
+    for layer, base, stand_in in switches:
+        layer.__class__ = _switched_class(layer.__class__, base, stand_in)
 
 
 class _Switched:
@@ -106,8 +102,14 @@ def _blank(cls: type, base: type, stand_in: type) -> Any:
 
 
 @functools.cache
-def _switched_class(cls: type, base: type, stand_in: type) -> type:
+def _switched_class(cls: Any, base: Any, stand_in: type) -> type:
     """A subclass of `cls` with `stand_in` just ahead of `base`, where `super()` reaches it too."""
     inserted = type(f"Fast{base.__name__}", (stand_in, base), {})
-    bases = (inserted,) if cls is base else (cls, inserted)
-    return type(cls.__name__, (_Switched, *bases), {"_made_from": (cls, base, stand_in)})
+    bases, members = (inserted,) if cls is base else (cls, inserted), {}
+    if stand_in is DenseMaskLayer and cls.forward is not base.forward:
+        # to_static turns the `super()` in `cls.forward` into `super(type(self), self)`. So that
+        # method must be the new class's own, and the stand-in's must also come right after it.
+        members = {"forward": cls.forward}
+        bases = (type("Ahead", (), {"forward": DenseMaskLayer.forward}), *bases)
+    members["_made_from"] = cls, base, stand_in
+    return type(cls.__name__, (_Switched, *bases), members)

@@ -10,8 +10,10 @@ import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
 
-from ... import moe
-from ...moe.runner import run_experts
+from ...moe.routing import assign
+from ...moe.tokens import as_rows, shaped_like
+from . import _experts
+from ._export import Exportable
 
 
 class DenseMaskLayer(nn.Layer):
@@ -21,9 +23,9 @@ class DenseMaskLayer(nn.Layer):
         self, hidden_state: Tensor, used_token: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         _, routing, _, _, aux_loss, z_loss = self.gate(hidden_state)
-        tokens = _flat(hidden_state)
-        result = _run(self, tokens, routing, run_idle=paddle.is_grad_enabled())
-        return result.reshape(hidden_state.shape), aux_loss, z_loss
+        tokens = as_rows(hidden_state, False)
+        result = _experts.run(self.experts, tokens, routing, paddle.is_grad_enabled())
+        return shaped_like(hidden_state, result, False), aux_loss, z_loss
 
 
 class SortingLayer(nn.Layer):
@@ -32,9 +34,9 @@ class SortingLayer(nn.Layer):
     def forward(self, hidden_state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         _, weights, chosen, fits, aux_loss, z_loss = self.gate(hidden_state)
         kept = paddle.where(fits.astype("bool"), chosen, paddle.full_like(chosen, -1))
-        routing = moe.assign(kept, weights, len(self.experts), validate=False)
-        result = _run(self, _flat(hidden_state), routing, run_idle=_learning(self))
-        return result.reshape(hidden_state.shape), aux_loss, z_loss
+        routing = assign(kept, weights, len(self.experts), validate=False)
+        result = _experts.run(self.experts, as_rows(hidden_state, False), routing, _learning(self))
+        return shaped_like(hidden_state, result, False), aux_loss, z_loss
 
 
 class MixtralBlock(nn.Layer):
@@ -60,20 +62,22 @@ class Qwen2Block(nn.Layer):
         return routed + share * self.shared_expert(hidden_states), logits
 
 
-class RouterBlock(nn.Layer):
+class RouterBlock(Exportable):
     """paddleformers' DeepSeek and GLM blocks, which pass their router's choices to `moe`."""
 
+    _runs_idle_experts = False
+
     def moe(self, hidden_states: Tensor, topk_indices: Tensor, topk_weights: Tensor) -> Tensor:
-        routing = moe.assign(topk_indices, topk_weights, len(self.experts), validate=False)
-        return _run(self, hidden_states, routing).astype(hidden_states.dtype)
+        routing = assign(topk_indices, topk_weights, len(self.experts), validate=False)
+        run_idle = self._runs_idle_experts and paddle.is_grad_enabled()
+        result = _experts.run(self.experts, hidden_states, routing, run_idle)
+        return result.astype(hidden_states.dtype)
 
 
-def _run(block: nn.Layer, tokens: Tensor, routing: moe.Routing, run_idle: bool = False) -> Tensor:
-    return run_experts("accelerate", block.experts, tokens, routing, run_idle)
+class RouterBlockWithIdleExperts(RouterBlock):
+    """DeepSeek's block in paddleformers 1, whose idle experts get gradients of zeros."""
 
-
-def _flat(hidden: Tensor) -> Tensor:
-    return hidden.reshape([-1, hidden.shape[-1]])
+    _runs_idle_experts = True
 
 
 def _learning(block: nn.Layer) -> bool:
@@ -83,12 +87,12 @@ def _learning(block: nn.Layer) -> bool:
 def _softmax_block(
     block: nn.Layer, hidden: Tensor, normalize: bool, run_idle: bool
 ) -> tuple[Tensor, Tensor]:
-    tokens = _flat(hidden)
+    tokens = as_rows(hidden, False)
     logits = block.gate(tokens)
     with paddle.amp.auto_cast(False):
         weights, chosen = functional.softmax(logits.astype("float32")).topk(block.top_k)
         if normalize:
             weights = weights / weights.sum(axis=1, keepdim=True)
-    routing = moe.assign(chosen, weights, len(block.experts), validate=False)
-    result = _run(block, tokens, routing, run_idle=run_idle)
-    return result.astype(hidden.dtype).reshape(hidden.shape), logits
+    routing = assign(chosen, weights, len(block.experts), validate=False)
+    result = _experts.run(block.experts, tokens, routing, run_idle)
+    return shaped_like(hidden, result.astype(hidden.dtype), False), logits

@@ -17,6 +17,11 @@ def policy_obstacle(gate: nn.Layer) -> str | None:
 class SparseGate(nn.Layer):
     """Stands in for `PretrainedMoEGate`. Scores, top-k, capacity and losses stay the gate's own."""
 
+    @paddle.jit.not_to_static
+    def gate_score_func(self, logits: Tensor) -> Tensor:
+        """The stock method, kept from `to_static`, which fails on the logger that it calls."""
+        return super().gate_score_func(logits)
+
     def topkgating(
         self, gates: Tensor
     ) -> tuple[int | None, moe.Routing, None, Tensor, Tensor, Tensor]:
@@ -38,7 +43,8 @@ class SparseGate(nn.Layer):
             aux_loss = self._cal_seq_aux_loss(gates, self.top_k, chosen)
         else:
             # It needs only the mean of the tokens' one-hot rows.
-            load = routing.requested.astype("float32").unsqueeze(0) / n_token
+            load = routing.requested.astype("float32").unsqueeze(0)
+            load = load / (load.sum() / self.top_k)
             aux_loss = self._cal_aux_loss(scores, load)
         return capacity, routing, None, routing.requested, aux_loss, self._cal_z_loss(scores)
 

@@ -13,11 +13,14 @@ from paddle import Tensor, nn
 from ..._paddle import tracing
 from ...moe.gated import QuantizedExperts
 from ...moe.routing import assign
+from ...moe.tokens import as_rows, shaped_like
 from ...quantization.base import QuantizedLayer, Weights
 from ...quantization.kinds import Kind
 from ...quantization.layers import QuantizedEmbedding, QuantizedLinear
 from ...quantization.tensor import DTYPES, dtype_name
-from . import _stock
+from . import _stacked, _stock
+from ._experts import activation_of
+from ._fingerprints import design_of
 
 _NLP = "paddlenlp.transformers"
 # Each computes `x @ weight`, or `x @ weight.T` where the function says so.
@@ -33,6 +36,7 @@ _HEADS: dict[str, Callable[[nn.Layer], bool]] = {
     "paddleformers.nn.lm_head.LMHead": lambda head: True,
 }
 _GPT_OSS = "paddleformers.transformers.gpt_oss.modeling.GptOssExperts"
+_STACKED = "paddleformers.nn.experts.MoeExperts"
 # With any of these, a head exchanges tensors between processes or hands its weight to the loss.
 _HEAD_OPTIONS = (
     "sequence_parallel",
@@ -77,25 +81,54 @@ class GptOssExperts(QuantizedExperts):
     def forward(  # type: ignore[override]
         self, hidden_states: Tensor, router_indices: Tensor, routing_weights: Tensor
     ) -> Tensor:
-        weights = routing_weights.take_along_axis(router_indices, axis=1)
-        routing = assign(router_indices, weights, self.n_expert, validate=False)
-        tokens = hidden_states.reshape([-1, hidden_states.shape[-1]])
-        return QuantizedExperts.forward(self, tokens, routing).reshape(hidden_states.shape)
+        routing = _stacked.gpt_oss_routing(router_indices, routing_weights)
+        result = QuantizedExperts.forward(self, as_rows(hidden_states, False), routing)
+        return shaped_like(hidden_states, result, False)
+
+
+class MoeExperts(QuantizedExperts):
+    """Stands in for the class of this name in paddleformers 1."""
+
+    @classmethod
+    def _replacing(cls, layer: nn.Layer, weights: Weights) -> QuantizedExperts:
+        if isinstance(layer, cls):
+            return super()._replacing(layer, weights)
+        return cls._made_of(weights, str(activation_of(layer)), None, None)
+
+    def forward(  # type: ignore[override]
+        self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    ) -> Tensor:
+        routing = assign(top_k_index, top_k_weights, self.n_expert, validate=False)
+        return QuantizedExperts.forward(self, hidden_states, routing)
 
 
 def kind_of(layer: nn.Layer) -> Kind | None:
-    base = _stock.find_base(layer, [*_HEADS, _GPT_OSS])
+    base: Any = _stock.find_base(layer, [*_HEADS, _GPT_OSS, _STACKED])
     if base is None:
         return None
     obstacle = _stock.version_obstacle(base)
-    if _stock.full_name(base) == _GPT_OSS:
-        roles = {"gate_up_proj": "gate_up_interleaved", "down_proj": "down_proj"}
-        biases = "gate_up_proj_bias", "down_proj_bias"
-        return Kind(base, GptOssExperts, roles, True, biases, obstacle)
+    if design_of(base.forward) is None:
+        obstacle = obstacle or "this release has changed its forward"
+    if _stock.full_name(base) in (_GPT_OSS, _STACKED):
+        return _kind_of_experts(layer, base, obstacle or _stacked.obstacle(layer))
     options = [f"its config has {n}" for n in _HEAD_OPTIONS if getattr(layer.config, n, False)]
     cls = QuantizedTiedHead if _HEADS[_stock.full_name(base)](layer) else QuantizedHead
     obstacle = obstacle or next(iter(options), None)
     return Kind(base, cls, {"weight": "weight"}, cls._transposed, ("bias",), obstacle)
+
+
+def _kind_of_experts(layer: nn.Layer, base: type, obstacle: str | None) -> Kind:
+    # What the packages' own subclasses and `accelerate` add changes no result.
+    own = ("paddleformers.", "paddle_custom_ops.")
+    forward = type(layer).forward
+    is_known = design_of(forward) is not None or forward.__module__ == _stacked.__name__
+    original = type(layer) if is_known and type(layer).__module__.startswith(own) else base
+    if _stock.full_name(base) == _STACKED:
+        roles = {"gate_up_proj": "gate_up_proj", "down_proj": "down_proj"}
+        return Kind(original, MoeExperts, roles, True, (), obstacle, ("act_fn",))
+    roles = {"gate_up_proj": "gate_up_interleaved", "down_proj": "down_proj"}
+    biases = "gate_up_proj_bias", "down_proj_bias"
+    return Kind(original, GptOssExperts, roles, True, biases, obstacle, ("act_fn",))
 
 
 def adapt(model: nn.Layer) -> None:

@@ -43,8 +43,8 @@ class TokenPenaltyProcessor:
 
         Args:
             model: A model of PaddleNLP or paddleformers.
-            only_new_tokens: Whether `frequency` and `presence` leave out the prompts, as serving APIs
-                do. Each call of `generate` then supplies the `prompt_lengths`.
+            only_new_tokens: Whether `frequency` and `presence` leave out the prompts, as serving
+                APIs do. Each call of `generate` then supplies the `prompt_lengths`.
         """
         if not hasattr(model, "get_logits_processor"):
             raise TypeError(f"applied_to: model must have generate, but is {type(model).__name__}")

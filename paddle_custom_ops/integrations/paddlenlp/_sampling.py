@@ -43,7 +43,9 @@ class FusedSampling:
             first = input_ids, logits_processors, max_length, pad_token_id, eos_token_id
             second = top_k, top_p, temperature, min_tokens_to_keep, stopping_criteria, streamer
             stock_sample = super().sample  # type: ignore[misc]
-            return stock_sample(*first, *second, fast_ptq_sampling, trunc_input, synced_gpus, **state)
+            return stock_sample(
+                *first, *second, fast_ptq_sampling, trunc_input, synced_gpus, **state
+            )
 
         base = _stock.find_base(self, _stock.GENERATION)
         assert base is not None
