@@ -31,9 +31,8 @@ SIZES = {
     "hidden_size": HIDDEN,
     "num_attention_heads": 4,
     "num_key_value_heads": 4,
-    "head_dim": HIDDEN // 4,
     "max_position_embeddings": 256,
-    "seq_length": 256,
+    "seq_length": BATCH[1],
     **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], EXPERTS),
     **dict.fromkeys(["intermediate_size", "moe_intermediate_size"], WIDTH),
     "shared_expert_intermediate_size": WIDTH,
@@ -43,7 +42,8 @@ SIZES = {
 
 def _build(name: str) -> Any:
     """Random weights, since a new gate would send every token to the same experts."""
-    model, random = models.build(name, random=False, **SIZES), np.random.default_rng(0)
+    heads = {} if "deepseek" in name else {"head_dim": HIDDEN // 4}
+    model, random = models.build(name, random=False, **SIZES, **heads), np.random.default_rng(0)
     for key, value in model.state_dict().items():
         if "norm" not in key:
             value.set_value(random.normal(0, 0.03, value.shape).astype(np.float32))

@@ -47,8 +47,8 @@ def _cpu_peers(logits: paddle.Tensor, top_k: int, top_p: float) -> dict[str, Cal
 
 
 def _work(n_row: int, top_k: int, top_p: float, spread: float = _USUAL, dtype: str = "f32") -> Work:
-    # A row's time depends on what it draws, so each call has its own step. The calls also go through
-    # more logits than the GPU's cache holds, except for one row.
+    # A row's time depends on what it draws, so each call has its own step. The calls also go
+    # through more logits than the GPU's cache holds, except for one row.
     random = np.random.default_rng(0)
     arrays = [
         (random.standard_normal((n_row, _VOCABULARY), np.float32) * spread).astype(DTYPES[dtype])

@@ -43,7 +43,7 @@ def sample(
     return_logprobs: bool = False,
     validate: bool = True,
 ) -> Any:
-    """Draw a token from each row of logits, after temperature, top-k, top-p and min-p in that order.
+    """Draw a token from each row, after temperature, top-k, top-p and min-p in that order.
 
     Each option from `temperature` to `step` is a number, or a tensor with a value for each row.
 
@@ -55,8 +55,8 @@ def sample(
         top_p: Of those, keeps the fewest that have this share of their probability.
         min_p: Keeps the tokens whose probability is at least this share of the largest.
         seed: With a seed for each row, a row's token depends only on its own logits, options, seed
-            and step, on every device. One seed for the batch, from 0 to 2^64 - 1, is mixed with each
-            row's index. With None, each call takes one from the generator that `paddle.seed` sets.
+            and step, on every device. One seed for the batch, from 0 to 2^64 - 1, is mixed with
+            each row's index. With None, each call takes one from `paddle.seed`'s generator.
         step: The position in the sequence. A seed draws anew at each step.
         return_logprobs: Whether to also return each token's log-probability under the logits as
             they were given, in float32. It has no gradient.

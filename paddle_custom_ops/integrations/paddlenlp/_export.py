@@ -1,4 +1,4 @@
-"""Stand-ins that change nothing in dygraph, but let paddleformers' blocks become static programs."""
+"""Stand-ins that change nothing in dygraph, but let blocks become static programs."""
 
 from __future__ import annotations
 

@@ -1,0 +1,174 @@
+"""Prints the speed, memory and quality of examples/generate.py and transformers on one CPU thread.
+
+    python benchmarks/granite.py [--formats nvfp4 ...]
+    python benchmarks/granite.py --dense-format float32 --torchao    # only the experts quantized
+
+It needs torch and transformers. Each row has its own process. Speed is from the median CPU time of
+a greedy step after a short prompt, the peak is resident memory over loading and decoding, and KL is
+the mean divergence from transformers' float32 over the first 384 tokens of a text.
+"""
+
+from __future__ import annotations
+
+import argparse
+import multiprocessing
+import os
+import re
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Each process imports only what its row needs, so that its peak holds nothing else.
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+
+TEXT_TOKENS, PROMPT_TOKENS, NEW_TOKENS = 384, 32, 48
+TORCHAO_FORMATS = ["mxfp8", "mxfp4", "nvfp4"]
+# Made up for this file, so that no model knows it by heart.
+TEXT = """
+The ferry stopped running in the autumn that the bridge was finished, and for some years nobody in
+the village could agree on what to do with the landing. The council wanted a car park. The
+fishermen, of whom there were by then only five, wanted it left alone, because the stone ramp was
+the one place where a boat could be hauled out at any state of the tide. While they argued, grass
+grew between the slabs, and the waiting room, which had a stove and a good roof, was quietly taken
+over by a retired teacher who kept records of the birds on the estuary.
+
+She had begun counting them as a way to get out of the house. Every morning she walked the same two
+miles of shore, wrote down what she saw, and noted the wind, the height of the water and the hour.
+The numbers meant little from one day to the next. A falcon could empty the mudflats in a minute,
+and fog could hide ten thousand waders from someone standing fifty yards away. But after twelve
+winters the notebooks showed something that no single visit could have revealed: the geese were
+arriving later, leaving earlier, and feeding farther up the river than they used to.
+
+A student from the university heard about the notebooks and came to copy them. He expected to stay
+for a weekend and stayed until spring. Together they compared her counts with the harbour's dredging
+logs, and found that the channel had shifted after the piers of the bridge were sunk, burying the
+beds of eelgrass under a foot of sand. Their report was short and cautious, and it was ignored for
+three years. Then an engineer who was planning a second crossing read it on a train, got off at the
+next station, and telephoned to ask whether the author was still alive. She told him that she was,
+and that he should bring boots, since the best way to understand the problem was to stand in it.
+"""
+
+
+class Result(NamedTuple):
+    speed: float
+    peak: int
+    logits: NDArray[np.float32]
+
+
+def summarize(ends: list[float], logits: Callable[[], NDArray[np.float32]]) -> Result:
+    """From the time at which each token came. The long text is read after the peak is taken."""
+    seconds = statistics.median(end - start for start, end in zip(ends, ends[1:]))
+    (peak,) = re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return Result(1 / seconds, int(peak) * 1024, logits())
+
+
+def prepare(model: str | None, text: str) -> tuple[Path, list[int]]:
+    import generate as example
+
+    folder = example.find_folder(model or example.DEFAULT_MODEL)
+    return folder, example.read_tokenizer(folder).encode(" ".join(text.split())).ids[:TEXT_TOKENS]
+
+
+def run_example(folder: Path, ids: list[int], format: str, dense: str | None) -> Result:
+    import paddle
+
+    import generate as example
+
+    paddle.set_device("cpu")
+    model = example.Granite(folder, format, dense)
+    model.config["eos_token_id"] = None  # Every row decodes as many tokens.
+    tokens = example.generate(model, ids[:PROMPT_TOKENS], temperature=0)
+    ends = [time.process_time() for _ in islice(tokens, NEW_TOKENS + 1)]
+    return summarize(ends, lambda: model(ids, example.Cache(model.config), len(ids)).numpy())
+
+
+def rounded_by_torchao(matrix: Any, format: str) -> Any:
+    import torch
+    from torchao.prototype.mx_formats import mx_tensor, nvfp4_tensor
+
+    if format == "nvfp4":
+        scale = nvfp4_tensor.per_tensor_amax_to_scale(matrix.abs().max())
+        q = nvfp4_tensor.NVFP4Tensor.to_nvfp4(matrix, per_tensor_scale=scale)
+    else:
+        element = torch.float8_e4m3fn if format == "mxfp8" else torch.float4_e2m1fn_x2
+        q = mx_tensor.MXTensor.to_mx(matrix, element, 32)
+    return q.dequantize(torch.float32)
+
+
+def run_transformers(folder: Path, ids: list[int], format: str) -> Result:
+    """With a format, the experts get torchao's values, but stay in float32."""
+    import torch
+    import transformers
+
+    torch.set_grad_enabled(False)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    for stacked in model.parameters():
+        if format != "float32" and stacked.ndim == 3:
+            for matrix in stacked:
+                matrix.copy_(rounded_by_torchao(matrix, format))
+
+    ends = []
+
+    def note_time(*_: Any, **__: Any) -> bool:
+        ends.append(time.process_time())
+        return False
+
+    limits = {"min_new_tokens": NEW_TOKENS + 1, "max_new_tokens": NEW_TOKENS + 1}
+    prompt = torch.tensor([ids[:PROMPT_TOKENS]])
+    model.generate(prompt, do_sample=False, stopping_criteria=[note_time], **limits)
+    return summarize(ends, lambda: model(torch.tensor([ids])).logits[0].numpy())
+
+
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
+
+
+def divergence(exact: NDArray[np.float32], found: NDArray[np.float32]) -> float:
+    """The mean KL divergence between the rows' distributions, from their logits."""
+    p, q = (x - np.logaddexp.reduce(x.astype(float), -1, keepdims=True) for x in (exact, found))
+    return float((np.exp(p) * (p - q)).sum(-1).mean())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add = parser.add_argument
+    add("--formats", nargs="+", default=["float32", *TORCHAO_FORMATS], help="the example's rows")
+    add("--dense-format", help="as in the example, for the quantized rows")
+    add("--torchao", action="store_true", help="add the KL of transformers with torchao's experts")
+    add("--model", help="as in the example")
+    add("--text", type=Path, help="a file to take the prompt and the KL's text from")
+    options = parser.parse_args()
+
+    os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+    text = options.text.read_text() if options.text else TEXT
+    folder, ids = in_new_process(prepare, options.model, text)
+    base = in_new_process(run_transformers, folder, ids, "float32")
+
+    def row(program: str, format: str, result: Result, is_timed: bool = True) -> str:
+        costs = f"{result.speed:.1f} | {result.speed / base.speed:.2f} | {result.peak / 1e9:.2f}"
+        kl = divergence(base.logits, result.logits)
+        return f"| {program} | `{format}` | {costs if is_timed else '| |'} | {kl:.4f} |"
+
+    rows = [row("transformers", "float32", base)]
+    for format in options.formats:
+        dense = None if format == "float32" else options.dense_format
+        result = in_new_process(run_example, folder, ids, format, dense)
+        rows.append(row("`examples/generate.py`", format, result))
+        if options.torchao and format in TORCHAO_FORMATS:
+            result = in_new_process(run_transformers, folder, ids, format)
+            rows.append(row("transformers, torchao's experts", format, result, is_timed=False))
+    print("| program | format | tokens a second | speedup | peak GB | KL |")  # After all progress.
+    print("|---|---|--:|--:|--:|--:|", *rows, sep="\n")
+
+
+if __name__ == "__main__":
+    main()
