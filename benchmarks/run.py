@@ -17,6 +17,7 @@ FAMILIES = [
     "scatter",
     "moe",
     "experts",
+    "accelerated",
     "quantization",
     "products",
     "penalties",

@@ -30,7 +30,7 @@ from stock_models import (
     switched,
     token_ids,
 )
-from support import tensor
+from support import guides, tensor
 
 PACKAGE = INSTALLED[0]
 WITH_GPT_OSS = [n for n in [*MODELS, "paddleformers.gpt_oss"] if n.startswith(PACKAGE)]
@@ -231,3 +231,10 @@ class TestOnlyPaddleformers:
     def test_ernie_that_may_drop_tokens(self):
         with pytest.warns(UserWarning, match="moe_capacity may drop tokens"):
             accelerate(block_of("paddleformers.ernie", moe_capacity=[2, 8, 8]))
+
+
+@needs("paddlenlp")
+class TestOnlyPaddleNLP:
+    def test_the_guide(self, tmp_path):
+        first, _, last = guides.losses(guides.run("accelerate.md", tmp_path))
+        assert last < first

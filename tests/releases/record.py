@@ -1,10 +1,11 @@
 """`python record.py FOLDER` stores what a user of the installed release could have stored.
 
 Run it once under each Paddle. What it has written is never written again: test_releases.py opens
-it with every later release. The models are also a program written against the first release, so
-do not change their calls. Add a new model for a new op.
+it with every later release. Each model is also a program written against the release that added it,
+so do not change its calls. Add a new model for a new op.
 """
 
+import functools
 import inspect
 import json
 import sys
@@ -32,7 +33,7 @@ SPECS = {
 
 
 class Ops(nn.Layer):
-    """Calls every op. Paddle's own ops here are exact, so the results are too."""
+    """Calls every op of the first release. Paddle's own ops here are exact, so the results are too."""
 
     def __init__(self):
         super().__init__()
@@ -76,7 +77,7 @@ class Ops(nn.Layer):
 
 
 class Layers(nn.Layer):
-    """Holds every layer."""
+    """Holds every layer of the first release."""
 
     def __init__(self):
         super().__init__()
@@ -95,7 +96,57 @@ class Layers(nn.Layer):
         return results
 
 
-MODELS = {"Ops": Ops, "Layers": Layers}
+class Ops2(nn.Layer):
+    """The exact ops that came with version 2 of quantized tensors."""
+
+    def __init__(self):
+        super().__init__()
+        self.bias = self.create_parameter([8])
+
+    def forward(self, x, ids, penalty):
+        gate = {"bias": self.bias, "n_group": 4, "topk_group": 2, "scale": 2.5}
+        results = list(pco.moe.route(x, 2, score="sigmoid", mask=ids[:, 0] > 0, **gate))
+        wide = paddle.concat([x, x * 4, -x, x * x], 1)
+        for q in [
+            pco.quantize(wide, "mxfp4"),
+            pco.quantize(wide, "mxfp8"),
+            pco.quantize(wide, "nvfp4"),
+            pco.quantize(wide, "fp8_e4m3", (4, 16)),
+        ]:
+            results.extend([q.codes, q.scales, pco.get_scales(q), pco.dequantize(q)])
+            results.append(pco.selective_dequantize(q, ids[:, 0], "float16"))
+        results.append(pco.sample(x, temperature=penalty, top_k=5, top_p=0.9, seed=7, step=3))
+        results.append(pco.sample(wide, min_p=0.01, seed=ids[:, 0], step=ids[:, 1]))
+        return results
+
+
+class Layers2(nn.Layer):
+    """The experts, the products and the quantized layers that came with them."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.up = nn.Embedding(4, 32), nn.Linear(8, 32)
+        self.dense = pco.moe.GatedExperts(4, 8, 4, activation="clamped_swiglu", bias=True)
+        gate = {"score": "sigmoid", "selection_bias": True, "n_group": 2, "topk_group": 1}
+        experts, shared = pco.moe.GatedExperts(4, 32, 16), nn.Linear(32, 32, bias_attr=False)
+        self.moe = pco.moe.MoELayer(
+            nn.Linear(32, 4), experts, 2, capacity_factor=0.8, shared_expert=shared, **gate
+        )
+        quantize = functools.partial(pco.quantization.quantize_model, layers="auto")
+        quantize(self.moe, "nvfp4", skip=["shared_expert"])
+        quantize(self.moe, "fp8_e4m3", (8, 16))
+        quantize(self, "mxfp4", skip=["dense"])
+
+    def forward(self, x, ids):
+        y, loss, load = self.moe(self.embed(ids[:, 0]) + self.up(x), ids[:, 1] > 0)
+        routing = pco.moe.route(x[:, :4], 2)
+        rows, stack = pco.moe.dispatch(x, routing), self.dense.gate_up_proj
+        grouped = pco.moe.grouped_matmul(rows, stack, routing.counts)
+        from_codes = pco.moe.grouped_matmul(rows, pco.quantize(stack, "mxfp8"), routing.counts)
+        return [y, loss, load, self.dense(x, routing), grouped, from_codes]
+
+
+MODELS = {"Ops": Ops, "Layers": Layers, "Ops2": Ops2, "Layers2": Layers2}
 
 
 def input_names(kind):
@@ -158,6 +209,15 @@ def _drop_call_stacks(path):
     path.write_bytes(program.SerializeToString())
 
 
+def _save_tensors(model, states_path, values_path):
+    """The states of quantized tensors, and their values."""
+    weight = model.dense.gate_up_proj.detach()
+    schemes = [["mxfp4"], ["mxfp8"], ["nvfp4"], ["fp8_e4m3", (4, 4)]]
+    tensors = {scheme[0]: pco.quantize(weight, *scheme) for scheme in schemes}
+    paddle.save({name: q.state_dict() for name, q in tensors.items()}, str(states_path))
+    np.savez(values_path, **{name: pco.dequantize(q).numpy() for name, q in tensors.items()})
+
+
 def record(root):
     paddle.set_device("cpu")
     folder = root / f"paddle-{paddle.__version__}"
@@ -179,6 +239,9 @@ def record(root):
         outputs = model(*(paddle.to_tensor(inputs[key]) for key in input_names(kind)))
         np.savez_compressed(folder / f"{name}-outputs", *(output.numpy() for output in outputs))
         paddle.save(model.state_dict(), str(folder / f"{name}-state.pdparams"))
+        if kind is Layers2:
+            pco.quantization.save(model, folder / f"{name}-quantized")
+            _save_tensors(model, folder / "tensors.pdparams", folder / "tensors-values")
         save_program(model, folder / name)
     for path in folder.glob("*.pdmodel"):
         _drop_call_stacks(path)

@@ -1,23 +1,29 @@
 """Programs and files from each release work with this one. record.py wrote the files."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
 import paddle
 import pytest
 
+import paddle_custom_ops as pco
 import record
-from support import PADDLE_VERSION, numpy, predictor, tensor
+from support import PADDLE_VERSION, assert_same_bits, numpy, predictor, tensor
 
 HERE = Path(__file__).parent
 RELEASES = sorted(path.parent for path in HERE.glob("*/ops.json"))
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
-each_model = pytest.mark.parametrize(
-    "path",
-    sorted(path.with_suffix("") for path in HERE.glob("*/paddle-*/*.pdiparams")),
-    ids=lambda path: str(path.relative_to(HERE)),
-)
+
+
+def each_of(pattern, suffix=None):
+    paths = sorted(HERE.glob(f"*/paddle-*/{pattern}"))
+    paths = paths if suffix is None else [path.with_suffix(suffix) for path in paths]
+    return pytest.mark.parametrize("path", paths, ids=lambda path: str(path.relative_to(HERE)))
+
+
+each_model = each_of("*.pdiparams", suffix="")
 
 
 def inputs_of(path):
@@ -32,7 +38,7 @@ def run(model, path):
 def assert_as_recorded(results, path):
     expected = list(np.load(f"{path}-outputs.npz").values())
     assert len(results) == len(expected)
-    tolerance = 0 if path.name == "Ops" else 1e-5  # The layers' products depend on the BLAS.
+    tolerance = 0 if path.name.startswith("Ops") else 1e-5  # The layers' products depend on the BLAS.
     for result, right in zip(results, expected):
         assert (result.shape, result.dtype) == (right.shape, right.dtype)
         np.testing.assert_allclose(result, right, tolerance, tolerance)
@@ -64,14 +70,31 @@ def test_the_same_model_saved_by_this_release_is_served(builtins, path, tmp_path
     assert_as_recorded(predictor.predict(batches, builtins, tmp_path)[tmp_path / "model"][0], path)
 
 
-@each_release
-def test_the_saved_programs_call_every_op(release):
-    """The in-place ops are left out: only dygraph calls them."""
-    ops = [op for op in json.loads((release / "ops.json").read_text()) if "_inplace" not in op]
-    for folder in release.glob("paddle-*"):
-        files = [*folder.glob("*.json"), *folder.glob("*.pdmodel")]
-        programs = b"".join(path.read_bytes() for path in files)
-        assert [op for op in ops if op.encode() not in programs] == []
+@each_of("*-quantized")
+def test_a_saved_model_loads(builtins, path):
+    model_path = path.with_name(path.name.removesuffix("-quantized"))
+    model = record.MODELS[model_path.name]()
+    pco.quantization.load(model, path)
+    assert_as_recorded(run(model, model_path), model_path)
+
+
+@each_of("tensors.pdparams")
+def test_quantized_tensors_load(device, path):
+    states, values = paddle.load(str(path)), np.load(path.with_name("tensors-values.npz"))
+    assert list(states) == list(values)
+    for name, state in states.items():
+        assert_same_bits(pco.dequantize(pco.QuantizedTensor.from_state_dict(state)), values[name])
+
+
+@pytest.mark.parametrize("version", ["2.6.2", "3.3.1"])
+def test_the_saved_programs_call_every_op(version):
+    """Except for those that no release writes into a program."""
+    unsaved = {"pco_link", "pco_moe_step_bias", "pco_copy", "pco_quantize_unfolded"}
+    pinned = {op for release in RELEASES for op in json.loads((release / "ops.json").read_text())}
+    ops = {op for op in pinned - unsaved if "_inplace" not in op}
+    files = [f for end in ("json", "pdmodel") for f in HERE.glob(f"*/paddle-{version}/*.{end}")]
+    called = re.findall(rb"pco_\w+", b" ".join(path.read_bytes() for path in files))
+    assert ops - {name.decode() for name in called} == set()
 
 
 @each_release
