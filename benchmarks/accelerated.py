@@ -15,7 +15,7 @@ from paddle import Tensor, nn
 from paddle.base.framework import EagerParamBase
 
 from experts import GRANITE, MAX_TOKENS, MODELS
-from harness import Array, Work, backward_of, check, noise, to_paddle
+from harness import Array, Work, backward_of, noise, to_paddle
 from paddle_custom_ops import moe
 from paddle_custom_ops.integrations.paddlenlp import _experts, _fingerprints
 from timer import on_gpu
@@ -64,7 +64,11 @@ def works() -> Iterator[Work]:
         logits = np.random.default_rng(seed).standard_normal((n_token, n_expert), np.float32)
         return to_paddle(noise((n_token, hidden), dtype), trains), moe.route(to_paddle(logits), k)
 
-    check(listed(*inputs(32)), stacked(*inputs(32)).numpy())
+    found, expected = (
+        step(*inputs(32)).numpy().view(arrays[0].dtype).astype(float) for step in (listed, stacked)
+    )
+    if not np.linalg.norm(found - expected) < 0.01 * np.linalg.norm(expected):
+        raise SystemExit("a result is wrong, so its time would mean nothing")
     for n_token in [1, 32, most // 4, most] * on_gpu():
         sets = [inputs(n_token, seed=seed) for seed in range(_ROUTINGS if n_token <= 32 else 1)]
         ours, theirs = ([partial(step, *given) for given in sets] for step in (listed, stacked))

@@ -119,8 +119,7 @@ __device__ inline void produce(const Parameters& given, const Tile& tile,
 #pragma unroll
       for (int i = 0; i < kCount; ++i)
         shared.stages[stage].multipliers[column(i)].pairs[slot] = pairs[i];
-      __syncwarp();
-      if (gpu::lane() == 0) shared.full[stage].arrive();
+      shared.full[stage].arrive();
       if (++stage == given.n_stage) stage = 0, lap ^= 1;
     }
   };
@@ -176,8 +175,7 @@ __device__ inline void consume(Shared<kBits, kRows>& shared, int n_step, int n_s
       }
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<1>();
-      if (half == 0) __syncwarp();  // One lane tells the producer that the whole warp has read.
-      if (half == 0 && step > 0 && gpu::lane() == 0) shared.empty[previous].arrive();
+      if (half == 0 && step > 0) shared.empty[previous].arrive();
     }
     previous = stage;
     if (++stage == n_stage) stage = 0, lap ^= 1;
@@ -225,8 +223,8 @@ __global__ void __launch_bounds__(kThreads, Shared<kBits, kRows>::kMaxBlocks)
   extern __shared__ __align__(1024) uint4 memory[];
   Own& shared = *reinterpret_cast<Own*>(memory);
   if (threadIdx.x < kMaxStages) {
-    shared.full[threadIdx.x].init(1 + kWarpgroup / gpu::kWarp);
-    shared.empty[threadIdx.x].init(kConsumerThreads / gpu::kWarp);
+    shared.full[threadIdx.x].init(1 + kWarpgroup);
+    shared.empty[threadIdx.x].init(kConsumerThreads);
     cutlass::arch::fence_barrier_init();
   }
   if (threadIdx.x == gpu::kWarp) {

@@ -17,5 +17,5 @@ def cast_as_for_matmul(tensors: list[Tensor]) -> list[Tensor]:
         return tensors
     _, blocked = TRACER._get_amp_op_list()
     dtype = "float32" if _MATMUL & blocked else TRACER._amp_dtype
-    kept = (dtype, "float64")
-    return [t if dtypes.name_of(t.dtype) in kept else t.astype(dtype) for t in tensors]
+    cast = set(dtypes.UP_TO_FLOAT32) - {dtype}
+    return [t.astype(dtype) if dtypes.name_of(t.dtype) in cast else t for t in tensors]

@@ -22,7 +22,7 @@ run_bare = paddle._C_ops._run_custom_op if PADDLE_3 else core.eager._run_custom_
 def call(*arguments: Any) -> list[Tensor]:
     """Run or record an op. Give its name, its inputs and then its attributes, none left out.
 
-    An input may be a list of tensors.
+    An input may be a list of tensors, of which only floats may need a gradient.
     """
     if not in_dynamic_mode():
         return _record(arguments[0], arguments[1:])
@@ -77,9 +77,11 @@ def _run_tracked(arguments: tuple[Any, ...]) -> list[Tensor]:
     enabled = is_grad_enabled()
 
     def as_recorded(a: Any) -> Any:
+        if type(a) is list and a and issubclass(type(a[0]), Tensor):
+            return a if enabled else list(map(Tensor.detach, a))
         return a if getattr(a, "stop_gradient", True) or (enabled and is_float(a)) else a.detach()
 
-    kept = _mapped(as_recorded, arguments)
+    kept = list(map(as_recorded, arguments))
     if not PADDLE_3:
         # Under `recompute` it crashes on saving an absent input. An empty one arrives as absent.
         kept = [paddle.empty([0]) if a is None else a for a in kept]

@@ -60,7 +60,8 @@ def part_of(op: str, name: str, stack: Any) -> Part:
     if not items:
         raise ValueError(f"{op}: {name} must hold an array for each expert, but is empty")
     if not _is_quantized(items[0]):
-        for tensor in items:
+        # A list may hold hundreds. The op checks that all have the dtype of the first.
+        for tensor in _first_of_each_type(items):
             _checks.tensor(op, name, tensor, dtypes.FLOAT)
         return Part(items, [])
     tensors, descriptions = [], []
@@ -72,6 +73,11 @@ def part_of(op: str, name: str, stack: Any) -> Part:
         descriptions.append(description)
     _check_alike(op, name, descriptions)
     return Part([], tensors, descriptions[0])
+
+
+def _first_of_each_type(items: list[Any]) -> list[Any]:
+    types = list(map(type, items))
+    return [items[types.index(kind)] for kind in dict.fromkeys(types)]
 
 
 def gate_and_up(op: str, name: str, stack: Any) -> list[Part]:

@@ -29,9 +29,8 @@ def _in_one_dtype(op: str, names: Sequence[str], roles: list[list[Tensor]]) -> l
     roles = [amp.cast_as_for_matmul(role) for role in roles]
     dtype = dtypes.name_of(roles[0][0].dtype)
     for name, role in zip(names, roles):
-        for tensor in role:
-            if (other := dtypes.name_of(tensor.dtype)) != dtype:
-                raise TypeError(f"{op}: {name} must be {dtype} like x, but is {other}")
+        if role and (other := dtypes.name_of(role[0].dtype)) != dtype:
+            raise TypeError(f"{op}: {name} must be {dtype} like x, but is {other}")
     return roles
 
 

@@ -7,7 +7,7 @@ That must be quick for hundreds of experts, so the loops over them are left to `
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import chain, repeat
+from itertools import repeat
 from operator import attrgetter, contains, itemgetter
 from typing import Any
 
@@ -28,7 +28,7 @@ _ACTIVATIONS = {
     "GELUActivation": "geglu",
     "NewGELUActivation": "geglu_tanh",
 }
-_hooks = attrgetter("_forward_pre_hooks", "_forward_post_hooks")
+_HOOKS = itemgetter("_forward_pre_hooks"), itemgetter("_forward_post_hooks")
 
 
 @tracing.traced_inside
@@ -98,11 +98,12 @@ def _operands(experts: list[nn.Layer]) -> tuple[Any, ...] | None:
 
 def _are_alike(layers: list[nn.Layer]) -> bool:
     """Whether they have one class, and calling each runs just that class's `forward`."""
+    members = list(map(vars, layers))
     return (
         len(set(map(type, layers))) == 1
         and type(layers[0]).__call__ is nn.Layer.__call__
-        and not any(chain.from_iterable(map(_hooks, layers)))
-        and not any(map(contains, map(vars, layers), repeat("forward")))
+        and not any(any(map(hooks, members)) for hooks in _HOOKS)
+        and not any(map(contains, members, repeat("forward")))
     )
 
 
