@@ -14,7 +14,7 @@ import paddle
 from paddle import Tensor, nn
 from paddle.base.framework import EagerParamBase
 
-from experts import GRANITE, MAX_TOKENS, MODELS
+from experts import MAX_TOKENS, MODELS
 from harness import Array, Work, backward_of, noise, to_paddle
 from paddle_custom_ops import moe
 from paddle_custom_ops.integrations.paddlenlp import _experts, _fingerprints
@@ -50,8 +50,9 @@ def _step(
 
 
 def works() -> Iterator[Work]:
-    name, hidden, width, n_expert, k = MODELS[0] if on_gpu() else GRANITE
-    dtype, most = ("bf16", MAX_TOKENS) if on_gpu() else ("f32", 256)
+    if not on_gpu():  # paddlenlp_models.py times whole models there.
+        return
+    (name, hidden, width, n_expert, k), dtype, most = MODELS[0], "bf16", MAX_TOKENS
     shapes = [(n_expert, hidden, 2 * width), (n_expert, width, hidden)]
     arrays = [noise(shape, dtype, scale=shape[1] ** -0.5) for shape in shapes]
     stacks = [to_paddle(array, grad=True) for array in arrays]
@@ -69,10 +70,12 @@ def works() -> Iterator[Work]:
     )
     if not np.linalg.norm(found - expected) < 0.01 * np.linalg.norm(expected):
         raise SystemExit("a result is wrong, so its time would mean nothing")
-    for n_token in [1, 32, most // 4, most] * on_gpu():
+    for n_token in [1, 32, most // 4, most]:
         sets = [inputs(n_token, seed=seed) for seed in range(_ROUTINGS if n_token <= 32 else 1)]
         ours, theirs = ([partial(step, *given) for given in sets] for step in (listed, stacked))
         yield Work(f"{name}, {n_token} tokens, graph", 0, ours, rivals={"stacked": theirs})
+    ours, theirs = ([partial(step, *inputs(most, True))] for step in (listed, stacked))
+    yield Work(f"{name}, {most} tokens, graph, with backward", 0, ours, rivals={"stacked": theirs})
     for n_token, trains in [(32, False), (most // 4, False), (most, False), (most, True)]:
         call, floor = (partial(step, *inputs(n_token, trains)) for step in (listed, stacked))
         label = f"{name}, {n_token} tokens, eager" + ", with backward" * trains

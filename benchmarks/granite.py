@@ -78,9 +78,8 @@ def prepare(model: str | None, text: str) -> tuple[Path, list[int]]:
 
 
 def run_example(folder: Path, ids: list[int], format: str, dense: str | None) -> Result:
-    import paddle
-
     import generate as example
+    import paddle
 
     paddle.set_device("cpu")
     model = example.Granite(folder, format, dense)

@@ -134,7 +134,7 @@ void Products<Device>::multiply(const gemm::Product& work) {
     if (on_tensor_cores_) return gemm::multiply(device_, work, plan(tile_rows_));
   }
   multiply_each(work, [&](int expert, gemm::Rows rows, int part) {
-    return multiply_by_blas(work, expert, rows, part);
+    return multiply_one(work, expert, rows, part);
   });
 }
 
@@ -146,7 +146,7 @@ Tensor Products<Device>::rows_of(const gemm::Product& work, gemm::Rows rows, int
 }
 
 template <typename Device>
-Tensor Products<Device>::multiply_by_blas(const gemm::Product& work, int expert, gemm::Rows rows,
+Tensor Products<Device>::multiply_one(const gemm::Product& work, int expert, gemm::Rows rows,
                                           int part) const {
   const Tensor& like = like_.tensor;
   const int64_t width = work.width(), depth = work.depth;
@@ -159,11 +159,21 @@ Tensor Products<Device>::multiply_by_blas(const gemm::Product& work, int expert,
   }
   const Tensor a = rows_of(work, rows, part);
   const char* b = work.b[part].of<char>(expert);
+  const bool is_weight_grad = work.form == Form::kWeightGrad;
+  if (is_weight_grad) b += rows.first * width * size_of(type_);
+  if constexpr (std::is_same_v<Device, Cpu>) {
+    if (like.dtype() == DataType::FLOAT32 && gemm::multiplies_floats(device_)) {
+      Tensor result =
+          allocate({is_weight_grad ? depth : rows.count, width}, like.dtype(), like.place());
+      gemm::multiply_floats(device_, work.form, a.data<float>(), reinterpret_cast<const float*>(b),
+                            rows.count, depth, width, result.data<float>());
+      return result;
+    }
+  }
   if (work.form == Form::kPlain) return paddle::matmul(a, blas_operand(like, b, depth, width));
   if (work.form == Form::kTransposed) {
     return paddle::matmul(a, blas_operand(like, b, width, depth), false, true);
   }
-  b += rows.first * width * size_of(type_);
   return paddle::matmul(a, blas_operand(like, b, rows.count, width), true, false);
 }
 

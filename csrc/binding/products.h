@@ -1,5 +1,5 @@
 // Grouped products for the bindings: on tensor cores where the GPU has them, and otherwise by
-// Paddle's BLAS, with one call for each expert that has rows.
+// Paddle's BLAS or a CPU kernel, with one call for each expert that has rows.
 #pragma once
 
 #include <functional>
@@ -88,7 +88,7 @@ class Products {
 
  private:
   const gemm::Plan& any_plan() { return plans_.empty() ? plan(tile_rows_) : plans_.front(); }
-  Tensor multiply_by_blas(const gemm::Product&, int expert, gemm::Rows, int part) const;
+  Tensor multiply_one(const gemm::Product&, int expert, gemm::Rows, int part) const;
 
   int tile_rows_;
   FirstInvalid invalid_;

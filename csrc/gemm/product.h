@@ -148,6 +148,12 @@ void finish(Gpu, const Finish&);
 constexpr int kMaxFewCpuRows = 8;
 void multiply_few_rows(Cpu, const Product&, int expert, Rows, int part, void* result);
 
+// Also in place of BLAS, where `multiplies_floats`. The sizes are those in the comments on `Form`,
+// and the size that is summed over must not be 0.
+bool multiplies_floats(Cpu);
+void multiply_floats(Cpu, Form, const float* a, const float* b, int64_t n_row, int64_t depth,
+                     int64_t width, float* result);
+
 // For `Epilogue::n_dot`.
 inline int dots_for(Cpu, FloatType, int width) { return width > 0; }
 int dots_for(Gpu, FloatType, int width);

@@ -129,3 +129,23 @@ def test_captured_graph_follows_changed_counts(gpu, rng):
             given[2].copy_(tensor(counts), True)
             expected = experts.grouped_matmul(x, weight, counts, x)[0]
             np.testing.assert_array_equal(replay(), expected.astype(bfloat16))
+
+
+@pytest.mark.parametrize("kernel", ["default", "avx2", "blas"])
+@pytest.mark.parametrize(("depth", "width"), [(1, 1), (67, 17), (257, 48), (400, 1100), (1100, 97)])
+def test_each_float32_kernel_of_the_cpu(monkeypatch, rng, kernel, depth, width):
+    """With sizes around its tiles, panels and blocks."""
+    monkeypatch.setenv("PCO_PRODUCTS", kernel)
+    check(rng, [1, 9, 12, 33, 0, 530], depth, width, np.float32)
+
+
+def test_the_threads_do_not_change_the_cpu_kernels_bits(monkeypatch, rng):
+    monkeypatch.setenv("PCO_PRODUCTS", "avx2")
+    shapes = [(70, 600), (2, 600, 700), (70, 700)]
+    x, weight, grad = (rng.standard_normal(shape, np.float32) for shape in shapes)
+    results = []
+    for count in (1, 3):
+        with support.threads(count):
+            results.append(run(x, weight, np.array([30, 40]), grad))
+    for one, several in zip(*results):
+        support.assert_same_bits(one, several)

@@ -38,7 +38,9 @@ def run(model, path):
 def assert_as_recorded(results, path):
     expected = list(np.load(f"{path}-outputs.npz").values())
     assert len(results) == len(expected)
-    tolerance = 0 if path.name.startswith("Ops") else 1e-5  # The layers' products depend on the BLAS.
+    tolerance = (
+        0 if path.name.startswith("Ops") else 1e-5
+    )  # The layers' products depend on the BLAS.
     for result, right in zip(results, expected):
         assert (result.shape, result.dtype) == (right.shape, right.dtype)
         np.testing.assert_allclose(result, right, tolerance, tolerance)

@@ -1,0 +1,193 @@
+// One expert's float32 product on the CPU, for the machines on which Paddle's BLAS is slow.
+//
+// A tile of sums stays in registers. Each step broadcasts some elements of the left matrix, and
+// multiplies them by vectors of the right one, which is packed into panels as wide as a tile.
+#include <cstring>
+
+#include "cpu/threads.h"
+#include "gemm/forced.h"
+#include "gemm/product.h"
+
+namespace pco::gemm {
+namespace {
+
+constexpr int kTileRows = 6;
+// A thread takes a block of the result, and packs as much depth as then fits into its L2 cache.
+constexpr int64_t kBlockRows = 64 * kTileRows, kBlockColumns = 512, kPacked = 32 << 10;
+constexpr int kMaxPanel = 64, kMaxStep = 256;
+// Up to here it is cheaper to transpose the rows and the result than the weights.
+constexpr int kMaxSwappedRows = 64;
+
+template <typename T>
+struct Strided {
+  T* first;
+  int64_t row_step, column_step;
+
+  T& operator()(int64_t row, int64_t column) const {
+    return first[row * row_step + column * column_step];
+  }
+  Strided from(int64_t row, int64_t column) const {
+    return {&(*this)(row, column), row_step, column_step};
+  }
+  Strided transposed() const { return {first, column_step, row_step}; }
+};
+
+// out [height, width] = left [height, depth] times right [depth, width].
+struct Block {
+  Strided<const float> left, right;
+  Strided<float> out;
+  int64_t height, width, depth;
+};
+
+// The code below is inlined into a function for each instruction set, and so compiled for it.
+#define PCO_INLINED __attribute__((always_inline)) inline
+
+template <int kLanes>
+struct Simd {
+  typedef float Vector __attribute__((vector_size(4 * kLanes), may_alias));
+};
+
+// `right` is a panel. If `adds`, the result is added to `out`.
+template <int kLanes, int kVectors>
+PCO_INLINED void multiply_tile(const Block& tile, bool adds) {
+  using Vector = typename Simd<kLanes>::Vector;
+  if constexpr (kVectors > 1) {
+    if (tile.width <= (kVectors - 1) * kLanes) return multiply_tile<kLanes, kVectors - 1>(tile, adds);
+  }
+  const float* left[kTileRows];
+  for (int i = 0; i < kTileRows; ++i) left[i] = &tile.left(min<int>(i, tile.height - 1), 0);
+  Vector sums[kTileRows][kVectors] = {};
+  for (int64_t k = 0; k < tile.depth; ++k) {
+    const Vector* right = reinterpret_cast<const Vector*>(tile.right.first) + k * kVectors;
+#pragma GCC unroll 8
+    for (int i = 0; i < kTileRows; ++i) {
+#pragma GCC unroll 8
+      for (int j = 0; j < kVectors; ++j) sums[i][j] += left[i][k * tile.left.column_step] * right[j];
+    }
+  }
+  Vector results[kTileRows][kVectors];  // If `sums` had an address, it would leave the registers.
+#pragma GCC unroll 32
+  for (int i = 0; i < kTileRows * kVectors; ++i)
+    results[i / kVectors][i % kVectors] = sums[i / kVectors][i % kVectors];
+  for (int i = 0; i < tile.height; ++i) {
+    if (tile.width == kVectors * kLanes && tile.out.column_step == 1) {
+      for (int j = 0; j < kVectors; ++j) {
+        float* out = &tile.out(i, j * kLanes);
+        Vector sum = {};
+        if (adds) std::memcpy(&sum, out, sizeof(sum));
+        sum += results[i][j];
+        std::memcpy(out, &sum, sizeof(sum));
+      }
+    } else {
+      for (int j = 0; j < tile.width; ++j)
+        tile.out(i, j) = (adds ? tile.out(i, j) : 0) + results[i][j / kLanes][j % kLanes];
+    }
+  }
+}
+
+// Each panel's rows are padded with zeros to whole vectors. Both branches read in memory's order.
+template <int kLanes, int kPanel>
+PCO_INLINED void pack(Strided<const float> from, int64_t depth, int64_t width, float* packed) {
+  const int64_t n_whole = from.column_step == 1 ? width / kPanel * kPanel : 0;
+  for (int64_t k = 0; k < depth; ++k) {
+    for (int64_t j = 0; j < n_whole; j += kPanel)
+      std::memcpy(packed + j * depth + k * kPanel, &from(k, j), kPanel * sizeof(float));
+  }
+  const int64_t padded = ceil_div(width, kLanes) * kLanes;
+  for (int64_t j = n_whole; j < padded; ++j) {
+    const int64_t first = j / kPanel * kPanel, pitch = min<int64_t>(kPanel, padded - first);
+    float* to = packed + first * depth + j - first;
+    for (int64_t k = 0; k < depth; ++k) to[k * pitch] = j < width ? from(k, j) : 0;
+  }
+}
+
+template <int kLanes, int kVectors>
+PCO_INLINED void multiply_block(const Block& block, int64_t step, float* packed) {
+  constexpr int kPanel = kLanes * kVectors;
+  for (int64_t start = 0; start < block.depth; start += step) {
+    Block tile{};
+    tile.depth = min(step, block.depth - start);
+    pack<kLanes, kPanel>(block.right.from(start, 0), tile.depth, block.width, packed);
+    for (int64_t top = 0; top < block.height; top += kTileRows) {
+      tile.height = min<int64_t>(kTileRows, block.height - top);
+      tile.left = block.left.from(top, start);
+      float gathered[kMaxStep][kTileRows];
+      if (tile.left.column_step > 1) {  // Elements so far apart would push each other out of L1.
+        for (int k = 0; k < tile.depth; ++k) {
+          for (int i = 0; i < tile.height; ++i) gathered[k][i] = tile.left(i, k);
+        }
+        tile.left = {gathered[0], 1, kTileRows};
+      }
+      for (int64_t column = 0; column < block.width; column += kPanel) {
+        tile.width = min<int64_t>(kPanel, block.width - column);
+        tile.right.first = packed + column * tile.depth;
+        tile.out = block.out.from(top, column);
+        multiply_tile<kLanes, kVectors>(tile, start > 0);
+      }
+    }
+  }
+}
+
+using Kernel = void (*)(const Block&, int64_t step, float* packed);
+
+#ifdef __x86_64__
+__attribute__((target("avx512f"))) void with_avx512(const Block& block, int64_t step, float* to) {
+  multiply_block<16, 4>(block, step, to);
+}
+
+__attribute__((target("avx2,fma"))) void with_avx2(const Block& block, int64_t step, float* to) {
+  multiply_block<8, 2>(block, step, to);
+}
+#endif
+
+// Null where the BLAS is to be used. It is MKL, which runs at full speed only on Intel's CPUs.
+Kernel choose_kernel() {
+#ifdef __x86_64__
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return nullptr;
+  if (is_forced("avx2")) return with_avx2;
+  if (!is_forced("blas") && !__builtin_cpu_is("intel"))
+    return __builtin_cpu_supports("avx512f") ? with_avx512 : with_avx2;
+#endif
+  return nullptr;
+}
+
+// One of `n_share` equal shares of `size`, in whole units and up to `most`.
+int64_t share_of(int64_t size, int64_t n_share, int64_t unit, int64_t most) {
+  return min(ceil_div(size, n_share * unit) * unit, most);
+}
+
+}  // namespace
+
+bool multiplies_floats(Cpu) { return choose_kernel(); }
+
+void multiply_floats(Cpu, Form form, const float* a, const float* b, int64_t n_row, int64_t depth,
+                     int64_t width, float* result) {
+  const Strided<const float> rows{a, depth, 1};
+  const Strided<float> out{result, width, 1};
+  Block all{rows, {b, width, 1}, out, n_row, width, depth};
+  if (form == Form::kWeightGrad) all = {rows.transposed(), all.right, out, depth, width, n_row};
+  if (form == Form::kTransposed) all.right = {b, 1, depth};
+  if (form == Form::kTransposed && n_row <= kMaxSwappedRows)
+    all = {all.right.transposed(), rows.transposed(), out.transposed(), width, n_row, depth};
+  if (all.height == 0 || all.width == 0) return;
+  const Kernel kernel = choose_kernel();
+  // Only `step` affects the result, so only the blocks may depend on the number of threads.
+  const int64_t step = min<int64_t>(kPacked / share_of(all.width, 1, kMaxPanel, kBlockColumns), kMaxStep);
+  const int threads = cpu::threads_for(depth * width * sizeof(float));
+  const int64_t columns = share_of(all.width, threads, kMaxPanel, kBlockColumns);
+  const int64_t n_across = ceil_div(all.width, columns);
+  const int64_t height = share_of(all.height, ceil_div(threads, n_across), kTileRows, kBlockRows);
+  const int64_t n_block = ceil_div(all.height, height) * n_across;
+  const int64_t bytes = (height + columns) * all.depth * sizeof(float);
+  cpu::parallel_for(n_block, bytes, [&](int64_t begin, int64_t end) {
+    alignas(64) float packed[kPacked];
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t row = i / n_across * height, column = i % n_across * columns;
+      kernel({all.left.from(row, 0), all.right.from(0, column), all.out.from(row, column),
+              min(height, all.height - row), min(columns, all.width - column), all.depth},
+             step, packed);
+    }
+  });
+}
+
+}  // namespace pco::gemm
