@@ -49,11 +49,18 @@ def fill(parameter: Tensor, weight: Tensor) -> None:
     parameter.set_value(weight.transpose([*rest, columns, rows]).contiguous().astype(FLOAT))
 
 
+class Linear(nn.Linear):
+    """Paddle 3.3's own reads a flag in every call, which takes longer than a router's product."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return paddle.matmul(x, self.weight)
+
+
 def linear(weight: Tensor, format: str) -> nn.Layer:
     if format != FLOAT:
         return QuantizedLinear.from_quantized(pco.quantize(weight, format))
     with paddle.LazyGuard():  # No random values are drawn.
-        layer = nn.Linear(weight.shape[1], weight.shape[0], bias_attr=False)
+        layer = Linear(weight.shape[1], weight.shape[0], bias_attr=False)
     fill(layer.weight, weight)
     return layer
 
@@ -90,6 +97,7 @@ class Cache:
         self.keys = [paddle.zeros(self.shape) for _ in range(config["num_hidden_layers"])]
         self.values = [paddle.zeros(self.shape) for _ in self.keys]
         self.start = self.end = 0
+        self.n_sharing = config["num_attention_heads"] // config["num_key_value_heads"]
 
     def advance(self, n_token: int) -> None:
         self.start, self.end = self.end, self.end + n_token
@@ -99,7 +107,8 @@ class Cache:
                     tensors[i] = paddle.concat([old, paddle.zeros(self.shape)], 2)
         slots = paddle.arange(self.keys[0].shape[2], dtype=FLOAT)
         positions = slots[self.start : self.end, None]
-        self.mask = (slots > positions).astype(FLOAT) * -1e30  # It also hides the unused slots.
+        mask = (slots > positions).astype(FLOAT) * -1e30  # It also hides the unused slots.
+        self.mask = mask.tile([self.n_sharing, 1])
         angles = positions * self.frequencies
         self.cos = paddle.concat([angles.cos(), angles.cos()], -1)
         self.sin = paddle.concat([-angles.sin(), angles.sin()], -1)
@@ -125,8 +134,7 @@ class Attention(nn.Layer):
         values[:, :, cache.start : cache.end] = v
         # The heads that share a key head become rows of one product.
         q = qk[:n_head].reshape([n_kv_head, 1, -1, size]) * self.scale
-        scores = paddle.matmul(q, keys, transpose_y=True).reshape([n_head, n_token, -1])
-        shares = functional.softmax(scores + cache.mask).reshape([n_kv_head, 1, -1, keys.shape[2]])
+        shares = functional.softmax(paddle.matmul(q, keys, transpose_y=True) + cache.mask)
         y = paddle.matmul(shares, values).reshape([n_head, n_token, size])
         return self.o_proj(y.transpose([1, 0, 2]).reshape(x.shape))
 
@@ -145,12 +153,13 @@ class Block(nn.Layer):
         # The router is never quantized: it is tiny, and rounding sends tokens to other experts.
         router = linear(own("block_sparse_moe.router.layer"), FLOAT)
         gate_up, down = own("block_sparse_moe.input_linear"), own("block_sparse_moe.output_linear")
-        self.moe = MoELayer(router, experts(gate_up, down, format), config["num_experts_per_tok"])
+        k = config["num_experts_per_tok"]
+        self.moe = MoELayer(router, experts(gate_up, down, format), k, scale=self.scale)
 
     def forward(self, x: Tensor, cache: Cache) -> Tensor:
         x = x + self.attention(self.attention_norm(x), cache) * self.scale
         y, _loss, _load = self.moe(self.moe_norm(x))
-        return x + y * self.scale
+        return x + y
 
 
 class Granite(nn.Layer):

@@ -3,7 +3,7 @@
     python examples/llama.py "Gravity is" --format mxfp8    # downloads SmolLM2-135M
     python examples/llama.py "Gravity is" --model path/to/folder
 
-It needs tokenizers 1.0 or later, and huggingface_hub to download.
+It needs tokenizers, and huggingface_hub to download.
 """
 
 from __future__ import annotations
@@ -142,16 +142,16 @@ def float_model(folder: Path) -> Llama:
         weight = checkpoint[f"model.{name}"]
         assert isinstance(weight, Tensor), "this example starts from a float checkpoint"
         values = weight.astype("float32").numpy()
-        parameter.set_value(
-            values.T.copy() if "_proj" in name else values
-        )  # Paddle's is [in, out].
+        is_linear = "_proj" in name  # Paddle stores its weight as [in, out].
+        parameter.set_value(values.T.copy() if is_linear else values)
     return model
 
 
 def read_tokenizer(folder: Path) -> Any:
     from tokenizers import Tokenizer
 
-    return Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # New in 1.0.
 
 
 def generate(model: Llama, ids: list[int]) -> Iterator[int]:
