@@ -3,33 +3,31 @@
     python benchmarks/granite.py [--formats nvfp4 ...]
     python benchmarks/granite.py --dense-format float32 --torchao    # only the experts quantized
 
-It needs torch and transformers. Each row has its own process. Speed is from the median CPU time of
-a greedy step after a short prompt, the peak is resident memory over loading and decoding, and KL is
-the mean divergence from transformers' float32 over the first 384 tokens of a text.
+It needs torch, transformers and 20 GB of memory. docs/quantized-quality.md gives the method.
 """
 
 from __future__ import annotations
 
 import argparse
-import multiprocessing
 import os
-import re
-import statistics
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+import decoders
+from decoders import NEW_TOKENS, PROMPT_TOKENS
+
 # Each process imports only what its row needs, so that its peak holds nothing else.
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 
-TEXT_TOKENS, PROMPT_TOKENS, NEW_TOKENS = 384, 32, 48
+TEXT_TOKENS = 384
 TORCHAO_FORMATS = ["mxfp8", "mxfp4", "nvfp4"]
 # Made up for this file, so that no model knows it by heart.
 TEXT = """
@@ -57,19 +55,6 @@ and that he should bring boots, since the best way to understand the problem was
 """
 
 
-class Result(NamedTuple):
-    speed: float
-    peak: int
-    logits: NDArray[np.float32]
-
-
-def summarize(ends: list[float], logits: Callable[[], NDArray[np.float32]]) -> Result:
-    """From the time at which each token came. The long text is read after the peak is taken."""
-    seconds = statistics.median(end - start for start, end in zip(ends, ends[1:]))
-    (peak,) = re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    return Result(1 / seconds, int(peak) * 1024, logits())
-
-
 def prepare(model: str | None, text: str) -> tuple[Path, list[int]]:
     import generate as example
 
@@ -77,16 +62,24 @@ def prepare(model: str | None, text: str) -> tuple[Path, list[int]]:
     return folder, example.read_tokenizer(folder).encode(" ".join(text.split())).ids[:TEXT_TOKENS]
 
 
-def run_example(folder: Path, ids: list[int], format: str, dense: str | None) -> Result:
+def _example(folder: Path, format: str, dense: str | None) -> tuple[Any, Any]:
     import generate as example
     import paddle
 
     paddle.set_device("cpu")
-    model = example.Granite(folder, format, dense)
+    return example, example.Granite(folder, format, None if format == "float32" else dense)
+
+
+def load_example(folder: Path, ids: list[int], format: str, dense: str | None) -> decoders.Decode:
+    example, model = _example(folder, format, dense)
     model.config["eos_token_id"] = None  # Every row decodes as many tokens.
-    tokens = example.generate(model, ids[:PROMPT_TOKENS], temperature=0)
-    ends = [time.process_time() for _ in islice(tokens, NEW_TOKENS + 1)]
-    return summarize(ends, lambda: model(ids, example.Cache(model.config), len(ids)).numpy())
+    tokens = partial(example.generate, model, ids[:PROMPT_TOKENS], temperature=0)
+    return lambda: [time.perf_counter() for _ in islice(tokens(), NEW_TOKENS + 1)]
+
+
+def logits_of_example(folder: Path, ids: list[int], format: str, dense: str | None) -> Any:
+    example, model = _example(folder, format, dense)
+    return model(ids, example.Cache(model.config), len(ids)).numpy()
 
 
 def rounded_by_torchao(matrix: Any, format: str) -> Any:
@@ -102,32 +95,47 @@ def rounded_by_torchao(matrix: Any, format: str) -> Any:
     return q.dequantize(torch.float32)
 
 
-def run_transformers(folder: Path, ids: list[int], format: str) -> Result:
-    """With a format, the experts get torchao's values, but stay in float32."""
+def _transformers(folder: Path) -> Any:
     import torch
     import transformers
 
     torch.set_grad_enabled(False)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def load_transformers(folder: Path, ids: list[int]) -> decoders.Decode:
+    import torch
+
+    model, prompt = _transformers(folder), torch.tensor([ids[:PROMPT_TOKENS]])
+    limits = {"min_new_tokens": NEW_TOKENS + 1, "max_new_tokens": NEW_TOKENS + 1}
+
+    def decode() -> list[float]:
+        ends = []
+
+        def note_time(*_: Any, **__: Any) -> bool:
+            ends.append(time.perf_counter())
+            return False
+
+        model.generate(prompt, do_sample=False, stopping_criteria=[note_time], **limits)
+        return ends
+
+    return decode
+
+
+def logits_of_transformers(folder: Path, ids: list[int], format: str) -> Any:
+    """With a format, the experts get torchao's values, but stay in float32."""
+    import torch
+
+    model = _transformers(folder)
     for stacked in model.parameters():
         if format != "float32" and stacked.ndim == 3:
             for matrix in stacked:
                 matrix.copy_(rounded_by_torchao(matrix, format))
-
-    ends = []
-
-    def note_time(*_: Any, **__: Any) -> bool:
-        ends.append(time.process_time())
-        return False
-
-    limits = {"min_new_tokens": NEW_TOKENS + 1, "max_new_tokens": NEW_TOKENS + 1}
-    prompt = torch.tensor([ids[:PROMPT_TOKENS]])
-    model.generate(prompt, do_sample=False, stopping_criteria=[note_time], **limits)
-    return summarize(ends, lambda: model(torch.tensor([ids])).logits[0].numpy())
+    return model(torch.tensor([ids])).logits[0].numpy()
 
 
 def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    with decoders.new_process() as process:
         return process.submit(function, *arguments).result()
 
 
@@ -150,21 +158,24 @@ def main() -> None:
     os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
     text = options.text.read_text() if options.text else TEXT
     folder, ids = in_new_process(prepare, options.model, text)
-    base = in_new_process(run_transformers, folder, ids, "float32")
+    exact = in_new_process(logits_of_transformers, folder, ids, "float32")
+    arguments = [(folder, ids, format, options.dense_format) for format in options.formats]
+    loaders = [partial(load_example, *given) for given in arguments]
+    base, *costs = decoders.measure([partial(load_transformers, folder, ids), *loaders])
 
-    def row(program: str, format: str, result: Result, is_timed: bool = True) -> str:
-        costs = f"{result.speed:.1f} | {result.speed / base.speed:.2f} | {result.peak / 1e9:.2f}"
-        kl = divergence(base.logits, result.logits)
-        return f"| {program} | `{format}` | {costs if is_timed else '| |'} | {kl:.4f} |"
+    def row(program: str, format: str, logits: Any, cost: decoders.Cost | None) -> str:
+        cells = "| |"
+        if cost:
+            speed, peak = cost
+            cells = f"{speed:.1f} | {speed / base.tokens_a_second:.2f} | {peak / 1e9:.2f}"
+        return f"| {program} | `{format}` | {cells} | {divergence(exact, logits):.4f} |"
 
-    rows = [row("transformers", "float32", base)]
-    for format in options.formats:
-        dense = None if format == "float32" else options.dense_format
-        result = in_new_process(run_example, folder, ids, format, dense)
-        rows.append(row("`examples/generate.py`", format, result))
+    rows = [row("transformers", "float32", exact, base)]
+    for format, given, cost in zip(options.formats, arguments, costs):
+        rows.append(row("the example", format, in_new_process(logits_of_example, *given), cost))
         if options.torchao and format in TORCHAO_FORMATS:
-            result = in_new_process(run_transformers, folder, ids, format)
-            rows.append(row("transformers, torchao's experts", format, result, is_timed=False))
+            logits = in_new_process(logits_of_transformers, folder, ids, format)
+            rows.append(row("transformers, torchao's experts", format, logits, None))
     print("| program | format | tokens a second | speedup | peak GB | KL |")  # After all progress.
     print("|---|---|--:|--:|--:|--:|", *rows, sep="\n")
 

@@ -27,12 +27,14 @@ models: Any = importlib.import_module("stock_models")
 
 EXPERTS, K, HIDDEN, WIDTH, VOCABULARY = 64, 8, 256, 128, 1000
 NEW_TOKENS, BATCH = 16, (2, 128)
+_FORMERS_DEEPSEEK = "paddleformers.transformers.deepseek"
 SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": HIDDEN,
     "num_attention_heads": 4,
     "num_key_value_heads": 4,
     "max_position_embeddings": 256,
+    "seq_length": BATCH[1],
     **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], EXPERTS),
     **dict.fromkeys(["intermediate_size", "moe_intermediate_size"], WIDTH),
     "shared_expert_intermediate_size": WIDTH,
@@ -57,13 +59,13 @@ def _ids(*shape: int) -> paddle.Tensor:
 def _prepare(pair: list[Any], trains: bool) -> None:
     for layer in (layer for model in pair for layer in model.sublayers(include_self=True)):
         layer.training = trains
-        for owner in layer, getattr(layer, "config", None):
-            if hasattr(owner, "seq_length"):  # paddleformers' DeepSeek takes only this length.
-                owner.seq_length = BATCH[1] if trains else 1  # type: ignore[union-attr]
+        if _FORMERS_DEEPSEEK in type(layer).__module__ and hasattr(layer, "config"):
+            # Its attention takes only this length.
+            layer.seq_length = layer.config.seq_length = BATCH[1] if trains else 1
 
 
 def _decode(model: Any) -> None:
-    if "paddleformers.transformers.deepseek" in type(model).__module__:  # Its cache is broken.
+    if _FORMERS_DEEPSEEK in type(model).__module__:  # Its cache is broken.
         with paddle.no_grad():
             for token in _ids(NEW_TOKENS, 1, 1):
                 model(token, use_cache=False)

@@ -9,19 +9,17 @@ from __future__ import annotations
 
 import argparse
 import math
-import multiprocessing
-import re
-import statistics
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
 import paddle
 from paddle import Tensor
 
+import decoders
 import paddle_custom_ops as pco
 from paddle_custom_ops.quantization.schemes import SCHEMES
 
@@ -29,7 +27,7 @@ ROOT = Path(__file__).parents[1]
 sys.path.append(str(ROOT / "examples"))
 import llama  # noqa: E402
 
-TEXT_TOKENS, PROMPT_TOKENS, NEW_TOKENS = 1024, 32, 64
+TEXT_TOKENS = 1024
 
 
 def log_probabilities(model: llama.Llama, ids: list[int]) -> Tensor:
@@ -45,22 +43,12 @@ def quality(exact: Tensor, found: Tensor, ids: list[int]) -> tuple[float, float]
     return float(divergence), math.exp(-float(chosen.mean()))
 
 
-def decode(folder: Path, saved: str, prompt: list[int]) -> tuple[float, int]:
-    """The tokens a second of the saved model, and the peak of this process's resident bytes."""
+def load(folder: Path, saved: Path, prompt: list[int]) -> decoders.Decode:
     paddle.set_device("cpu")
     model = llama.empty_model(folder)
     pco.quantization.load(model, saved)
-    ends = [time.perf_counter() for _ in islice(llama.generate(model, prompt), NEW_TOKENS + 1)]
-    seconds = statistics.median(end - start for start, end in zip(ends, ends[1:]))
-    (peak,) = re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    return 1 / seconds, int(peak) * 1024
-
-
-def decode_in_new_process(model: llama.Llama, folder: Path, prompt: list[int]) -> tuple[float, int]:
-    context = multiprocessing.get_context("spawn")
-    with tempfile.TemporaryDirectory() as saved, ProcessPoolExecutor(1, context) as process:
-        pco.quantization.save(model, saved)
-        return process.submit(decode, folder, saved, prompt).result()
+    count = decoders.NEW_TOKENS + 1
+    return lambda: [time.perf_counter() for _ in islice(llama.generate(model, prompt), count)]
 
 
 def main() -> None:
@@ -75,22 +63,26 @@ def main() -> None:
     folder = llama.find_folder(options.model)
     text = " ".join(options.text.read_text().split())
     ids = llama.read_tokenizer(folder).encode(text).ids[:TEXT_TOKENS]
+    formats, rows = ["float32", *options.formats], []
+    with tempfile.TemporaryDirectory() as saved:
+        for format in formats:
+            model = llama.float_model(folder)
+            size = sum(4 * math.prod(parameter.shape) for parameter in model.parameters())
+            if format != "float32":
+                size -= pco.quantization.quantize_model(model, format, layers="auto")
+            found = log_probabilities(model, ids)
+            if format == "float32":
+                exact = found
+            rows.append((format, size, *quality(exact, found, ids)))
+            pco.quantization.save(model, Path(saved, format))
+        prompt = ids[: decoders.PROMPT_TOKENS]
+        costs = decoders.measure([partial(load, folder, Path(saved, f), prompt) for f in formats])
     print("| format | MB | tokens a second | speedup | peak MB | KL | perplexity |")
     print("|---|--:|--:|--:|--:|--:|--:|")
-    for format in ["float32", *options.formats]:
-        model = llama.float_model(folder)
-        size = sum(4 * math.prod(parameter.shape) for parameter in model.parameters())
-        if format != "float32":
-            size -= pco.quantization.quantize_model(model, format, layers="auto")
-        found = log_probabilities(model, ids)
-        speed, peak = decode_in_new_process(model, folder, ids[:PROMPT_TOKENS])
-        if format == "float32":
-            exact, float_speed = found, speed
-        divergence, perplexity = quality(exact, found, ids)
+    for (format, size, divergence, perplexity), (speed, peak) in zip(rows, costs):
         print(
-            f"| `{format}` | {size / 1e6:.0f} | {speed:.1f} | {speed / float_speed:.2f} "
-            f"| {peak / 1e6:.0f} | {divergence:.4f} | {perplexity:.2f} |",
-            flush=True,
+            f"| `{format}` | {size / 1e6:.0f} | {speed:.1f} | {speed / costs[0][0]:.2f} "
+            f"| {peak / 1e6:.0f} | {divergence:.4f} | {perplexity:.2f} |"
         )
 
 
