@@ -1,4 +1,7 @@
-"""Draws docs/speed.svg from results/h100.csv: python benchmarks/chart.py. Needs matplotlib."""
+"""Draws docs/speed.svg: python benchmarks/chart.py. Needs matplotlib.
+
+It reads results/h100.csv and the manual's tables, so that it cannot disagree with them.
+"""
 
 from __future__ import annotations
 
@@ -7,56 +10,63 @@ from pathlib import Path
 
 from matplotlib import pyplot
 
-HERE = Path(__file__).parent
-WORKS = {
-    "masked_scatter\nhalf the elements": "forward 16384x4096 bf16, 50% of elements",
-    "its gradient": "backward 16384x4096 bf16, 50% of elements",
-    "prune_gate_by_capacity\n2²⁰ tokens, 64 experts": "prune 1048576 tokens, 64 experts",
-    "moe.route\n64 experts, k=2": "route 16384 tokens, 64 experts, k=2, by token",
-    "moe.dispatch\nk=2": "dispatch 16384x4096 bf16, k=2",
-    "moe.combine\nk=2": "combine 16384x4096 bf16, k=2",
-    "quantize\nfp8, groups of 128": "quantize 16384x4096 bf16 fp8_e4m3/128",
-    "dequantize": "dequantize 16384x4096 bf16 fp8_e4m3/128",
-    "sampling_scaling_penalties\n1024 x 151936": "dense 1024x151936 bf16, tensor",
-}
-OURS = "paddle-custom-ops"
-COLORS = {OURS: "#1565c0", "torch.compile": "#ef9a3c", "torch": "#b0b0b0"}
-BAR = 0.27
+ROOT = Path(__file__).parents[1]
+# A bar's label, its row in the results, and the peer that it is compared with.
+LAYERS = [
+    ("Qwen3-30B's experts, 16,384 tokens", "Qwen3-30B, 16384 tokens", "torch.compile"),
+    ("the same, training", "Qwen3-30B, 16384 tokens, with backward", "torch.compile"),
+    ("Mixtral's experts, 16,384 tokens", "Mixtral, 16384 tokens", "torch.compile"),
+    ("Qwen3-30B's experts in mxfp4, 32 tokens", "Qwen3-30B mxfp4, 32 tokens", "bf16"),
+    ("a linear layer in mxfp4, 1 token", "quantized_matmul 14336x4096 mxfp4, 1 rows", "bf16"),
+    ("top-k and top-p, 32 rows", "sample 32x151936 f32, top-k 50, top-p 0.9", "torch"),
+]
+# A bar's label, the page, the first cells of its row, the index of its cell, and the peer.
+_QWEN2, _QWEN3 = "PaddleNLP | Qwen2-MoE", "paddleformers 1.2.0 | Qwen3-MoE"
+MODELS = [
+    ("Granite 1B, decoding", "quantized-quality", "the example | `float32`", 3, "transformers"),
+    ("the same in nvfp4", "quantized-quality", "the example | `nvfp4`", 3, "transformers"),
+    ("a small Qwen3-MoE, decoding", "benchmarks", _QWEN3, 3, "paddleformers"),
+    ("the same, training", "benchmarks", _QWEN3, 6, "paddleformers"),
+    ("a small Qwen2-MoE, decoding", "benchmarks", _QWEN2, 3, "PaddleNLP"),
+    ("the same, training", "benchmarks", _QWEN2, 6, "PaddleNLP"),
+]
 
 
-def _times(row: dict[str, str]) -> list[tuple[str, float]]:
-    peers = dict(peer.split() for peer in row["peers_us"].split("; "))
-    given = {OURS: row["us"], **peers}
-    return [(name, float(given[name])) for name in COLORS if name in given]
+def _measured(work: str, peer: str) -> float:
+    lines = (ROOT / "benchmarks/results/h100.csv").read_text().splitlines()
+    (row,) = (row for row in csv.DictReader(lines) if row["work"] == work)
+    return float(dict(map(str.split, row["peers_us"].split("; ")))[peer]) / float(row["us"])
+
+
+def _documented(page: str, start: str, index: int) -> float:
+    lines = (ROOT / f"docs/{page}.md").read_text().splitlines()
+    (row,) = (line for line in lines if line.startswith(f"| {start} |"))
+    return float(row.split("|")[1 + index])
 
 
 def main() -> None:
-    lines = (HERE / "results/h100.csv").read_text().splitlines()
-    rows = {row["work"]: row for row in csv.DictReader(lines)}
+    panels = {
+        "Layers on an H100": [(name, _measured(work, peer), peer) for name, work, peer in LAYERS],
+        "Whole models on one CPU thread": [
+            (name, _documented(page, start, index), peer)
+            for name, page, start, index, peer in MODELS
+        ],
+    }
     # Text stays text, and the same results give the same file.
-    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": OURS, "font.size": 9})
-    figure, axes = pyplot.subplots(figsize=(8, 5.6), layout="constrained")
-    legend = {}
-    for place, work in enumerate(WORKS.values()):
-        times = _times(rows[work])
-        for i, (name, us) in enumerate(times):
-            middle = place + (i - (len(times) - 1) / 2) * BAR
-            legend[name] = axes.barh(middle, us, BAR, color=COLORS[name])
-            axes.bar_label(legend[name], [f"{us:.0f}"], padding=4, fontsize=8)
-        reach = len(times) * BAR / 2
-        floor = axes.vlines(float(rows[work]["floor_us"]), place - reach, place + reach, "black")
-    axes.legend(
-        [*(legend[name] for name in COLORS), floor],
-        [*COLORS, "floor: the bytes at copy bandwidth"],
-        loc="center right",
-        bbox_to_anchor=(1, 0.64),
-        frameon=False,
-    )
-    axes.set_yticks(range(len(WORKS)), list(WORKS))
-    axes.set_ylim(len(WORKS) - 0.5, -0.5)
-    axes.set_xlabel("µs on an H100 with validate=False, for 16384 x 4096 bfloat16 unless noted")
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(HERE.parent / "docs/speed.svg", metadata={"Date": None, "Creator": None})
+    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "speed", "font.size": 9})
+    figure, all_axes = pyplot.subplots(2, figsize=(8, 4.6), sharex=True, layout="constrained")
+    for axes, (title, bars) in zip(all_axes, panels.items()):
+        names, gains, peers = zip(*bars)
+        drawn = axes.barh(range(len(bars)), gains, 0.6, color="#1565c0", tick_label=names)
+        labels = [f"{gain:.1f}\N{MULTIPLICATION SIGN} {peer}" for gain, peer in zip(gains, peers)]
+        axes.bar_label(drawn, labels, padding=4)
+        axes.axvline(1, color="#ef9a3c")
+        axes.invert_yaxis()
+        axes.margins(x=0.25)
+        axes.set_title(title, loc="left", fontweight="bold")
+        axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel("times as fast as the named peer, which is the orange line")
+    figure.savefig(ROOT / "docs/speed.svg", metadata={"Date": None, "Creator": None})
 
 
 if __name__ == "__main__":

@@ -84,8 +84,8 @@ def _train(model: Any) -> Any:
 def _without_experts(work: Callable[[Any], Any], model: Any) -> None:
     """What is left of an accelerated model's work if its routed experts take no time."""
     with (
-        mock.patch.object(_experts, "run", lambda _, tokens, *__: tokens),
-        mock.patch.object(moe, "fused_experts", lambda tokens, *_, **__: tokens),
+        mock.patch.object(_experts, "run", lambda _, tokens, *__: tokens.clone()),
+        mock.patch.object(moe, "fused_experts", lambda tokens, *_, **__: tokens.clone()),
     ):
         work(model)
 

@@ -30,7 +30,7 @@ from stock_models import (
     switched,
     token_ids,
 )
-from support import guides, tensor
+from support import guides, manual, tensor
 
 PACKAGE = INSTALLED[0]
 WITH_GPT_OSS = [n for n in [*MODELS, "paddleformers.gpt_oss"] if n.startswith(PACKAGE)]
@@ -238,3 +238,7 @@ class TestOnlyPaddleNLP:
     def test_the_guide(self, tmp_path):
         first, _, last = guides.losses(guides.run("accelerate.md", tmp_path))
         assert last < first
+
+    def test_the_readme(self):
+        model = manual.run("README.md", "accelerate(", model=build("paddlenlp.qwen2"))["model"]
+        assert "pco_moe_fused_experts" in called_ops(lambda: model(token_ids()))

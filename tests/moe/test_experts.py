@@ -340,3 +340,11 @@ def test_past_two_to_the_31(device):
     assert not numpy(out)[:-1].any()
     x_grad = numpy(paddle.grad(out, x, tensor(np.full(out.shape, 1 / 8, np.float16)))[0])
     np.testing.assert_allclose(x_grad[-1], 2 * 0.927671 + 2 * 0.731059, 2e-3)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int32"])
+def test_a_list_of_several_dtypes_is_refused(device, dtype):
+    x, routing = tensor(np.ones((1, 8), np.float32)), moe.route(tensor(np.float32([[1, 0]])), 1)
+    down = [tensor(np.ones((4, 8), own)) for own in ("float32", dtype)]
+    with pytest.raises(ValueError, match=f"down must be float32, but is {dtype}"):
+        moe.fused_experts(x, routing, tensor(np.ones((2, 8, 8), np.float32)), down)

@@ -117,7 +117,7 @@ def test_other_architectures_are_refused(change):
 
 
 def test_the_benchmark_s_quality(weights, tmp_path):
-    pytest.importorskip("tokenizers", "1.0", reason="the benchmark needs tokenizers 1.0")
+    pytest.importorskip("tokenizers", reason="the benchmark needs tokenizers")
     script = ROOT / "benchmarks/quantized_model.py"
     if not script.exists():
         pytest.skip("the sdist has no benchmarks")
