@@ -74,8 +74,6 @@ def works() -> Iterator[Work]:
         sets = [inputs(n_token, seed=seed) for seed in range(_ROUTINGS if n_token <= 32 else 1)]
         ours, theirs = ([partial(step, *given) for given in sets] for step in (listed, stacked))
         yield Work(f"{name}, {n_token} tokens, graph", 0, ours, rivals={"stacked": theirs})
-    ours, theirs = ([partial(step, *inputs(most, True))] for step in (listed, stacked))
-    yield Work(f"{name}, {most} tokens, graph, with backward", 0, ours, rivals={"stacked": theirs})
     for n_token, trains in [(32, False), (most // 4, False), (most, False), (most, True)]:
         call, floor = (partial(step, *inputs(n_token, trains)) for step in (listed, stacked))
         label = f"{name}, {n_token} tokens, eager" + ", with backward" * trains

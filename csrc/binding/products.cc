@@ -147,7 +147,7 @@ Tensor Products<Device>::rows_of(const gemm::Product& work, gemm::Rows rows, int
 
 template <typename Device>
 Tensor Products<Device>::multiply_one(const gemm::Product& work, int expert, gemm::Rows rows,
-                                          int part) const {
+                                      int part) const {
   const Tensor& like = like_.tensor;
   const int64_t width = work.width(), depth = work.depth;
   if constexpr (std::is_same_v<Device, Cpu>) {

@@ -52,7 +52,8 @@ template <int kLanes, int kVectors>
 PCO_INLINED void multiply_tile(const Block& tile, bool adds) {
   using Vector = typename Simd<kLanes>::Vector;
   if constexpr (kVectors > 1) {
-    if (tile.width <= (kVectors - 1) * kLanes) return multiply_tile<kLanes, kVectors - 1>(tile, adds);
+    if (tile.width <= (kVectors - 1) * kLanes)
+      return multiply_tile<kLanes, kVectors - 1>(tile, adds);
   }
   const float* left[kTileRows];
   for (int i = 0; i < kTileRows; ++i) left[i] = &tile.left(min<int>(i, tile.height - 1), 0);
@@ -62,7 +63,8 @@ PCO_INLINED void multiply_tile(const Block& tile, bool adds) {
 #pragma GCC unroll 8
     for (int i = 0; i < kTileRows; ++i) {
 #pragma GCC unroll 8
-      for (int j = 0; j < kVectors; ++j) sums[i][j] += left[i][k * tile.left.column_step] * right[j];
+      for (int j = 0; j < kVectors; ++j)
+        sums[i][j] += left[i][k * tile.left.column_step] * right[j];
     }
   }
   Vector results[kTileRows][kVectors];  // If `sums` had an address, it would leave the registers.
@@ -172,7 +174,8 @@ void multiply_floats(Cpu, Form form, const float* a, const float* b, int64_t n_r
   if (all.height == 0 || all.width == 0) return;
   const Kernel kernel = choose_kernel();
   // Only `step` affects the result, so only the blocks may depend on the number of threads.
-  const int64_t step = min<int64_t>(kPacked / share_of(all.width, 1, kMaxPanel, kBlockColumns), kMaxStep);
+  const int64_t step =
+      min<int64_t>(kPacked / share_of(all.width, 1, kMaxPanel, kBlockColumns), kMaxStep);
   const int threads = cpu::threads_for(depth * width * sizeof(float));
   const int64_t columns = share_of(all.width, threads, kMaxPanel, kBlockColumns);
   const int64_t n_across = ceil_div(all.width, columns);

@@ -22,9 +22,8 @@ if not INSTALLED:
     pytest.skip("needs paddlenlp or paddleformers: see .ci/integrations", allow_module_level=True)
 
 FORMERS_1 = "paddleformers" in INSTALLED and importlib.metadata.version("paddleformers") >= "1"
-if (
-    FORMERS_1
-):  # Its models import parts of paddlefleet, which is not on PyPI and which they do not call.
+if FORMERS_1:
+    # Its models import parts of paddlefleet, which is not on PyPI and which they do not call.
     importlib.import_module("paddleformers.transformers")
     sys.modules["paddlefleet_ops"] = mock.Mock(is_deep_ep_available=lambda: False)
     sys.modules["paddleformers.transformers.gpt_provider"] = mock.Mock(
@@ -191,9 +190,7 @@ def observe(model):
     seen = []
     for block in blocks(model):
         block.register_forward_post_hook(lambda _, __, result: seen.extend(as_tuple(result)))
-        if hasattr(
-            router_of(block), "topkgating"
-        ):  # Its last three: counts, auxiliary loss and z loss.
+        if hasattr(router_of(block), "topkgating"):  # Its last three: counts and two losses.
             block.gate.register_forward_post_hook(lambda _, __, result: seen.extend(result[3:]))
     return [as_tuple(model(token_ids()))[0], *seen]
 

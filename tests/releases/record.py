@@ -33,7 +33,7 @@ SPECS = {
 
 
 class Ops(nn.Layer):
-    """Calls every op of the first release. Paddle's own ops here are exact, so the results are too."""
+    """Calls every op of the first release. Paddle's own ops here are exact, like the results."""
 
     def __init__(self):
         super().__init__()

@@ -55,8 +55,8 @@ def accelerate(model: _Model, sampling: bool = False) -> _Model:
             continue
         try:
             _apply(_stock.switches_for_block(block))
-        except _stock.Unsupported as reason:
-            key = type(block).__name__, str(reason)
+        except _stock.Unsupported as error:
+            key = type(block).__name__, str(error)
             refused.setdefault(key, []).append(name or "the top level")
     for (kind, reason), names in refused.items():
         where = names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
@@ -105,7 +105,8 @@ def _blank(cls: type, base: type, stand_in: type) -> Any:
 def _switched_class(cls: Any, base: Any, stand_in: type) -> type:
     """A subclass of `cls` with `stand_in` just ahead of `base`, where `super()` reaches it too."""
     inserted = type(f"Fast{base.__name__}", (stand_in, base), {})
-    bases, members = (inserted,) if cls is base else (cls, inserted), {}
+    bases: tuple[type, ...] = (inserted,) if cls is base else (cls, inserted)
+    members: dict[str, Any] = {}
     if stand_in is DenseMaskLayer and cls.forward is not base.forward:
         # to_static turns the `super()` in `cls.forward` into `super(type(self), self)`. So that
         # method must be the new class's own, and the stand-in's must also come right after it.

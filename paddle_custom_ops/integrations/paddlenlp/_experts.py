@@ -73,7 +73,7 @@ def _projections(expert: nn.Layer) -> tuple[str, ...] | None:
     return None
 
 
-def _operands(experts: list[nn.Layer]) -> tuple[Any, ...] | None:
+def _operands(experts: list[nn.Layer]) -> tuple[Any, Any, Any, Any, str] | None:
     """The matrices, biases and activation for `_fused_experts`, or None if it does not serve."""
     first = experts[0]
     if design_of(type(first).forward) != "gated mlp" or vars(first).get("moe_dropout_prob"):
@@ -93,7 +93,7 @@ def _operands(experts: list[nn.Layer]) -> tuple[Any, ...] | None:
         if len(biases[0]) != len(biases[1]):
             return None
         matrices[:2], biases[:2] = [list(zip(*matrices[:2]))], [list(zip(*biases[:2]))]
-    return *matrices, biases[0] or None, biases[1] or None, activation
+    return matrices[0], matrices[1], biases[0] or None, biases[1] or None, activation
 
 
 def _are_alike(layers: list[nn.Layer]) -> bool:

@@ -17,7 +17,7 @@ class Exportable(nn.Layer):
     """Lets a block's stock `forward` call `view`, which static programs do not have."""
 
     def forward(self, hidden_states: Tensor) -> Any:
-        stock = super(Exportable, self)  # noqa: UP008  (to_static gets a bare super() wrong)
+        stock: Any = super(Exportable, self)  # noqa: UP008  (to_static gets a bare super() wrong)
         with contextlib.nullcontext() if modes.in_dynamic_mode() else _view_as_reshape():
             return stock.forward(hidden_states)
 
@@ -37,7 +37,7 @@ class GroupRouter(nn.Layer):
         return masked.reshape([-1, n_expert]).topk(self.top_k, sorted=False)[1].detach()
 
 
-@paddle.jit.not_to_static
+@paddle.jit.not_to_static  # type: ignore[untyped-decorator]
 def _view(x: Tensor, first: Any, *rest: Any) -> Tensor:
     return x.reshape(first if isinstance(first, (list, tuple)) else [first, *rest])
 

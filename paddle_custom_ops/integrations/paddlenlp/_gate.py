@@ -17,7 +17,7 @@ def policy_obstacle(gate: nn.Layer) -> str | None:
 class SparseGate(nn.Layer):
     """Stands in for `PretrainedMoEGate`. Scores, top-k, capacity and losses stay the gate's own."""
 
-    @paddle.jit.not_to_static
+    @paddle.jit.not_to_static  # type: ignore[untyped-decorator]
     def gate_score_func(self, logits: Tensor) -> Tensor:
         """The stock method, kept from `to_static`, which fails on the logger that it calls."""
         return super().gate_score_func(logits)
