@@ -47,6 +47,15 @@ def may_need_gradient(tensors: Sequence[Tensor]) -> bool:
     return not in_dynamic_mode() or needs_gradient(tensors)
 
 
+def detached(x: Tensor) -> Tensor:
+    if x.stop_gradient:
+        return x
+    result = x.detach()
+    if isinstance(result, framework.Variable):
+        result.persistable = False  # It copies a parameter's flag, and `jit.save` would then fail.
+    return result
+
+
 def _mapped(function: Callable[[Any], Any], values: Sequence[Any]) -> list[Any]:
     return [_mapped(function, v) if type(v) is list else function(v) for v in values]
 

@@ -147,7 +147,7 @@ def _route(
     limit = _check_slots(op, 1, capacity, priority)
     if bias is not None:
         _check_vector(op, "bias", bias, dtypes.FLOAT32, logits)
-        bias = bias if bias.stop_gradient else bias.detach()
+        bias = ops.detached(bias)
     n_group = _checks.integer(op, "n_group", n_group, 1)
     n_kept = n_group if topk_group is None else _checks.integer(op, "topk_group", topk_group, 1)
     _checks.one_of(op, "group_score", group_score, GROUP_SCORES)

@@ -9,7 +9,7 @@ from typing import Any
 from paddle import Tensor
 
 from .. import _checks
-from .._paddle import dtypes
+from .._paddle import dtypes, ops
 from .schemes import SCHEMES, GroupSize, block_of
 from .tensor import QuantizedTensor, check_scheme
 
@@ -79,7 +79,7 @@ def as_operand(
         expected = "given" if outer_scales is None else "None"
         raise ValueError(f"{op}: {name}.outer_scales must be {expected} for {format}")
     tensors = [tensor for tensor in (codes, scales, outer_scales) if tensor is not None]
-    return description, [t if t.stop_gradient else t.detach() for t in tensors]
+    return description, list(map(ops.detached, tensors))
 
 
 def fields_of(q: QuantizedTensor) -> Fields:
