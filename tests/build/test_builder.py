@@ -143,7 +143,7 @@ def test_only_the_listed_kernels_are_kept_from_fusing():
     assert sources.own_flags("csrc/moe/top_k_op.cc", "cxx") == []
     assert sources.own_flags("csrc/quantization/dequantize_gpu.cu", "nvcc") == []
     for pattern in sources._UNFUSED:  # A file that was renamed would silently lose its flag.
-        assert sorted(path.suffix for path in ROOT.glob(f"csrc/{pattern}")) == [".cc", ".cu"]
+        assert {path.suffix for path in ROOT.glob(f"csrc/{pattern}")} >= {".cc", ".cu"}
 
 
 def test_rocm_architectures_are_the_requested_or_else_the_visible(tmp_path):

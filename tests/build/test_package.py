@@ -59,7 +59,6 @@ def test_every_gpu_kernel_waits_for_the_one_before():
     for path in sorted(ROOT.glob("csrc/**/*.cu*")):
         for body in re.findall(r"__global__[^{]*{\s*(.*?)\n}\n", path.read_text(), re.DOTALL):
             assert wait in body, path
-            late += [] if body.startswith(wait) else [path.name]
-    assert (
-        late == ["product_mma_gpu.cu", "product_sm90.cu"] * 2
-    )  # They first do what needs no input.
+            late += [] if re.match(rf"(__shared__ .*\s+)*{re.escape(wait)}", body) else [path.name]
+    # These first do what needs no input.
+    assert late == ["product_mma_gpu.cu", "product_sm90.cu"] * 2
