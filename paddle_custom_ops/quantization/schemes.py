@@ -71,7 +71,8 @@ def resolve_group_size(
     if isinstance(group_size, _DefaultGroup):
         return fixed or _DEFAULT_SIZE
     if isinstance(group_size, (tuple, list)) and len(group_size) == 2:
-        rows, columns = (_checks.integer(op, name, size, 1) for size in group_size)
+        rows = _checks.integer(op, name, group_size[0], 1)  # SOT in 3.0 fails on a generator here.
+        columns = _checks.integer(op, name, group_size[1], 1)
         group_size = columns if rows == 1 else (rows, columns)
     elif isinstance(group_size, (tuple, list)):
         raise TypeError(

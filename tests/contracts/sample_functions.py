@@ -59,6 +59,7 @@ class _Source:
         if "validate" in signature.parameters:
             arguments["validate"] = self.validate
         self.makes_an_object |= signature.return_annotation not in ("Tensor", "Any")
+        self.makes_an_object |= sample.function == "moe.grouped_matmul"  # It may take one.
         first = next(iter(signature.parameters))
         in_place = sample.function.endswith("_")
         if in_place:  # Update a copy, and then read that rather than what the op returns.
