@@ -4,6 +4,7 @@ import json
 import re
 import runpy
 import sys
+from functools import partial
 from itertools import islice
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ from safetensors.numpy import save_file
 import paddle_custom_ops as pco
 from support import tensor
 from support.checkout import ROOT
+from support.transformer import attention, log_softmax, rms_norm
 
 example = SimpleNamespace(**runpy.run_path(str(ROOT / "examples/generate.py")))
 
@@ -129,34 +131,20 @@ def rounded(weights, experts, dense):
     return {name: values(name, w) for name, w in weights.items()}
 
 
-def softmax(x):
-    return np.exp(x - np.logaddexp.reduce(x, -1, keepdims=True))
-
-
 def logits(weights, ids):
-    """Granite in float64, with RoPE as a product of complex numbers."""
-    turns = np.exp(1j * np.arange(len(ids))[:, None, None] * 100 ** -(np.arange(8) / 8))
-
-    def norm(x, weight):
-        return x / np.sqrt(np.mean(x**2, -1, keepdims=True) + 1e-3) * weight
-
-    def heads(x):
-        return x.reshape(len(ids), -1, 16).repeat(64 // x.shape[1], 1)
+    """Granite in float64."""
+    norm = partial(rms_norm, epsilon=1e-3)
 
     def mixture(token, router, gate_up, down):
         chosen = np.argsort(router @ token)[-2:]
         g, u = np.split(gate_up[chosen] @ token, 2, -1)
-        shares = softmax(router[chosen] @ token)
+        shares = np.exp(log_softmax(router[chosen] @ token))
         return np.einsum("e,ehw,ew->h", shares, down[chosen], g / (1 + np.exp(-g)) * u)
 
     x = 3 * weights["embed_tokens"][ids].astype(np.float64)
     for i in range(2):
         first, wq, wk, wv, wo, second, *moe = (weights[f"layers.{i}.{n}"] for n in LAYER_SHAPES)
-        q, k, v = (heads(norm(x, first) @ w.T) for w in (wq, wk, wv))
-        q, k = ((y[..., :8] + 1j * y[..., 8:]) * turns for y in (q, k))
-        scores = 0.4 * np.einsum("thd,shd->hts", q, k.conj()).real
-        shares = softmax(np.where(np.tri(len(ids)), scores, -np.inf))
-        x = x + 0.7 * np.einsum("hts,shd->thd", shares, v).reshape(x.shape) @ wo.T
+        x = x + 0.7 * attention(*(norm(x, first) @ w.T for w in (wq, wk, wv)), scale=0.4) @ wo.T
         x = x + 0.7 * np.stack([mixture(token, *moe) for token in norm(x, second)])
     return norm(x, weights["norm"]) @ weights["embed_tokens"].T / 2
 

@@ -4,6 +4,7 @@ import json
 import os
 import runpy
 import sys
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from safetensors.numpy import save_file
 import paddle_custom_ops as pco
 from support import checkout, tensor
 from support.checkout import ROOT
+from support.transformer import attention, log_softmax, rms_norm
 
 example = runpy.run_path(str(ROOT / "examples/llama.py"))
 
@@ -64,30 +66,15 @@ def rounded(weights, format):
     }
 
 
-def log_softmax(x):
-    return x - np.logaddexp.reduce(x, -1, keepdims=True)
-
-
 def logits(weights, ids):
-    """Llama in float64, with RoPE as a product of complex numbers."""
-    turns = np.exp(1j * np.arange(len(ids))[:, None, None] * 100 ** -(np.arange(8) / 8))
-
-    def norm(x, weight):
-        return x / np.sqrt(np.mean(x**2, -1, keepdims=True) + 1e-5) * weight
-
-    def heads(x):
-        return x.reshape(len(ids), -1, 16).repeat(64 // x.shape[1], 1)
-
+    """Llama in float64."""
+    norm = partial(rms_norm, epsilon=1e-5)
     x = weights["embed_tokens"][ids].astype(np.float64)
     for i in range(2):
         first, wq, wk, wv, wo, second, gate, up, down = (
             weights[f"layers.{i}.{name}"].T for name in LAYER_SHAPES
         )
-        q, k, v = (heads(norm(x, first) @ w) for w in (wq, wk, wv))
-        q, k = ((y[..., :8] + 1j * y[..., 8:]) * turns for y in (q, k))
-        scores = np.einsum("thd,shd->hts", q, k.conj()).real / 4
-        shares = np.exp(log_softmax(np.where(np.tri(len(ids)), scores, -np.inf)))
-        x = x + np.einsum("hts,shd->thd", shares, v).reshape(x.shape) @ wo
+        x = x + attention(*(norm(x, first) @ w for w in (wq, wk, wv)), scale=1 / 4) @ wo
         g, u = norm(x, second) @ gate, norm(x, second) @ up
         x = x + (g / (1 + np.exp(-g)) * u) @ down
     return norm(x, weights["norm"]) @ weights["embed_tokens"].T
