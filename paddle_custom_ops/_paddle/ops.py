@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import paddle
@@ -18,6 +19,8 @@ from .modes import PADDLE_3, in_dynamic_mode, is_grad_enabled
 # Paddle's own call. In dygraph it is all that is needed, if no argument needs a gradient.
 run_bare = paddle._C_ops._run_custom_op if PADDLE_3 else core.eager._run_custom_op
 
+_stops_gradient = attrgetter("stop_gradient")
+
 
 def call(*arguments: Any) -> list[Tensor]:
     """Run or record an op. Give its name, its inputs and then its attributes, none left out.
@@ -28,18 +31,24 @@ def call(*arguments: Any) -> list[Tensor]:
         return _record(arguments[0], arguments[1:])
     tracked = False
     for given in arguments:
-        for argument in given if type(given) is list else (given,):
-            if not issubclass(type(argument), Tensor):
-                break
-            if argument.is_dist():
-                outputs = call(*_mapped(dist_tensors.to_local, arguments))
-                return [dist_tensors.from_local(output, argument) for output in outputs]
-            tracked = tracked or not argument.stop_gradient
+        if issubclass(type(given), Tensor):
+            if given.is_dist():
+                return _call_on_copies(arguments, given)
+            tracked = tracked or not given.stop_gradient
+        elif type(given) is list and given and issubclass(type(given[0]), Tensor):
+            for distributed in filter(Tensor.is_dist, given):  # A list may hold hundreds.
+                return _call_on_copies(arguments, distributed)
+            tracked = tracked or not all(map(_stops_gradient, given))
     return _run_tracked(arguments) if tracked else run_bare(*arguments)
 
 
+def _call_on_copies(arguments: tuple[Any, ...], distributed: Tensor) -> list[Tensor]:
+    outputs = call(*_mapped(dist_tensors.to_local, arguments))
+    return [dist_tensors.from_local(output, distributed) for output in outputs]
+
+
 def needs_gradient(tensors: Sequence[Tensor]) -> bool:
-    return is_grad_enabled() and not all(tensor.stop_gradient for tensor in tensors)
+    return is_grad_enabled() and not all(map(_stops_gradient, tensors))
 
 
 def may_need_gradient(tensors: Sequence[Tensor]) -> bool:

@@ -1,0 +1,154 @@
+"""An accelerated block keeps its experts' operands between calls, and must notice every change.
+
+The experts are plain layers here, so these tests need no PaddleNLP and also run on a GPU.
+"""
+
+import copy
+import gc
+import weakref
+
+import numpy as np
+import paddle
+import pytest
+from paddle import nn
+
+from paddle_custom_ops import moe
+from paddle_custom_ops.integrations.paddlenlp import _experts, _fingerprints
+from paddle_custom_ops.quantization import quantize_model
+from support import tensor
+
+HIDDEN, WIDTH, N_EXPERT, N_TOKEN = 32, 16, 3, 6
+
+
+class Expert(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.gate_proj, self.up_proj = (nn.Linear(HIDDEN, WIDTH, bias_attr=False) for _ in "12")
+        self.down_proj, self.act_fn = nn.Linear(WIDTH, HIDDEN, bias_attr=False), nn.Silu()
+
+    def forward(self, x):
+        return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Doubling(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+@pytest.fixture
+def experts(builtins, monkeypatch):
+    code = _fingerprints.fingerprint(Expert.forward)
+    monkeypatch.setitem(_fingerprints._DESIGN_OF, code, "gated mlp")
+    paddle.seed(0)
+    return nn.LayerList(Expert() for _ in range(N_EXPERT))
+
+
+def check(experts, is_fused=True, dtype="float32"):
+    """Every token goes to every expert, so the result is the mean of theirs."""
+    x = tensor(np.random.default_rng(0).standard_normal((N_TOKEN, HIDDEN)), dtype)
+    routing = moe.route(paddle.zeros([N_TOKEN, N_EXPERT]), N_EXPERT)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_experts, "run_experts" if is_fused else "_on_operands", None)
+        found = _experts.run(experts, x, routing, True)
+    expected = np.mean([expert(x).numpy() for expert in experts], axis=0)
+    np.testing.assert_allclose(found.numpy(), expected, atol=1e-5)
+    return found
+
+
+def ones(*shape):
+    return paddle.create_parameter(shape, "float32", default_initializer=nn.initializer.Constant(1))
+
+
+def add_biases(experts):
+    for expert in experts:
+        expert.down_proj.bias = ones(HIDDEN)
+
+
+def use_gelu(experts):
+    for expert in experts:
+        expert.act_fn = nn.GELU()
+
+
+def down(experts):
+    return experts[1].down_proj
+
+
+STILL_FUSED = {
+    "new values": lambda e: down(e).weight.set_value(ones(WIDTH, HIDDEN)),
+    "other memory": lambda e: ones(WIDTH, HIDDEN)._share_buffer_to(down(e).weight),
+    "another tensor inside": lambda e: ones(WIDTH, HIDDEN)._share_underline_tensor_to(
+        down(e).weight
+    ),
+    "a new parameter": lambda e: setattr(down(e), "weight", ones(WIDTH, HIDDEN)),
+    "a new linear": lambda e: setattr(e[1], "down_proj", Expert().down_proj),
+    "a new expert": lambda e: e.__setitem__(1, Expert()),
+    "one out and one in": lambda e: (e.__delitem__(0), e.append(Expert())),
+    "biases": add_biases,
+    "another activation": use_gelu,
+    "quantization": lambda e: quantize_model(e, "fp8_e4m3"),
+}
+NO_LONGER_FUSED = {
+    "a hook": lambda e: down(e).register_forward_post_hook(lambda _, __, y: 2 * y),
+    "a hook before": lambda e: e[1].register_forward_pre_hook(lambda _, x: 2 * x[0]),
+    "a forward of its own": lambda e: setattr(e[1], "forward", paddle.tanh),
+    "another class": lambda e: setattr(down(e), "__class__", Doubling),
+    "one bias": lambda e: setattr(down(e), "bias", ones(HIDDEN)),
+    "weight_norm": lambda e: nn.utils.weight_norm(down(e)),
+}
+
+
+@pytest.mark.parametrize("learns", [False, True])
+@pytest.mark.parametrize("change", [*STILL_FUSED, *NO_LONGER_FUSED])
+def test_a_change_between_calls(experts, change, learns):
+    with paddle.set_grad_enabled(learns):
+        check(experts)
+        (STILL_FUSED | NO_LONGER_FUSED)[change](experts)
+        check(experts, change in STILL_FUSED)
+
+
+def test_a_hook_that_is_removed(experts):
+    hook = NO_LONGER_FUSED["a hook"](experts)
+    check(experts, is_fused=False)
+    hook.remove()
+    check(experts)
+
+
+def test_a_cast(experts):
+    with paddle.no_grad():
+        check(experts)
+        experts.to(dtype="float64")
+        check(experts, dtype="float64")
+
+
+def test_gradients_follow_the_mode_and_each_flag(experts):
+    with paddle.no_grad():
+        assert check(experts).stop_gradient
+    experts[0].up_proj.weight.stop_gradient = True
+    check(experts).sum().backward()
+    assert [p.grad is None for p in experts.parameters()] == [False, True] + [False] * 7
+
+
+def test_a_copy_has_its_own_weights(experts):
+    check(experts)
+    other = copy.deepcopy(experts)
+    STILL_FUSED["new values"](other)
+    check(other)
+
+
+@pytest.mark.parametrize("quantizes", [False, True])
+def test_no_weight_is_kept_alive(experts, quantizes):
+    own = copy.deepcopy(experts)  # The fixture holds the others.
+    check(own)
+    linear = weakref.ref(down(own))
+    if quantizes:
+        quantize_model(own, "nvfp4")
+    else:
+        del own
+    gc.collect()
+    assert linear() is None
+
+
+def test_an_unchanged_list_is_inspected_once(experts, monkeypatch):
+    check(experts)
+    monkeypatch.setattr(_experts, "_operands", None)
+    check(experts)
