@@ -25,6 +25,7 @@ struct Avx2 : X86 {
   // byte is twice a value, and lands at the top of an integer.
   static constexpr float kFp4Factor = 0x1p-25f;
   static float fp4_table(float scale) { return scale; }
+  static float fp4_table(const Fp4Table& table) { return table.scale(); }
 
   static Floats fp4(const uint8_t* run, int part, float scale) {
     const __m128i table = _mm_setr_epi8(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12);

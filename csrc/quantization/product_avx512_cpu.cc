@@ -24,7 +24,8 @@ struct Avx512 : X86 {
   }
 
   static constexpr float kFp4Factor = 1;
-  static Floats fp4_table(float scale) { return _mm512_load_ps(kFp4Values) * scale; }
+  static Floats fp4_table(float scale) { return fp4_table(kFp4) * scale; }
+  static Floats fp4_table(const Fp4Table& table) { return _mm512_load_ps(table.values); }
 
   static Floats fp4(const uint8_t* run, int, Floats table) {
     const auto words = Words(_mm512_set1_epi64(*reinterpret_cast<const int64_t*>(run)));

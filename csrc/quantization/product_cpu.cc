@@ -1,8 +1,6 @@
 // Chooses the instruction set, prepares `x`, and shares the weight's rows among threads.
 #include "quantization/product_cpu.h"
 
-#include <array>
-
 #include "cpu/threads.h"
 #include "gemm/forced.h"
 #include "quantization/layout.h"
@@ -31,14 +29,15 @@ struct Portable {
 
   static constexpr float kFp4Factor = 1;
   static float fp4_table(float scale) { return scale; }
+  static float fp4_table(const Fp4Table& table) { return table.scale(); }
 
   static float fp4(const uint8_t* run, int lane, float scale) {
-    return kFp4Values[code_at(run, column_of(lane, 4), 4) >> 28] * scale;
+    return kFp4.values[code_at(run, column_of(lane, 4), 4) >> 28] * scale;
   }
 
-  template <int kBits>
+  template <int kBits, int kTop>
   static Shorts unpack(const uint8_t* run, int lane) {
-    return static_cast<int32_t>(code_at(run, lane, kBits)) >> (32 - kBits);
+    return static_cast<int32_t>(code_at(run, lane, kBits)) >> (16 + kTop);
   }
 
   static float widen(Shorts half, int) { return static_cast<float>(bit_cast<Float16>(half)); }
@@ -55,19 +54,23 @@ const CpuKernel& choose_kernel() {
   return kPortableKernel;
 }
 
-template <float kDecode(uint32_t)>
-const float* byte_values() {
-  static const auto values = [] {
-    std::array<float, 256> values;
-    for (int byte = 0; byte < 256; ++byte) values[byte] = kDecode(byte);
-    return values;
-  }();
-  return values.data();
-}
+// What each value of a one-byte scale stands for.
+struct ByteScales {
+  float values[256];
+  Fp4Table fp4_tables[256];
 
-const float* byte_scales(ScaleType type) {
-  if (type == ScaleType::kFloat32) return nullptr;
-  return type == ScaleType::kE8M0 ? byte_values<decode_e8m0>() : byte_values<decode_e4m3>();
+  explicit ByteScales(float decode(uint32_t)) {
+    for (int byte = 0; byte < 256; ++byte) {
+      values[byte] = decode(byte);
+      fp4_tables[byte] = kFp4;
+      for (float& value : fp4_tables[byte].values) value *= values[byte];
+    }
+  }
+};
+
+const ByteScales* byte_scales(ScaleType type) {
+  static const ByteScales e8m0(decode_e8m0), e4m3(decode_e4m3);
+  return type == ScaleType::kFloat32 ? nullptr : type == ScaleType::kE8M0 ? &e8m0 : &e4m3;
 }
 
 template <typename T, int kBits>
@@ -135,12 +138,14 @@ void multiply(Cpu, const CpuProduct& product, void* scratch) {
   auto* x = reinterpret_cast<float*>(ceil_div(reinterpret_cast<intptr_t>(scratch), kAlignment) *
                                      kAlignment);
   pack(product, kernel.x_rows, x);
+  const ByteScales* scales = byte_scales(weights.scale_type);
   const PackedProduct packed = {weights,
                                 product.expert,
                                 Divisor(weights.block_rows),
                                 x,
                                 product.n_row,
-                                byte_scales(weights.scale_type),
+                                scales ? scales->values : nullptr,
+                                scales ? scales->fp4_tables : nullptr,
                                 product.result};
   const int64_t bytes = kRowsTogether * weights.row_bytes() * product.n_row;
   cpu::parallel_for(ceil_div(weights.n_row, kRowsTogether), bytes, [&](int first, int end) {

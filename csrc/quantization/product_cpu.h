@@ -6,6 +6,15 @@
 
 namespace pco::quantization {
 
+// The value of each 4-bit code, times a scale.
+struct alignas(64) Fp4Table {
+  float values[16];
+
+  float scale() const { return values[2]; }
+};
+
+constexpr Fp4Table kFp4 = {{0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0f, -0.5, -1, -1.5, -2, -3, -4, -6}};
+
 struct PackedProduct {
   Weights weights;
   int expert;
@@ -14,7 +23,8 @@ struct PackedProduct {
   // [depth / kRun, its rows, kRun], and the columns of a run are in the order of `column_of`.
   const float* x;
   int n_row;
-  const float* byte_scales;  // The value of each byte, or null if the scales are float32.
+  const float* byte_scales;    // The value of each byte, or null if the scales are float32.
+  const Fp4Table* fp4_tables;  // Likewise. A lookup is quicker than scaling kFp4 for each run.
   float* result;
 };
 
@@ -25,9 +35,6 @@ constexpr int column_of(int lane, int bits) { return bits == 4 ? lane / 2 + lane
 // Threads and blocks take weight rows in multiples of this: whole tiles, and a cache line of
 // results.
 constexpr int kRowsTogether = 16;
-
-alignas(64) constexpr float kFp4Values[] = {0,     0.5,  1,  1.5,  2,  3,  4,  6,
-                                            -0.0f, -0.5, -1, -1.5, -2, -3, -4, -6};
 
 struct CpuKernel {
   void (*multiply)(const PackedProduct&, int first, int end);  // For these rows of the weight.

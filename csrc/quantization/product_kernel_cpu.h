@@ -6,9 +6,11 @@
 //   Floats, kLanes          a vector
 //   kXRows, weight_rows(n)  the rows of `x` in a tile, and the weight rows that meet `n` of them
 //   fma, sum                a * b + c, and the sum of a run's lanes
-//   fp4_table, fp4          the 16 values times a scale, and a part's lookup in them
+//   fp4_table, fp4          the 16 values times a scale, from it or from an Fp4Table, and a
+//                           part's lookup in them
 //   kFp4Factor              a power of two that those values lack
-//   Shorts, unpack<kBits>   16-bit lanes, and a part's codes in them, with their signs extended
+//   Shorts                  16-bit lanes
+//   unpack<kBits, kTop>     a part's codes in them, between kTop copies of the sign and zeros
 //   widen                   a part's float16s as floats
 #pragma once
 
@@ -22,7 +24,7 @@ template <typename Isa>
 struct Fp4Decoder {
   static constexpr int kBits = 4;
   static constexpr float kFactor = Isa::kFp4Factor;  // For the finished sum.
-  using Scale = decltype(Isa::fp4_table(1));
+  using Scale = decltype(Isa::fp4_table(1.0f));
 
   static Scale prepare(float scale) { return Isa::fp4_table(scale); }
   static auto decode(const uint8_t* run, int part, Scale table) {
@@ -44,7 +46,7 @@ struct HalfDecoder {
 
   static auto decode(const uint8_t* run, int part, Scale scale) {
     constexpr int16_t kStep = 1 << (10 - kFormat.mantissa_bits), kTopExponent = 0x7c00;
-    const Shorts fields = Isa::template unpack<kBits>(run, part) * kStep;
+    const Shorts fields = Isa::template unpack<kBits, 5 - kExponent>(run, part);
     if constexpr (kExponent == 4 && kFormat.reserved_codes == 1) {
       // Bit 14 is a copy of the sign, and adding a step flips it only for NaN. So the XOR clears it
       // for a number, and sets it for NaN.
@@ -85,6 +87,7 @@ struct Kernel {
     const uint8_t* all_scales = weights.scales_of(product.expert, 0);
     const int64_t scale_pitch = int64_t{weights.row_groups} * size_of(weights.scale_type);
     const float* byte_scales = product.byte_scales;
+    const Fp4Table* fp4_tables = product.fp4_tables;
     const int64_t n_run = weights.depth / kRun;
     const int group_runs = kGroupRuns ? kGroupRuns : weights.group_size / kRun;
     float* result = product.result + int64_t{x_row} * weights.n_row;
@@ -107,12 +110,20 @@ struct Kernel {
         };
         typename Decoder::Scale scale[kRows];
 #pragma GCC unroll 16
-        for (int r = 0; r < kRows; ++r) scale[r] = Decoder::prepare(kScalesSums ? 1 : scale_of(r));
+        for (int r = 0; r < kRows; ++r) {
+          if constexpr (kGroupRuns && !kScalesSums) {
+            scale[r] = Isa::fp4_table(fp4_tables[scales[r][group]]);
+          } else {
+            scale[r] = Decoder::prepare(kScalesSums ? 1 : scale_of(r));
+          }
+        }
         Floats group_sums[kRows][kXRows][kParts] = {};
         auto& own = kScalesSums ? group_sums : sums;
         const int n = kGroupRuns ? kGroupRuns : min<int64_t>(group_runs, n_run - run);
         for (int i = 0; i < n; ++i, ++run, x += kXRows * kParts) {
-          __builtin_prefetch(reinterpret_cast<void*>(ahead + run * kRows * kRunBytes));
+          for (int line = 0; line < kRows * kRunBytes; line += 64) {
+            __builtin_prefetch(reinterpret_cast<void*>(ahead + run * kRows * kRunBytes + line));
+          }
 #pragma GCC unroll 16
           for (int part = 0; part < kParts; ++part) {
 #pragma GCC unroll 16

@@ -27,21 +27,22 @@ struct alignas(32) Unpacking {
 struct X86 {
   using Shorts = int16_t __attribute__((vector_size(32)));
 
-  template <int kBits>
+  template <int kBits, int kTop>
   static Shorts unpack(const uint8_t* run, int) {
+    constexpr int16_t kStep = 1 << (16 - kTop - kBits);
     const auto load = [&](int offset) {
       const auto* from = reinterpret_cast<const __m128i*>(run + offset);
       return kBits < 8 ? _mm_loadl_epi64(from) : _mm_loadu_si128(from);
     };
     if constexpr (kBits == 8) {
-      return Shorts(_mm256_cvtepi8_epi16(load(0)));
+      return Shorts(_mm256_cvtepi8_epi16(load(0))) * kStep;
     } else {
       static constexpr Unpacking<kBits> kSteps;
       const __m256i bytes = _mm256_set_m128i(load(kSteps.kSecondLoad), load(0));
       const __m256i pairs =
           _mm256_shuffle_epi8(bytes, *reinterpret_cast<const __m256i*>(kSteps.pairs));
-      return Shorts(_mm256_mullo_epi16(pairs, *reinterpret_cast<const __m256i*>(kSteps.factors))) >>
-             (16 - kBits);
+      const auto factors = *reinterpret_cast<const __m256i*>(kSteps.factors);
+      return Shorts(_mm256_mullo_epi16(pairs, factors)) >> kTop & int16_t{-kStep};
     }
   }
 

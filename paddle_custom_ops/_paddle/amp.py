@@ -8,12 +8,17 @@ from paddle.base import core
 from . import dtypes
 from .modes import TRACER
 
+_OFF = core.AmpLevel.O0
 _MATMUL = {"matmul", "matmul_v2"}  # Its names in `auto_cast`'s lists.
+
+
+def is_on() -> bool:
+    return bool(TRACER._amp_level != _OFF)
 
 
 def cast_as_for_matmul(tensors: list[Tensor]) -> list[Tensor]:
     """As in `matmul`, float64 is never cast."""
-    if TRACER._amp_level == core.AmpLevel.O0:
+    if not is_on():
         return tensors
     _, blocked = TRACER._get_amp_op_list()
     dtype = "float32" if _MATMUL & blocked else TRACER._amp_dtype
