@@ -23,6 +23,9 @@ if _OLD_SOT:
     # That SOT fails on much of the code here. It already skips files whose path starts like
     # Paddle's, as an installed package's does. This makes it skip an editable install too.
     core.eval_frame_skip_file_prefix((f"{Path(__file__).parents[1]}/",))
+elif PADDLE_3:
+    # After a graph break, SOT would start a trace in `untraced`, or fail on a table of dtypes.
+    core.eval_frame_skip_file_prefix((f"{Path(__file__).parent}/",))
 
 
 def traced_whole(function: _Function) -> _Function:
@@ -46,17 +49,25 @@ def traced_inside(function: _Function) -> _Function:
         return paddle.jit.not_to_static(function)
     from paddle.jit.sot.utils import paddle_api_config
 
-    # Without this, SOT would start a trace in any outside code that the function calls.
+    plain = untraced(function)
+    paddle_api_config.add_break_graph_apis([plain])
+    return traced_whole(plain)
+
+
+def untraced(function: _Function) -> _Function:
+    """Keep SOT from starting a trace in a function, or in any code that it calls."""
+    if not (PADDLE_3 or _OLD_SOT):
+        return function
+
     @functools.wraps(function)
-    def untraced(*arguments: Any, **options: Any) -> Any:
+    def plain(*arguments: Any, **options: Any) -> Any:
         tracer = core.set_eval_frame(None)
         try:
             return function(*arguments, **options)
         finally:
             core.set_eval_frame(tracer)
 
-    paddle_api_config.add_break_graph_apis([untraced])
-    return traced_whole(cast(_Function, untraced))
+    return cast(_Function, plain)
 
 
 def traced_forward(function: _Function) -> _Function:

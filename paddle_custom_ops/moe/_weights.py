@@ -31,47 +31,6 @@ class Part(NamedTuple):
     description: str = ""
 
 
-class ExpertOperands(NamedTuple):
-    """The checked matrices and biases of `fused_experts`, as its op takes them.
-
-    `floats` and `sizes` go through the gate, up and down matrices, and then through their biases.
-    """
-
-    floats: list[list[Tensor]]
-    stored: list[Tensor]
-    sizes: list[int]
-    descriptions: tuple[str, str]
-    interleaved: bool
-
-
-def expert_operands(
-    gate_up: Any,
-    down: Any,
-    gate_up_bias: GatedStack | None,
-    down_bias: Stack | None,
-    interleaved: bool,
-) -> ExpertOperands:
-    op = "fused_experts"
-    gate, up, last = parts = [*_gate_and_up(op, "gate_up", gate_up), part_of(op, "down", down)]
-    interleaved = _checks.flag(op, "interleaved", interleaved)
-    has_pairs = bool(up.floats or up.stored)
-    biases: list[list[Tensor]] = [[], []]
-    if gate_up_bias is not None:
-        biases = [part.floats for part in _gate_and_up(op, "gate_up_bias", gate_up_bias)]
-    if biases[0] and bool(biases[1]) != has_pairs:
-        raise ValueError(f"{op}: gate_up_bias must hold (gate, up) pairs just when gate_up does")
-    if interleaved and has_pairs:
-        raise ValueError(f"{op}: interleaved must be False when gate_up holds (gate, up) pairs")
-    biases.append([] if down_bias is None else part_of(op, "down_bias", down_bias).floats)
-    return ExpertOperands(
-        [gate.floats, up.floats, last.floats, *biases],
-        gate.stored + up.stored + last.stored,
-        [*(len(part.floats or part.stored) for part in parts), *map(len, biases)],
-        (gate.description, last.description),
-        interleaved,
-    )
-
-
 def quantized(fields: stored.Fields) -> dict[str, Any]:
     """What stands for a `QuantizedTensor` in a function that is traced whole."""
     return {_FIELDS: fields}
@@ -121,7 +80,7 @@ def _first_of_each_type(items: list[Any]) -> list[Any]:
     return [items[types.index(kind)] for kind in dict.fromkeys(types)]
 
 
-def _gate_and_up(op: str, name: str, stack: Any) -> list[Part]:
+def gate_and_up(op: str, name: str, stack: Any) -> list[Part]:
     """The second part is empty unless the stack holds pairs."""
     if not (isinstance(stack, (list, tuple)) and stack and isinstance(stack[0], (list, tuple))):
         return [part_of(op, name, stack), Part([], [])]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import chain
 from typing import Any
 
 from paddle import Tensor
@@ -11,12 +10,11 @@ from paddle import Tensor
 from .. import _checks
 from .._paddle import amp, dtypes, ops, tracing
 from ._weights import (
-    ExpertOperands,
     GatedMatrices,
     GatedStack,
     Matrices,
     Stack,
-    expert_operands,
+    gate_and_up,
     part_of,
     without_objects,
 )
@@ -28,8 +26,7 @@ _ACTIVATIONS = ("swiglu", "geglu", "geglu_tanh", "clamped_swiglu")
 
 def _in_one_dtype(op: str, names: Sequence[str], roles: list[list[Tensor]]) -> list[list[Tensor]]:
     """The first role is x."""
-    if amp.is_on():  # Asking once for each role would show in a decoding step.
-        roles = [amp.cast_as_for_matmul(role) for role in roles]
+    roles = [amp.cast_as_for_matmul(role) for role in roles]
     dtype = dtypes.name_of(roles[0][0].dtype)
     for name, role in zip(names, roles):
         if role and (other := dtypes.name_of(role[0].dtype)) != dtype:
@@ -144,38 +141,48 @@ def _fused_experts(
     activation: str,
     interleaved: bool,
 ) -> Tensor:
-    operands = expert_operands(gate_up, down, gate_up_bias, down_bias, interleaved)
-    return _on_operands(x, weights, counts, rows, sources, operands, activation)
-
-
-def _on_operands(
-    x: Tensor,
-    weights: Tensor,
-    counts: Tensor,
-    rows: Tensor,
-    sources: Tensor,
-    experts: ExpertOperands,
-    activation: str,
-) -> Tensor:
-    """For a caller that keeps the checked operands from call to call."""
     op = "fused_experts"
-    _checks.tensor(op, "x", x, dtypes.UP_TO_FLOAT32 if experts.stored else dtypes.FLOAT)
+    gate, up, last = parts = [*gate_and_up(op, "gate_up", gate_up), part_of(op, "down", down)]
+    stored = gate.stored + up.stored + last.stored
+    _checks.tensor(op, "x", x, dtypes.UP_TO_FLOAT32 if stored else dtypes.FLOAT)
     _checks.tensor(op, "routing.weights", weights, dtypes.FLOAT)
     _checks.tensor(op, "routing.counts", counts, dtypes.INDEX)
     _checks.tensor(op, "routing.rows", rows, dtypes.INT64)
     _checks.tensor(op, "routing.sources", sources, dtypes.INT64)
     _checks.one_of(op, "activation", activation, _ACTIVATIONS)
+    interleaved = _checks.flag(op, "interleaved", interleaved)
+    has_pairs = bool(up.floats or up.stored)
+    biases: list[list[Tensor]] = [[], []]
+    if gate_up_bias is not None:
+        biases = [part.floats for part in gate_and_up(op, "gate_up_bias", gate_up_bias)]
+    if biases[0] and bool(biases[1]) != has_pairs:
+        raise ValueError(f"{op}: gate_up_bias must hold (gate, up) pairs just when gate_up does")
+    if interleaved and has_pairs:
+        raise ValueError(f"{op}: interleaved must be False when gate_up holds (gate, up) pairs")
+    biases.append([] if down_bias is None else part_of(op, "down_bias", down_bias).floats)
 
     names = ("x", "gate_up", "gate_up", "down", "gate_up_bias", "gate_up_bias", "down_bias")
-    roles = _in_one_dtype(op, names, [[x], *experts.floats])
+    roles = _in_one_dtype(op, names, [[x], gate.floats, up.floats, last.floats, *biases])
     roles.insert(1, [weights])  # The order is that of csrc/moe/experts_operands.h.
-    operands = list(chain.from_iterable(roles))
+    operands = [tensor for role in roles for tensor in role]
+    sizes = [len(role) for role in roles]
+    sizes[2:5] = [len(part.floats or part.stored) for part in parts]
     wanted = [int(ops.may_need_gradient(role)) for role in roles]
-    options = [1, 1, *experts.sizes], wanted, activation, experts.interleaved
-    rest = counts, rows, sources, *options, ops.needs_gradient(operands)
-    if experts.stored:
-        name = "pco_moe_quantized_experts"
-        out, projections = ops.call(name, operands, experts.stored, *rest, *experts.descriptions)
+    rest = (
+        counts,
+        rows,
+        sources,
+        sizes,
+        wanted,
+        activation,
+        interleaved,
+        ops.needs_gradient(operands),
+    )
+    if stored:
+        descriptions = gate.description, last.description
+        out, projections = ops.call(
+            "pco_moe_quantized_experts", operands, stored, *rest, *descriptions
+        )
     else:
         out, projections = ops.call("pco_moe_fused_experts", operands, *rest)
     projections.stop_gradient = True

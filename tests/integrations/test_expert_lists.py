@@ -1,11 +1,7 @@
-"""An accelerated block keeps its experts' operands between calls, and must notice every change.
+"""An accelerated block must notice every change to its experts between two calls.
 
 The experts are plain layers here, so these tests need no PaddleNLP and also run on a GPU.
 """
-
-import copy
-import gc
-import weakref
 
 import numpy as np
 import paddle
@@ -48,7 +44,7 @@ def check(experts, is_fused=True, dtype="float32"):
     x = tensor(np.random.default_rng(0).standard_normal((N_TOKEN, HIDDEN)), dtype)
     routing = moe.route(paddle.zeros([N_TOKEN, N_EXPERT]), N_EXPERT)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_experts, "run_experts" if is_fused else "_on_operands", None)
+        patch.setattr(_experts, "run_experts" if is_fused else "_fused_experts", None)
         found = _experts.run(experts, x, routing, True)
     expected = np.mean([expert(x).numpy() for expert in experts], axis=0)
     np.testing.assert_allclose(found.numpy(), expected, atol=1e-5)
@@ -75,10 +71,6 @@ def down(experts):
 
 STILL_FUSED = {
     "new values": lambda e: down(e).weight.set_value(ones(WIDTH, HIDDEN)),
-    "other memory": lambda e: ones(WIDTH, HIDDEN)._share_buffer_to(down(e).weight),
-    "another tensor inside": lambda e: ones(WIDTH, HIDDEN)._share_underline_tensor_to(
-        down(e).weight
-    ),
     "a new parameter": lambda e: setattr(down(e), "weight", ones(WIDTH, HIDDEN)),
     "a new linear": lambda e: setattr(e[1], "down_proj", Expert().down_proj),
     "a new expert": lambda e: e.__setitem__(1, Expert()),
@@ -126,29 +118,3 @@ def test_gradients_follow_the_mode_and_each_flag(experts):
     experts[0].up_proj.weight.stop_gradient = True
     check(experts).sum().backward()
     assert [p.grad is None for p in experts.parameters()] == [False, True] + [False] * 7
-
-
-def test_a_copy_has_its_own_weights(experts):
-    check(experts)
-    other = copy.deepcopy(experts)
-    STILL_FUSED["new values"](other)
-    check(other)
-
-
-@pytest.mark.parametrize("quantizes", [False, True])
-def test_no_weight_is_kept_alive(experts, quantizes):
-    own = copy.deepcopy(experts)  # The fixture holds the others.
-    check(own)
-    linear = weakref.ref(down(own))
-    if quantizes:
-        quantize_model(own, "nvfp4")
-    else:
-        del own
-    gc.collect()
-    assert linear() is None
-
-
-def test_an_unchanged_list_is_inspected_once(experts, monkeypatch):
-    check(experts)
-    monkeypatch.setattr(_experts, "_operands", None)
-    check(experts)

@@ -152,6 +152,17 @@ def test_a_block_is_exported_with_open_sizes(name, tmp_path):
     assert_close([as_tuple(loaded(x))[0] for x in inputs], expected)
 
 
+@pytest.mark.parametrize("name", WITH_GPT_OSS)
+def test_a_block_under_sot(name, monkeypatch):
+    monkeypatch.setenv("STRICT_MODE", "0")  # As for users, it may leave functions to dygraph.
+    block, x = switched(block_of(name)), tensor(hidden())
+    block.eval()
+    expected = as_tuple(block(x))[0]
+    for layer in [nn.Sequential(block)] + [block] * name.endswith(".qwen2"):
+        traced = paddle.jit.to_static(layer, full_graph=False)
+        assert_close([as_tuple(traced(x))[0]], [expected])
+
+
 @every_package
 def test_a_later_release_that_left_the_blocks_alone(package, monkeypatch):
     monkeypatch.setattr(importlib.import_module(package), "__version__", "10.0.0")

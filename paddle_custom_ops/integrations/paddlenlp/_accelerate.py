@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from paddle import nn
 
 from ... import _checks
+from ..._paddle import tracing
 from ...moe.gated import GatedExperts
 from . import _stock
 from ._blocks import DenseMaskLayer
@@ -112,5 +113,8 @@ def _switched_class(cls: Any, base: Any, stand_in: type) -> type:
         # method must be the new class's own, and the stand-in's must also come right after it.
         members = {"forward": cls.forward}
         bases = (type("Ahead", (), {"forward": DenseMaskLayer.forward}), *bases)
+    if stand_in is not FusedSampling:
+        # SOT would break its graph many times in a block, and it gets `super()` wrong there.
+        members["__call__"] = tracing.untraced(cls.__call__)
     members["_made_from"] = cls, base, stand_in
     return type(cls.__name__, (_Switched, *bases), members)

@@ -1,27 +1,24 @@
 """Runs a stock block's list of experts: by `fused_experts` if they are plain gated MLPs.
 
-Users add LoRA, hooks or quantization at any time, so each call looks at the experts. A few are
-inspected anew. For a whole list, that would take longer than the GPU's work, so the result is kept
-for as long as a `Snapshot` shows no change.
+The experts are inspected in each call, because users add LoRA, hooks or quantization at any time.
+That must be quick for hundreds of experts, so the loops over them are left to `map`.
 """
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
-from itertools import chain, repeat
+from itertools import repeat
 from operator import attrgetter, contains, itemgetter
 from typing import Any
 
 from paddle import Tensor, nn
 
 from ..._paddle import modes, tracing
-from ...moe._weights import ExpertOperands, expert_operands, quantized
-from ...moe.experts import _on_operands
+from ...moe._weights import quantized
+from ...moe.experts import _fused_experts
 from ...moe.runner import run_experts
 from ...quantization.layers import QuantizedLinear
 from ._fingerprints import design_of
-from ._snapshot import Snapshot
 
 # By the name of the class, which is Paddle's or one of the two packages'.
 _ACTIVATIONS = {
@@ -34,38 +31,8 @@ _ACTIVATIONS = {
 _HOOKS = itemgetter("_forward_pre_hooks"), itemgetter("_forward_post_hooks")
 
 
-class _Inspected:
-    """A list's operands, which are None if `fused_experts` does not serve."""
-
-    def __init__(self, layers: list[nn.Layer]) -> None:
-        self.snapshot, self._operands = Snapshot(layers), _operands(layers)
-        self._detached: ExpertOperands | None = None
-
-    def operands(self) -> ExpertOperands | None:
-        given = self._operands
-        if given is None or modes.is_grad_enabled():
-            return given
-        # Under `no_grad` an op must get detached tensors. Checking those is quicker than new ones.
-        if self._detached is None or not _share_values(given.floats, self._detached.floats):
-            floats = [list(map(Tensor.detach, role)) for role in given.floats]
-            self._detached = given._replace(floats=floats)
-        return self._detached
-
-
-def _share_values(first: list[list[Tensor]], second: list[list[Tensor]]) -> bool:
-    return all(map(Tensor._is_shared_underline_tensor_with, chain(*first), chain(*second)))
-
-
-# It is not kept on the layers, where `deepcopy` and pickle would find it.
-_INSPECTED: weakref.WeakKeyDictionary[nn.LayerList, _Inspected] = weakref.WeakKeyDictionary()
-
-
-def forget() -> None:
-    """Let go of experts that have been replaced, which their block's next call would also do."""
-    _INSPECTED.clear()
-
-
 @tracing.traced_inside
+@tracing.untraced
 def run(experts: nn.LayerList, tokens: Tensor, routing: Sequence[Tensor], run_idle: bool) -> Tensor:
     """Each token's weighted sum of its experts' outputs. `run_idle` is as in `run_experts`."""
     layers = list(experts._sub_layers.values())
@@ -77,27 +44,12 @@ def run(experts: nn.LayerList, tokens: Tensor, routing: Sequence[Tensor], run_id
         (busy,) = sizes.nonzero()
         if 0 < len(busy) < len(layers):
             layers, counts = [layers[i] for i in busy], Tensor(sizes[busy], counts.place)
-    if activation := _activation_if_gated(layers[0]):
+    if operands := _operands(layers):
         try:
-            is_kept = len(layers) == len(experts) and modes.in_dynamic_mode()
-            if operands := _kept_operands(experts, layers) if is_kept else _operands(layers):
-                return _on_operands(tokens, weights, counts, rows, sources, operands, activation)
+            return _fused_experts(tokens, weights, counts, rows, sources, *operands, False)
         except (TypeError, ValueError):
             pass  # The experts differ in their shapes, dtypes or formats.
     return run_experts("accelerate", experts, tokens, routing, run_idle)
-
-
-def _kept_operands(experts: nn.LayerList, layers: list[nn.Layer]) -> ExpertOperands | None:
-    inspected = _INSPECTED.pop(experts, None)
-    if inspected is None or not inspected.snapshot.describes(layers):
-        inspected = _Inspected(layers)
-    _INSPECTED[experts] = inspected
-    return inspected.operands()
-
-
-def _activation_if_gated(expert: nn.Layer) -> str | None:
-    is_gated = design_of(type(expert).forward) == "gated mlp"
-    return activation_of(expert) if is_gated and not vars(expert).get("moe_dropout_prob") else None
 
 
 def activation_of(layer: nn.Layer) -> str | None:
@@ -122,11 +74,14 @@ def _projections(expert: nn.Layer) -> tuple[str, ...] | None:
     return None
 
 
-def _operands(experts: list[nn.Layer]) -> ExpertOperands | None:
-    """None if `fused_experts` does not serve. The first expert must be a gated MLP."""
-    names = _projections(experts[0])
+def _operands(experts: list[nn.Layer]) -> tuple[Any, Any, Any, Any, str] | None:
+    """The matrices, biases and activation for `_fused_experts`, or None if it does not serve."""
+    first = experts[0]
+    if design_of(type(first).forward) != "gated mlp" or vars(first).get("moe_dropout_prob"):
+        return None
+    names, activation = _projections(first), activation_of(first)
     children = list(map(attrgetter("_sub_layers"), experts))
-    if not (names and _are_alike(experts)) or len(set(map(tuple, children))) > 1:
+    if not (names and activation and _are_alike(experts)) or len(set(map(tuple, children))) > 1:
         return None
     columns = {name: list(map(itemgetter(name), children)) for name in children[0]}
     if not all(map(_are_alike, columns.values())):
@@ -139,7 +94,7 @@ def _operands(experts: list[nn.Layer]) -> ExpertOperands | None:
         if len(biases[0]) != len(biases[1]):
             return None
         matrices[:2], biases[:2] = [list(zip(*matrices[:2]))], [list(zip(*biases[:2]))]
-    return expert_operands(matrices[0], matrices[1], biases[0] or None, biases[1] or None, False)
+    return matrices[0], matrices[1], biases[0] or None, biases[1] or None, activation
 
 
 def _are_alike(layers: list[nn.Layer]) -> bool:

@@ -19,7 +19,7 @@ from ...quantization.kinds import Kind
 from ...quantization.layers import QuantizedEmbedding, QuantizedLinear
 from ...quantization.tensor import DTYPES, dtype_name
 from . import _stacked, _stock
-from ._experts import activation_of, forget
+from ._experts import activation_of
 from ._fingerprints import design_of
 
 _NLP = "paddlenlp.transformers"
@@ -133,7 +133,6 @@ def _kind_of_experts(layer: nn.Layer, base: type, obstacle: str | None) -> Kind:
 
 def adapt(model: nn.Layer) -> None:
     """Called whenever a model has got quantized layers."""
-    forget()
     for layer in model.sublayers(include_self=True):
         if base := _stock.find_base(layer, _stock.PRETRAINED):
             _warn_when_saving(base)
