@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Make SOT compile even the smallest graph, and fail where it would fall back to dygraph.
@@ -37,6 +38,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.gpu)
         if item.get_closest_marker("gpu") and not support.HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU and a build for it"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Many tests collect garbage, and need not go through all that was imported.
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])

@@ -1,6 +1,7 @@
 """Runs a function of tensors in each of Paddle's modes, and gives its results and gradients."""
 
 import contextlib
+import gc
 import inspect
 
 import numpy as np
@@ -19,6 +20,11 @@ def _eagerly(function, arrays, wrt, seed):
     if wrt:
         results[0].backward(tensor(seed))
     return [numpy(t) for t in results + [inputs[i].grad for i in wrt]]
+
+
+def _collect_dropped_programs():
+    """Paddle 3 can crash in building a program while a dropped one awaits the collector."""
+    gc.collect()
 
 
 def _open_shape(array):
@@ -43,6 +49,7 @@ def counting_sot_graphs():
     from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
 
     OpcodeExecutorCache().clear()
+    _collect_dropped_programs()
     yield lambda: OpcodeExecutorCache().translate_count
 
 
@@ -55,11 +62,13 @@ def sot(function, arrays, wrt, seed, folder):
 
 
 def full_graph(function, arrays, wrt, seed, folder):
+    _collect_dropped_programs()
     return _eagerly(paddle.jit.to_static(function, full_graph=True), arrays, wrt, seed)
 
 
 def saved(function, arrays, wrt, seed, folder):
     """With the first axis of each input left open."""
+    _collect_dropped_programs()
     names = inspect.signature(function).parameters
     specs = [
         paddle.static.InputSpec(
@@ -73,6 +82,7 @@ def saved(function, arrays, wrt, seed, folder):
 
 @contextlib.contextmanager
 def static_program():
+    _collect_dropped_programs()
     paddle.enable_static()
     try:
         with paddle.static.program_guard(paddle.static.Program(), paddle.static.Program()):
