@@ -59,9 +59,9 @@ struct ByteScales {
   float values[256];
   Fp4Table fp4_tables[256];
 
-  explicit ByteScales(float decode(uint32_t)) {
+  explicit ByteScales(ScaleType type) {
     for (int byte = 0; byte < 256; ++byte) {
-      values[byte] = decode(byte);
+      values[byte] = type == ScaleType::kE8M0 ? decode_e8m0(byte) : decode_e4m3(byte);
       fp4_tables[byte] = kFp4;
       for (float& value : fp4_tables[byte].values) value *= values[byte];
     }
@@ -69,7 +69,7 @@ struct ByteScales {
 };
 
 const ByteScales* byte_scales(ScaleType type) {
-  static const ByteScales e8m0(decode_e8m0), e4m3(decode_e4m3);
+  static const ByteScales e8m0(ScaleType::kE8M0), e4m3(ScaleType::kE4M3);
   return type == ScaleType::kFloat32 ? nullptr : type == ScaleType::kE8M0 ? &e8m0 : &e4m3;
 }
 
