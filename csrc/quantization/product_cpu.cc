@@ -61,7 +61,7 @@ struct ByteScales {
 
   explicit ByteScales(ScaleType type) {
     for (int byte = 0; byte < 256; ++byte) {
-      values[byte] = type == ScaleType::kE8M0 ? decode_e8m0(byte) : decode_e4m3(byte);
+      values[byte] = decode_scale(type, byte);
       fp4_tables[byte] = kFp4;
       for (float& value : fp4_tables[byte].values) value *= values[byte];
     }

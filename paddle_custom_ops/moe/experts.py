@@ -26,7 +26,8 @@ _ACTIVATIONS = ("swiglu", "geglu", "geglu_tanh", "clamped_swiglu")
 
 def _in_one_dtype(op: str, names: Sequence[str], roles: list[list[Tensor]]) -> list[list[Tensor]]:
     """The first role is x."""
-    roles = [amp.cast_as_for_matmul(role) for role in roles]
+    if amp.is_on():  # Asking once for each role would show in a decoding step.
+        roles = [amp.cast_as_for_matmul(role) for role in roles]
     dtype = dtypes.name_of(roles[0][0].dtype)
     for name, role in zip(names, roles):
         if role and (other := dtypes.name_of(role[0].dtype)) != dtype:
