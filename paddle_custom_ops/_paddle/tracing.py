@@ -24,7 +24,8 @@ if _OLD_SOT:
     # Paddle's, as an installed package's does. This makes it skip an editable install too.
     core.eval_frame_skip_file_prefix((f"{Path(__file__).parents[1]}/",))
 elif PADDLE_3:
-    # After a graph break, SOT would start a trace in `untraced`, or fail on a table of dtypes.
+    # After a graph break, SOT must start no trace in this folder. It would step into the wrapper
+    # that `untraced` makes, and in 3.0 it fails in `dtypes.name_of`.
     core.eval_frame_skip_file_prefix((f"{Path(__file__).parent}/",))
 
 

@@ -158,7 +158,10 @@ def test_a_block_under_sot(name, monkeypatch):
     block, x = switched(block_of(name)), tensor(hidden())
     block.eval()
     expected = as_tuple(block(x))[0]
-    for layer in [nn.Sequential(block)] + [block] * name.endswith(".qwen2"):
+    layers = [nn.Sequential(block)]
+    if name.endswith(".qwen2"):  # SOT can also start inside this block, unlike in some others.
+        layers.append(block)
+    for layer in layers:
         traced = paddle.jit.to_static(layer, full_graph=False)
         assert_close([as_tuple(traced(x))[0]], [expected])
 

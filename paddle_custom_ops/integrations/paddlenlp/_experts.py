@@ -32,7 +32,7 @@ _HOOKS = itemgetter("_forward_pre_hooks"), itemgetter("_forward_post_hooks")
 
 
 @tracing.traced_inside
-@tracing.untraced
+@tracing.untraced  # For SOT that starts in a block's `forward`, and so skips its `__call__`.
 def run(experts: nn.LayerList, tokens: Tensor, routing: Sequence[Tensor], run_idle: bool) -> Tensor:
     """Each token's weighted sum of its experts' outputs. `run_idle` is as in `run_experts`."""
     layers = list(experts._sub_layers.values())
