@@ -5,8 +5,11 @@ The package uses no `PyLayer`: its node crashes in a second pass, even after `re
 
 from __future__ import annotations
 
+import ctypes
+import sys
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import paddle
 from paddle import Tensor
@@ -65,13 +68,27 @@ def take_history(x: Tensor, source: Tensor) -> None:
     x.register_hook(lambda _, kept=before: None)  # It lives as long as the update's node.
 
 
+def _node_of(x: Tensor) -> Any:
+    """`x.grad_fn`, without the reference that Paddle leaks on every read of it.
+
+    That reference would keep the whole graph before `x` alive for ever. A second read measures the
+    leak, so nothing is released on a Paddle that has none.
+    """
+    node = x.grad_fn
+    before = sys.getrefcount(node)
+    x.grad_fn  # noqa: B018
+    for _ in range(2 * (sys.getrefcount(node) - before)):
+        ctypes.pythonapi.Py_DecRef(ctypes.py_object(node))
+    return node
+
+
 def depth(output: Tensor, source: Tensor) -> int:
     """The nodes on the longest path of the backward graph from `output` to `source`, or 0."""
     if output.stop_gradient or source.stop_gradient or output.is_leaf:
         return 0
-    unreachable = -(2**62)
-    depths = {source.grad_fn.node_ptr(): 0}
-    pending = [output.grad_fn]
+    unreachable, last = -(2**62), _node_of(output)
+    depths = {_node_of(source).node_ptr(): 0}
+    pending = [last]
     while pending:  # Not by recursion: a graph may be deeper than Python's stack.
         node = pending[-1]
         if node.node_ptr() in depths:
@@ -83,4 +100,4 @@ def depth(output: Tensor, source: Tensor) -> int:
         else:
             below = max((depths[child.node_ptr()] for child in children), default=unreachable)
             depths[node.node_ptr()] = below + 1
-    return max(depths[output.grad_fn.node_ptr()], 0)
+    return max(depths[last.node_ptr()], 0)

@@ -48,12 +48,16 @@ OTHER_GRAPHS = {
 }
 
 
+def input_of(name):
+    values = np.array([[1, -2], [3, 1]], np.float32)
+    return tensor(values[: 0 if "without tokens" in name else 2], grad=True)
+
+
 def graph_of(name):
     if name in DIFFERENTIABLE:
         out, leaves = sample_graph(name)
         return out, leaves[0]
-    values = np.array([[1, -2], [3, 1]], np.float32)[: 0 if "without tokens" in name else 2]
-    leaf = tensor(values, grad=True)
+    leaf = input_of(name)
     return OTHER_GRAPHS[name](leaf), leaf
 
 
@@ -143,6 +147,21 @@ def test_an_update_keeps_the_name_and_retain_grads(builtins, name, tracked):
             == leaf.grad.tolist()
             == ([[0, 1], [1, 1]] if "scatter" in name else [[0.5] * 2] * 2)
         )
+
+
+@pytest.mark.parametrize("name", DIFFERENTIABLE)
+def test_an_op_lets_a_dropped_graph_go(builtins, name):
+    function, arrays, wrt = call_of(name)
+    inputs = [tensor(array) for array in arrays]
+    for i in wrt:
+        assert not support.keeps_graph(
+            lambda x, i=i: function(*inputs[:i], x, *inputs[i + 1 :]), tensor(arrays[i], grad=True)
+        )
+
+
+@pytest.mark.parametrize("name", OTHER_GRAPHS)
+def test_a_layer_or_an_update_lets_a_dropped_graph_go(builtins, name):
+    assert not support.keeps_graph(OTHER_GRAPHS[name], input_of(name))
 
 
 def allocated():

@@ -23,7 +23,7 @@ from layer_cases import (
     parts,
     step,
 )
-from support import PADDLE_3, manual, numpy, tensor
+from support import PADDLE_3, keeps_graph, manual, numpy, tensor
 
 
 class Sharded(NamedTuple):
@@ -240,6 +240,16 @@ def backward_twice(world, pair):
     return once, numpy(x.grad), message_of(Exception, y.backward, tensor(seed))
 
 
+def kept_graphs(world, pair):
+    x, padded = own_data(world)[0], padded_data(7)
+    listed, stacked = spread(world, *parts()), gated_layer(world)
+    return [
+        keeps_graph(listed, tensor(x, grad=True)),
+        keeps_graph(lambda x: listed(x)[0].sum().backward(), tensor(x, grad=True)),
+        keeps_graph(lambda x: stacked(x, tensor(padded[2])), tensor(padded[0], grad=True)),
+    ]
+
+
 def no_tokens_at_all(world, pair):
     return step(spread(world, *parts(), 1.0), *data(0))
 
@@ -288,6 +298,7 @@ CASES = [
     beside_each_other,
     different_graphs,
     backward_twice,
+    kept_graphs,
     no_tokens_at_all,
     states,
     stacked_states,

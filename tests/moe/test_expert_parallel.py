@@ -189,6 +189,10 @@ def test_a_second_backward_pass_needs_retain_graph(processes):
         assert "retain_graph=True" in message
 
 
+def test_a_dropped_graph_is_freed(processes):
+    assert [results["kept_graphs"] for results in processes] == [[False] * 3] * N_PROCESS
+
+
 def assert_is_the_whole_state(state):
     expected = script.arrays(script.quantized_model(None).state_dict())
     assert state.keys() == expected.keys()

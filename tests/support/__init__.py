@@ -5,6 +5,7 @@ import functools
 import gc
 import os
 import sys
+import weakref
 
 import ml_dtypes
 import numpy as np
@@ -133,3 +134,17 @@ def captured(function):
     finally:
         results.clear()
         graph.reset()
+
+
+def keeps_graph(function, leaf):
+    """Whether the backward graph before `function` outlives its input and its result."""
+
+    def hook(gradient):
+        return gradient
+
+    x, watcher = leaf.clone(), weakref.ref(hook)
+    x.register_hook(hook)
+    function(x)
+    del x, hook
+    gc.collect()
+    return watcher() is not None
