@@ -14,7 +14,7 @@ constexpr int kWarps = 4, kWarpColumns = 4, kColumns = kWarps * kWarpColumns;
 
 __device__ inline float scale_at(ScaleType type, const uint8_t* row, uint32_t group) {
   if (type == ScaleType::kFloat32) return reinterpret_cast<const float*>(row)[group];
-  return type == ScaleType::kE8M0 ? decode_e8m0(row[group]) : decode_e4m3(row[group]);
+  return decode_scale(type, row[group]);
 }
 
 template <typename T, int kBits, int kRows>
