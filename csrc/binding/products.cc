@@ -107,14 +107,32 @@ gemm::Matrices Products<Device>::locate(std::vector<int64_t> index, int64_t byte
     result.max_index = max(result.max_index, entry);
   }
   if constexpr (std::is_same_v<Device, Gpu>) {
-    if (for_gpu_kernel) {
-      auto* table = static_cast<int64_t*>(scratch_.take(index.size() * sizeof(int64_t)));
-      copy_from_host(device_, table, index.data(), index.size());
-      return result.index = table, result;
-    }
+    if (for_gpu_kernel) return result.index = add_table(index), result;
   }
   result.index = indices_.emplace_back(std::move(index)).data();
   return result;
+}
+
+template <typename Device>
+const int64_t* Products<Device>::add_table(const std::vector<int64_t>& index) {
+  if (unsent_.size() + index.size() > room_) {
+    send_tables();
+    room_ = kTablesInABlock * index.size();
+    tables_ = static_cast<int64_t*>(scratch_.take(room_ * sizeof(int64_t)));
+  }
+  const int64_t* table = tables_ + unsent_.size();
+  unsent_.insert(unsent_.end(), index.begin(), index.end());
+  return table;
+}
+
+template <typename Device>
+void Products<Device>::send_tables() {
+  if constexpr (std::is_same_v<Device, Gpu>) {
+    copy_from_host(device_, tables_, unsent_.data(), unsent_.size());
+    tables_ += unsent_.size();
+    room_ -= unsent_.size();
+    unsent_.clear();
+  }
 }
 
 template <typename Device>
@@ -130,6 +148,7 @@ gemm::Product Products<Device>::product(Form form, const Tensor& a, const gemm::
 template <typename Device>
 void Products<Device>::multiply(const gemm::Product& work) {
   if (!work.epilogue.out.base) return;  // The result is empty.
+  send_tables();
   if constexpr (std::is_same_v<Device, Gpu>) {
     if (on_tensor_cores_) return gemm::multiply(device_, work, plan(tile_rows_));
   }

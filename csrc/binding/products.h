@@ -68,6 +68,10 @@ class Products {
   // The experts' arrays at these addresses. A single one holds them all, `bytes` in sum.
   gemm::Matrices locate(std::vector<int64_t> addresses, int64_t bytes, bool for_gpu_kernel);
 
+  // Copies each new `Matrices::index` to the GPU. It must come before a kernel that reads one. The
+  // tables wait for it so that they can share a launch, which takes a microsecond.
+  void send_tables();
+
   // It is made when it is first needed.
   const gemm::Plan& plan(int tile_rows);
 
@@ -87,6 +91,10 @@ class Products {
   Scratch scratch_;
 
  private:
+  static constexpr int kTablesInABlock = 8;
+
+  // Where the table will be on the GPU, after `send_tables`.
+  const int64_t* add_table(const std::vector<int64_t>& index);
   const gemm::Plan& any_plan() { return plans_.empty() ? plan(tile_rows_) : plans_.front(); }
   Tensor multiply_one(const gemm::Product&, int expert, gemm::Rows, int part) const;
 
@@ -96,6 +104,10 @@ class Products {
   // For BLAS: each expert's rows, and each `Matrices::index`, on the host.
   std::vector<gemm::Rows> rows_;
   std::list<std::vector<int64_t>> indices_;
+  // For a GPU kernel: the entries to send next, where they go, and how many fit there.
+  std::vector<int64_t> unsent_;
+  int64_t* tables_ = nullptr;
+  size_t room_ = 0;
 };
 
 }  // namespace pco

@@ -31,7 +31,7 @@ Waiter& waiter() {
 }
 
 struct Numbers {
-  static constexpr int kSize = 256;
+  static constexpr int kSize = 448;  // A kernel's arguments may take 4 KB.
   int64_t values[kSize];
 };
 

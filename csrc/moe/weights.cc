@@ -119,6 +119,7 @@ void WeightProducts<Device>::multiply(gemm::Product work, const Weight& weight) 
           !(direct.weights[0].codes.fit_tensor_map() && direct.weights[1].codes.fit_tensor_map())) {
         method = {Method::kMma, gemm::Plan::kFewRows};
       }
+      this->send_tables();
       direct.plan = this->plan(method.tile_rows);
       return quantization::multiply(device, direct, method, scratch);
     }

@@ -56,7 +56,7 @@ def test_any_size(products, rng, depth, width, dtype):
 
 @pytest.mark.parametrize("dtype", [np.float32, bfloat16])
 @pytest.mark.parametrize("offset", [0, 1])
-@pytest.mark.parametrize("counts", [[130, 0, 70], [200], [1, 2, 0] * 100], ids=["3", "1", "300"])
+@pytest.mark.parametrize("counts", [[130, 0, 70], [200], [1, 2, 0] * 200], ids=["3", "1", "600"])
 def test_a_list_of_matrices(products, rng, counts, offset, dtype):
     check(rng, counts, 72, 40, dtype, as_list=True, offset=offset)
 
