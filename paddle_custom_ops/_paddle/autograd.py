@@ -71,13 +71,13 @@ def take_history(x: Tensor, source: Tensor) -> None:
 def _node_of(x: Tensor) -> Any:
     """`x.grad_fn`, without the reference that Paddle leaks on every read of it.
 
-    That reference would keep the whole graph before `x` alive for ever. A second read measures the
-    leak, so nothing is released on a Paddle that has none.
+    That reference would keep the whole graph before `x` alive for ever. Two more reads measure the
+    leak, and then those of all three are released. On a Paddle without the leak, nothing is.
     """
     node = x.grad_fn
-    before = sys.getrefcount(node)
-    x.grad_fn  # noqa: B018
-    for _ in range(2 * (sys.getrefcount(node) - before)):
+    # On one line, because a debugger that stopped between the two would add a reference.
+    before, after = sys.getrefcount(x.grad_fn), sys.getrefcount(x.grad_fn)
+    for _ in range(3 * (after - before)):
         ctypes.pythonapi.Py_DecRef(ctypes.py_object(node))
     return node
 

@@ -1,6 +1,8 @@
 """Every op and layer in dygraph's backward pass: twice, under recompute, and in place."""
 
 import gc
+import itertools
+import sys
 
 import numpy as np
 import paddle
@@ -10,6 +12,7 @@ from paddle.distributed.fleet.utils import recompute
 
 import paddle_custom_ops as pco
 import support
+from paddle_custom_ops._paddle import autograd
 from paddle_custom_ops._samples import SAMPLES
 from sample_functions import call_of
 from support import assert_same_bits, numpy, programs, tensor
@@ -162,6 +165,26 @@ def test_an_op_lets_a_dropped_graph_go(builtins, name):
 @pytest.mark.parametrize("name", OTHER_GRAPHS)
 def test_a_layer_or_an_update_lets_a_dropped_graph_go(builtins, name):
     assert not support.keeps_graph(OTHER_GRAPHS[name], input_of(name))
+
+
+@pytest.mark.parametrize("stop", range(6))
+def test_reading_a_node_keeps_its_references_under_a_debugger(stop):
+    x, events = tensor([1], np.float32, grad=True).tanh(), itertools.count()
+    node = x.grad_fn
+
+    def debugger(frame, *_):
+        if next(events) == stop:
+            assert "x" in frame.f_locals  # Reading them adds a reference to each.
+        return debugger
+
+    before, tracer = sys.getrefcount(node), sys.gettrace()
+    sys.settrace(debugger)
+    try:
+        autograd._node_of(x)
+    finally:
+        sys.settrace(tracer)
+    after = sys.getrefcount(node)
+    assert after == before
 
 
 def allocated():
