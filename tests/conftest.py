@@ -15,6 +15,9 @@ import pytest
 pytest.register_assert_rewrite("support")
 import support  # noqa: E402
 
+if support.HAS_GPU:
+    paddle.base.core.set_cublas_switch(False)  # cuBLAS does not always obey NVIDIA_TF32_OVERRIDE.
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,

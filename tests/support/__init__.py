@@ -12,7 +12,7 @@ import numpy as np
 import paddle
 import pytest
 
-from paddle_custom_ops._paddle import library
+from paddle_custom_ops._paddle import autograd, library
 
 HAS_GPU = library.BUILD["backend"] != "cpu" and paddle.device.cuda.device_count() > 0
 PADDLE_VERSION = tuple(map(int, paddle.__version__.split(".")[:2]))
@@ -142,7 +142,7 @@ def keeps_graph(function, leaf):
     def hook(gradient):
         return gradient
 
-    x, watcher = leaf.clone(), weakref.ref(hook)
+    x, watcher = autograd.add_node(leaf), weakref.ref(hook)
     x.register_hook(hook)
     function(x)
     del x, hook
