@@ -16,7 +16,7 @@ pytest.register_assert_rewrite("support")
 import support  # noqa: E402
 
 if support.HAS_GPU:
-    paddle.base.core.set_cublas_switch(False)  # cuBLAS does not always obey NVIDIA_TF32_OVERRIDE.
+    paddle.base.core.set_cublas_switch(False)  # TF32 has been seen despite NVIDIA_TF32_OVERRIDE.
 
 hypothesis.settings.register_profile(
     "seeded",
