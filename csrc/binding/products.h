@@ -68,8 +68,8 @@ class Products {
   // The experts' arrays at these addresses. A single one holds them all, `bytes` in sum.
   gemm::Matrices locate(std::vector<int64_t> addresses, int64_t bytes, bool for_gpu_kernel);
 
-  // Copies each new `Matrices::index` to the GPU. It must come before a kernel that reads one. The
-  // tables wait for it so that they can share a launch, which takes a microsecond.
+  // `locate` only queues a table (a `Matrices::index`), so that several can share one launch. This
+  // copies the queued tables to the GPU. Call it before launching a kernel that reads one.
   void send_tables();
 
   // It is made when it is first needed.
@@ -91,9 +91,10 @@ class Products {
   Scratch scratch_;
 
  private:
+  // How many tables fit in one block of scratch memory. Tables in a block are sent together.
   static constexpr int kTablesInABlock = 8;
 
-  // Where the table will be on the GPU, after `send_tables`.
+  // Queues a table, and returns the GPU address that `send_tables` will copy it to.
   const int64_t* add_table(const std::vector<int64_t>& index);
   const gemm::Plan& any_plan() { return plans_.empty() ? plan(tile_rows_) : plans_.front(); }
   Tensor multiply_one(const gemm::Product&, int expert, gemm::Rows, int part) const;

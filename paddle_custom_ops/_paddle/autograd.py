@@ -71,8 +71,9 @@ def take_history(x: Tensor, source: Tensor) -> None:
 def _node_of(x: Tensor) -> Any:
     """`x.grad_fn`, without the reference that Paddle leaks on every read of it.
 
-    That reference would keep the whole graph before `x` alive for ever. Two more reads measure the
-    leak, and then those of all three are released. On a Paddle without the leak, nothing is.
+    That reference would keep the whole graph before `x` alive for ever. This reads `grad_fn` twice
+    more to measure the leak of one read, and then releases what all three reads leaked. So it
+    releases nothing on a Paddle that does not leak.
     """
     node = x.grad_fn
     # On one line, because a debugger that stopped between the two would add a reference.
