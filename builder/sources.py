@@ -7,13 +7,13 @@ from pathlib import Path
 # These kernels must give the same bits on every device, and multiply and then add floats. So their
 # compilers may not fuse the two into one instruction, which rounds once instead of twice.
 _UNFUSED = (
-    "moe/permute_[cg]pu.*",
-    "moe/top_k_[cg]pu.*",
+    "moe/permute/permute_[cg]pu.*",
+    "moe/routing/top_k_[cg]pu.*",
     "penalties/token_[cg]pu.*",
     "quantization/quantize_*[cg]pu.*",
     "sampling/sample_[cg]pu.*",
 )
-_ON_CUTLASS = ("gemm/*_mma_gpu.cu", "gemm/*_sm90.cu", "quantization/*_sm90.cu")
+_ON_CUTLASS = ("gemm/dense/mma_gpu.cu", "gemm/*/*_sm90.cu")
 _NO_FUSING = {"cxx": "-ffp-contract=off", "hipcc": "-ffp-contract=off", "nvcc": "-fmad=false"}
 
 

@@ -5,7 +5,7 @@
 // Paddle's BLAS for each expert, and then `finish`. All matrices are row-major and contiguous.
 #pragma once
 
-#include "gemm/activation.h"
+#include "gemm/epilogue/activation.h"
 
 namespace pco::gemm {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gemm/product.h"
-#include "quantization/scales.h"
+#include "formats/scales.h"
 
 namespace pco::quantization {
 

@@ -1,6 +1,6 @@
 // Chooses the kernel for a product. The limits were measured on an H100.
 #include "gemm/forced.h"
-#include "quantization/product_gpu.cuh"
+#include "gemm/quantized/tiles_gpu.cuh"
 
 namespace pco::quantization {
 namespace {

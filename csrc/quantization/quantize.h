@@ -3,7 +3,7 @@
 
 #include "core/for_each.h"
 #include "quantization/scaling.h"
-#include "quantization/schemes.h"
+#include "formats/schemes.h"
 
 namespace pco::quantization {
 

@@ -4,7 +4,7 @@
 #include <mutex>
 
 #include "cpu/for_each.h"
-#include "quantization/codes_cpu.h"
+#include "formats/codes_cpu.h"
 #include "quantization/quantize.h"
 
 namespace pco::quantization {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpu/warp.cuh"
-#include "quantization/codes_gpu.cuh"
+#include "formats/codes_gpu.cuh"
 #include "quantization/quantize.h"
 
 namespace pco::quantization {

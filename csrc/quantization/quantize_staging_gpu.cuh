@@ -2,7 +2,7 @@
 // contiguous, so it assembles them in shared memory and writes aligned vectors.
 #pragma once
 
-#include "quantization/codes_gpu.cuh"
+#include "formats/codes_gpu.cuh"
 
 namespace pco::quantization {
 

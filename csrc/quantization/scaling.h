@@ -1,7 +1,7 @@
 // How a group's scale is chosen, for each type of scale. docs/quantization.md gives the rules.
 #pragma once
 
-#include "quantization/layout.h"
+#include "formats/layout.h"
 
 namespace pco::quantization {
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "binding/op.h"
-#include "quantization/layout.h"
-#include "quantization/schemes.h"
+#include "formats/layout.h"
+#include "formats/schemes.h"
 
 namespace pco::quantization {
 

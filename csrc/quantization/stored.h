@@ -1,7 +1,7 @@
 // For the bindings: a quantized argument, with its tensors checked against its description.
 #pragma once
 
-#include "quantization/dequantize.h"
+#include "formats/dequantize.h"
 #include "quantization/storage.h"
 
 namespace pco::quantization {

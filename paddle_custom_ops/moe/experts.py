@@ -164,7 +164,7 @@ def _fused_experts(
 
     names = ("x", "gate_up", "gate_up", "down", "gate_up_bias", "gate_up_bias", "down_bias")
     roles = _in_one_dtype(op, names, [[x], gate.floats, up.floats, last.floats, *biases])
-    roles.insert(1, [weights])  # The order is that of csrc/moe/experts_operands.h.
+    roles.insert(1, [weights])  # The order is that of csrc/moe/experts/experts_operands.h.
     operands = [tensor for role in roles for tensor in role]
     sizes = [len(role) for role in roles]
     sizes[2:5] = [len(part.floats or part.stored) for part in parts]

@@ -1,6 +1,6 @@
 """The quantization schemes, and the shapes of the tensors that each one stores.
 
-csrc/quantization/schemes.h has the same table for the kernels.
+csrc/formats/schemes.h has the same table for the kernels.
 """
 
 from __future__ import annotations

@@ -138,10 +138,10 @@ def test_sources_are_found_at_any_depth_and_hoppers_only_for_hopper(tmp_path):
 
 
 def test_only_the_listed_kernels_are_kept_from_fusing():
-    assert sources.own_flags("csrc/moe/top_k_gpu.cu", "nvcc") == ["-fmad=false"]
-    assert sources.own_flags("build/hipified/moe/top_k_gpu.cu", "hipcc") == ["-ffp-contract=off"]
-    assert sources.own_flags("csrc/moe/top_k_op.cc", "cxx") == []
-    assert sources.own_flags("csrc/quantization/dequantize_gpu.cu", "nvcc") == []
+    assert sources.own_flags("csrc/moe/routing/top_k_gpu.cu", "nvcc") == ["-fmad=false"]
+    assert sources.own_flags("build/hipified/moe/routing/top_k_gpu.cu", "hipcc") == ["-ffp-contract=off"]
+    assert sources.own_flags("csrc/legacy/top_k_op.cc", "cxx") == []
+    assert sources.own_flags("csrc/formats/dequantize_gpu.cu", "nvcc") == []
     for pattern in sources._UNFUSED:  # A file that was renamed would silently lose its flag.
         assert {path.suffix for path in ROOT.glob(f"csrc/{pattern}")} >= {".cc", ".cu"}
 

@@ -69,7 +69,7 @@ def test_from_a_wheel_made_from_the_sdist(environment, source, tmp_path):
 def test_a_syntax_error_fails_the_build_and_is_shown(environment, source):
     for path in source.glob("csrc/**/*.cc"):  # They would only take time.
         path.unlink()
-    (source / "csrc/moe/limit_cpu.cc").write_text("planted_mistake(\n")
+    (source / "csrc/moe/capacity/limit_cpu.cc").write_text("planted_mistake(\n")
     output = environment.pip("install", source, succeeds=False)
-    assert "moe/limit_cpu.cc" in output
+    assert "moe/capacity/limit_cpu.cc" in output
     assert "planted_mistake(" in output

@@ -61,4 +61,4 @@ def test_every_gpu_kernel_waits_for_the_one_before():
             assert wait in body, path
             late += [] if re.match(rf"(__shared__ .*\s+)*{re.escape(wait)}", body) else [path.name]
     # These first do what needs no input.
-    assert late == ["product_mma_gpu.cu", "product_sm90.cu"] * 2
+    assert late == ["mma_gpu.cu", "wgmma_sm90.cu"] * 2

@@ -1,0 +1,95 @@
+#include <algorithm>
+
+#include "cpu/for_each.h"
+#include "formats/codes_cpu.h"
+#include "formats/dequantize.h"
+
+namespace pco::quantization {
+namespace {
+
+template <typename T, int kBits>
+PCO_CPU_CLONES void dequantize_groups(const Dequantize& work, int64_t first, int64_t end) {
+  const Layout& layout = work.layout;
+  const Codec codec = work.codec;
+  uint32_t tops[kBlock];
+  for (int64_t index = first; index < end; ++index) {
+    const int64_t out_row = layout.row_groups.divide(index), row = work.source_row(out_row);
+    const int64_t in_row = index - out_row * layout.row_groups.value();
+    const Layout::Group group = layout.group(std::max<int64_t>(row, 0), in_row);
+    T* out = static_cast<T*>(work.out) + out_row * layout.width + in_row * layout.group_size;
+    if (row < 0) {
+      std::fill_n(out, group.size, T{});
+      continue;
+    }
+    const float scale = load_scale(group.scale);
+    for (int64_t done = 0; done < group.size; done += kBlock) {
+      const int n = std::min<int64_t>(kBlock, group.size - done);
+      unpack<kBits>(group.codes + done * kBits / 8, ceil_div(n * kBits, 8), tops);
+      const auto value = [&](int i) { return codec.decode<kBits>(tops[i]) * scale; };
+      if (may_overflow<T>(scale, codec.largest)) {
+        for (int i = 0; i < n; ++i) out[done + i] = static_cast<T>(saturate<T>(value(i)));
+      } else {
+        for (int i = 0; i < n; ++i) out[done + i] = static_cast<T>(value(i));
+      }
+    }
+  }
+}
+
+// Groups of 16 or 32 are too short for that. Their codes have no gaps, so this takes a row in
+// pieces of kBlock.
+template <typename T, typename K>
+PCO_CPU_CLONES void dequantize_pieces(const Dequantize& work, int64_t first, int64_t end) {
+  const Layout& layout = work.layout;
+  const Codec codec = work.codec;
+  const int64_t row_pieces = ceil_div(layout.width, kBlock);
+  uint32_t tops[kBlock] = {};
+  float values[kBlock];
+  for (int64_t index = first; index < end; ++index) {
+    const int64_t out_row = index / row_pieces, row = work.source_row(out_row);
+    const int64_t column = index % row_pieces * kBlock;
+    const int n = std::min<int64_t>(kBlock, layout.width - column);
+    T* out = static_cast<T*>(work.out) + out_row * layout.width + column;
+    if (row < 0) {
+      std::fill_n(out, n, T{});
+      continue;
+    }
+    const Layout::Group start = layout.group(row, column / K::kGroupSize);
+    const OuterScale outer = K::kHasOuterScale ? layout.outer_scale(row) : OuterScale{1, 1};
+    unpack<K::kBits>(start.codes, ceil_div(n * K::kBits, 8), tops);
+    bool overflows = false;
+    for (int group = 0; group * K::kGroupSize < n; ++group) {
+      const float scale = outer.apply(decode_scale(K::kScaleType, start.scale[group]));
+      overflows |= may_overflow<T>(scale, codec.largest);
+      const int64_t at = group * K::kGroupSize;
+#pragma omp simd
+      for (int i = 0; i < K::kGroupSize; ++i)
+        values[at + i] = codec.decode<K::kBits>(tops[at + i]) * scale;
+    }
+    for (int i = 0; overflows && i < n; ++i) values[i] = saturate<T>(values[i]);
+    for (int i = 0; i < n; ++i) out[i] = static_cast<T>(values[i]);
+  }
+}
+
+}  // namespace
+
+void dequantize(Cpu, const Dequantize& given) {
+  const Dequantize work = with_merged_rows(given);
+  const Layout& layout = work.layout;
+  const int64_t size = layout.scale_type == ScaleType::kFloat32 ? layout.group_size : kBlock;
+  const int64_t count = work.n_out_row() * ceil_div(layout.width, size);
+  for_ranges(work, count, size, [&](auto element, auto kind, int64_t first, int64_t end) {
+    using K = decltype(kind);
+    if constexpr (K::kGroupSize > 0) {
+      dequantize_pieces<decltype(element), K>(work, first, end);
+    } else {
+      dequantize_groups<decltype(element), K::kBits>(work, first, end);
+    }
+  });
+}
+
+}  // namespace pco::quantization
+
+template void pco::for_each(Cpu, int64_t, const quantization::SelectElement&);
+template void pco::for_each(Cpu, int64_t, const quantization::ExtractScale&);
+template void pco::for_each(Cpu, int64_t, const quantization::DecodeScale&);
+template void pco::for_each(Cpu, int64_t, const quantization::CheckIndex&);

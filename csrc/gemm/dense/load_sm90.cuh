@@ -1,0 +1,107 @@
+// Fills the stages of product_sm90.cu: by TMA, or for gathered rows by cp.async.
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+
+#include <cute/arch/copy_sm80.hpp>
+#include <cute/arch/copy_sm90.hpp>
+
+#include "gemm/dense/stages_sm90.cuh"
+
+namespace pco::gemm::sm90 {
+
+// TMA cannot gather rows, and one warp would be too slow. So each consumer warp copies its own 16
+// rows into a stage as soon as it has finished with that stage. A row without a token gets zeros:
+// if all such rows read one token, its part of the cache would hold up every block.
+class Gather {
+ public:
+  __device__ void copy_next(const Parameters& given, int n_row_tile, int stage, Shared& shared) {
+    const Product& product = given.product;
+    const int n_vector = product.depth / 8, v = gpu::lane() % 8;
+    if (index_ >= given.schedule.n_tile(n_row_tile)) return;
+    if (done_ == 0) {
+      const Rows rows = given.schedule.at(index_, n_row_tile).rows;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int token = row(i) < rows.count ? product.token_of(rows.first + row(i)) : -1;
+        starts_[i] = token < 0 ? kNoToken : static_cast<uint32_t>(token) * n_vector;
+      }
+    }
+    const uint4* from = static_cast<const uint4*>(product.a) + done_ + v;
+    auto* to = reinterpret_cast<uint4(*)[8]>(shared.stages[stage].a);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const bool exists = done_ + v < n_vector && starts_[i] != kNoToken;
+      cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(from[starts_[i]],
+                                                         to[row(i)][v ^ row(i) % 8], exists);
+    }
+    cutlass::arch::cpasync_barrier_arrive_noinc(
+        reinterpret_cast<uint64_t*>(&shared.stage_full[stage]));
+    if ((done_ += 8) >= n_vector) done_ = 0, index_ += gridDim.x;
+  }
+
+ private:
+  static constexpr uint32_t kNoToken = UINT32_MAX;
+
+  __device__ static uint32_t row(int i) {
+    return (threadIdx.x - kWarpgroup) / kWarp * 16 + 4 * i + threadIdx.x % kWarp / 8;
+  }
+
+  int index_ = blockIdx.x, done_ = 0;
+  uint32_t starts_[4];  // These and `done_` count vectors.
+};
+
+template <Form kForm>
+__device__ inline BoxAt box_of_a(const Product& product, const Tile& tile, int part, int step,
+                                 int i) {
+  if (kForm == Form::kWeightGrad) return window(tile.depth, step, tile.rows.first + i * kBox);
+  const int first = tile.rows.first + part * static_cast<int>(product.epilogue.n_row);
+  return {step * kBox, first + i * kBox, 0};
+}
+
+template <Form kForm>
+__device__ inline void produce(const Parameters& given, Shared& shared) {
+  constexpr auto kCache = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+  const Product& product = given.product;
+  const bool gathers = kForm == Form::kPlain && product.sources;
+  const int n_row_tile = given.schedule.n_row_tile();
+  Cursor at;
+  for (int index = blockIdx.x; index < given.schedule.n_tile(n_row_tile); index += gridDim.x) {
+    const Tile tile = given.schedule.at(index, n_row_tile);
+    const bool shares = given.schedule.at(index ^ 1, n_row_tile).expert == tile.expert;
+    const int matrices[2] = {static_cast<int>(product.b[0].index_of(tile.expert)),
+                             static_cast<int>(product.b[1].index_of(tile.expert))};
+    for (int part = 0; part < parts_summed<kForm>(product); ++part) {
+      for (int step = 0; step < steps_in(tile); ++step, at.advance()) {
+        Stage& stage = shared.stages[at.stage];
+        ClusterTransactionBarrier& full = shared.stage_full[at.stage];
+        auto* arrived = reinterpret_cast<uint64_t*>(&full);
+        shared.stage_empty[at.stage].wait(at.lap ^ 1);
+        full.arrive_and_expect_tx(gathers ? sizeof(stage.b) : sizeof(stage));
+#pragma unroll
+        for (int i = 0; i < kWeightBoxes; ++i) {
+          auto [own_part, column] = weight_column(product, tile, kColumns, i * kBox);
+          if (kForm == Form::kTransposed) own_part = part;
+          const int matrix = own_part ? matrices[1] : matrices[0];
+          const BoxAt box = kForm == Form::kPlain        ? BoxAt{column, step * kBox, matrix}
+                            : kForm == Form::kTransposed ? BoxAt{step * kBox, column, matrix}
+                                                         : window(tile.depth, step, column);
+          const CUtensorMap* map = &given.b[own_part];
+          if (!shares) {
+            cute::SM90_TMA_LOAD_3D::copy(map, arrived, kCache, &stage.b[i], box.x, box.y, box.z);
+          } else if (i / 2 == index % 2) {
+            cute::SM90_TMA_LOAD_MULTICAST_3D::copy(map, arrived, 0b11, kCache, &stage.b[i], box.x,
+                                                   box.y, box.z);
+          }
+        }
+#pragma unroll
+        for (int i = 0; i < kConsumers && !gathers; ++i) {
+          const BoxAt box = box_of_a<kForm>(product, tile, part, step, i);
+          cute::SM90_TMA_LOAD_3D::copy(&given.a, arrived, kCache, &stage.a[i], box.x, box.y, box.z);
+        }
+      }
+    }
+  }
+}
+
+}  // namespace pco::gemm::sm90

@@ -1,0 +1,279 @@
+// Grouped products with mma.sync, for Ampere and later, in two shapes of tile. With many rows the
+// tensor cores are the limit. With few, as in decoding, memory is: the tiles are then narrow, so
+// that even one token's experts keep every multiprocessor reading. Idle experts are never read.
+//
+// A block takes one tile. All its threads copy the operands through a ring of stages with cp.async,
+// and then run the epilogue from the same shared memory.
+#include "gemm/kernels_gpu.cuh"
+
+#ifdef PCO_NVIDIA
+
+#include "gemm/epilogue/rounded_gpu.cuh"
+#include "gemm/dense/fragments_gpu.cuh"
+
+namespace pco::gemm {
+namespace {
+
+// `kStages` hide the memory's latency. GPUs with 99 KiB of shared memory may fit only the fewer.
+template <typename T>
+struct ManyRows {
+  static constexpr int kRows = Plan::kRows, kColumns = kWarpColumns<T>, kDepth = 128 / sizeof(T);
+  static constexpr int kWarpsDown = 2, kWarpsAcross = 4, kStages = 3, kFewerStages = 2;
+};
+
+// In narrower tiles, the gate's and up's pieces of a row would be too short for the memory.
+template <typename T>
+struct FewRows {
+  static constexpr int kRows = Plan::kFewRows, kColumns = 128, kDepth = 128 / sizeof(T);
+  static constexpr int kWarpsDown = 1, kWarpsAcross = 4, kStages = 5, kFewerStages = 3;
+};
+
+template <typename T, Form kForm, typename Shape>
+struct Block : Shape {
+  static constexpr int kThreads = Shape::kWarpsDown * Shape::kWarpsAcross * gpu::kWarp;
+  // A warp's part of the tile, in fragments of 16 by 16.
+  static constexpr int kDown = Shape::kRows / Shape::kWarpsDown / 16;
+  static constexpr int kAcross = Shape::kColumns / Shape::kWarpsAcross / 16;
+  static constexpr int kSlices = Shape::kDepth / kFragmentDepth<T>;
+
+  using A = Operand<T, Shape::kRows, Shape::kDepth, kForm != Form::kWeightGrad, kThreads>;
+  using B = Operand<T, Shape::kColumns, Shape::kDepth, kForm == Form::kTransposed, kThreads>;
+
+  struct Stage {
+    A a;
+    B b;
+  };
+
+  using ResultRow = T[Shape::kColumns + 8];  // Padded against bank conflicts.
+};
+
+// Knows where a thread's vectors of both operands come from, and copies them one stage at a time.
+template <typename T, Form kForm, typename Block>
+class Loader {
+ public:
+  __device__ Loader(const Product& product, const Tile& tile) : product_(product), tile_(tile) {
+    const auto [part, column] = weight_column(product, tile, Block::kColumns, B::column());
+    b_ = (part ? product.b[1] : product.b[0]).template of<T>(tile.expert);
+    second_b_ = product.b[1].template of<T>(tile.expert);
+    b_column_ = column;
+    if constexpr (kForm != Form::kWeightGrad) {
+#pragma unroll
+      for (int i = 0; i < A::kCopies; ++i) {
+        const int row = tile.rows.first + A::row(i);
+        a_rows_[i] = A::row(i) >= tile.rows.count ? -1
+                     : product.sources            ? product.token_of(row)
+                                                  : row;
+      }
+    }
+  }
+
+  __device__ int n_step() const {
+    const int n_part = kForm == Form::kTransposed ? product_.n_part : 1;
+    return n_part * ((tile_.depth.count + Block::kDepth - 1) / Block::kDepth);
+  }
+
+  // After the last step it copies zeros.
+  template <bool kAligned, bool kWithA = true, bool kWithB = true>
+  __device__ void copy_next(typename Block::Stage& stage) {
+    if (kWithB) copy_b<kAligned>(stage);
+    if (kWithA) copy_a<kAligned>(stage), cute::cp_async_fence();
+    done_ += Block::kDepth;
+    if (kForm == Form::kTransposed && done_ >= product_.depth && ++part_ < product_.n_part) {
+      done_ = 0;
+      a_ += product_.epilogue.n_row * product_.depth;
+      b_ = second_b_;
+    }
+  }
+
+  // The same, with the weights in the step's first slice, and the rest in its second.
+  template <bool kAligned>
+  __device__ void copy_slice(typename Block::Stage& stage, int slice) {
+    if (slice == 0) copy_b<kAligned>(stage);
+    if (slice == 1) copy_next<kAligned, true, false>(stage);
+  }
+
+  template <bool kWithA, bool kWithB>
+  __device__ void fill(typename Block::Stage* stages, int n_stage, bool aligned) {
+#pragma unroll 1
+    for (int stage = 0; stage < n_stage; ++stage) {
+      aligned ? copy_next<true, kWithA, kWithB>(stages[stage])
+              : copy_next<false, kWithA, kWithB>(stages[stage]);
+    }
+  }
+
+ private:
+  using A = typename Block::A;
+  using B = typename Block::B;
+
+  __device__ static gpu::Span<T> span(const T* matrix, int width, int row, int column,
+                                      bool exists) {
+    return {matrix + int64_t{row} * width + column, exists ? width - column : 0};
+  }
+
+  template <bool kAligned>
+  __device__ void copy_b(typename Block::Stage& stage) const {
+    const int first = tile_.depth.first + done_, left = tile_.depth.count - done_;
+    stage.b.template copy<kAligned>([&](int i) {
+      if (kForm != Form::kTransposed) {
+        return span(b_, product_.width(), first + B::row(i), b_column_, B::row(i) < left);
+      }
+      const int row = tile_.column * Block::kColumns + B::row(i);
+      return span(b_, product_.depth, row, first + B::column(), row < product_.epilogue.width);
+    });
+  }
+
+  template <bool kAligned>
+  __device__ void copy_a(typename Block::Stage& stage) const {
+    const int first = tile_.depth.first + done_, left = tile_.depth.count - done_;
+    stage.a.template copy<kAligned>([&](int i) {
+      if (kForm != Form::kWeightGrad) {
+        return span(a_, product_.depth, a_rows_[i], first + A::column(), a_rows_[i] >= 0);
+      }
+      return span(a_, product_.depth, first + A::row(i), tile_.rows.first + A::column(),
+                  A::row(i) < left);
+    });
+  }
+
+  const Product& product_;
+  const Tile& tile_;
+  const T *a_ = static_cast<const T*>(product_.a), *b_, *second_b_;
+  int a_rows_[A::kCopies], b_column_, done_ = 0, part_ = 0;
+};
+
+template <typename T, Form kForm, typename Shape, typename Own = Block<T, kForm, Shape>>
+__global__ void __launch_bounds__(Own::kThreads)
+    product_kernel(Product product, Schedule schedule, bool aligned, int n_stage) {
+#if PCO_PTX >= 800
+  // With few rows, the first stages of weights come before anything else, so that the memory does
+  // not idle. The fence drops what the L1 cache may hold of an earlier plan.
+  constexpr bool kWeightsFirst = Shape::kRows == Plan::kFewRows;
+  constexpr int kStages = Shape::kStages, kFewerStages = Shape::kFewerStages;
+  if (kWeightsFirst && product.follows_product) {
+    __threadfence();
+  } else {
+    gpu::wait_for_previous_kernel();
+  }
+  extern __shared__ __align__(128) uint4 memory[];
+  auto* stages = reinterpret_cast<typename Own::Stage*>(memory);
+  auto* result = reinterpret_cast<typename Own::ResultRow*>(memory);
+  const int n_row_tile = schedule.n_row_tile();
+  if (blockIdx.x >= schedule.n_tile(n_row_tile)) return;
+  const Tile tile = schedule.at(blockIdx.x, n_row_tile);
+  if (tile.rows.count == 0) return;
+
+  Loader<T, kForm, Own> loader(product, tile);
+  if constexpr (kWeightsFirst) {
+    Loader<T, kForm, Own>(loader).template fill<false, true>(stages, n_stage, aligned);
+    gpu::wait_for_previous_kernel();
+  }
+  // With many rows, a stage is refilled during the next step, between its products.
+  constexpr int kLag = !kWeightsFirst;
+  loader.template fill<true, !kWeightsFirst>(stages, n_stage - kLag, aligned);
+
+  // Fragments are loaded one slice ahead of their use, also from one stage to the next.
+  const int top = gpu::warp_in_block() / Shape::kWarpsAcross * Own::kDown * 16;
+  const int left = gpu::warp_in_block() % Shape::kWarpsAcross * Own::kAcross * 16;
+  Fragment a[2][Own::kDown], b[2][Own::kAcross];
+  const auto load_fragments = [&](const typename Own::Stage& stage, int slice) {
+#pragma unroll
+    for (int i = 0; i < Own::kDown; ++i)
+      a[slice % 2][i] = stage.a.template fragment<true>(top + 16 * i, slice);
+#pragma unroll
+    for (int j = 0; j < Own::kAcross; ++j)
+      b[slice % 2][j] = stage.b.template fragment<false>(left + 16 * j, slice);
+  };
+  float sums[Own::kDown][Own::kAcross][8] = {};
+  n_stage == kStages ? cute::cp_async_wait<kStages - 1 - kLag>()
+                     : cute::cp_async_wait<kFewerStages - 1 - kLag>();
+  __syncthreads();
+  load_fragments(stages[0], 0);
+  constexpr int kCount = Own::kDown * Own::kAcross;
+  const auto multiply = [&](int slice, int first, int end) {
+#pragma unroll
+    for (int n = first; n < end; ++n) {
+      const int i = n / Own::kAcross, j = n % Own::kAcross;
+      multiply_add<T>(a[slice % 2][i], b[slice % 2][j], sums[i][j]);
+    }
+  };
+  const auto multiply_all = [&](auto is_aligned) {
+#pragma unroll 1
+    for (int step = loader.n_step(), stage = 0, used = n_stage - 1; step > 0; --step) {
+#pragma unroll
+      for (int slice = 0; slice < Own::kSlices - 1; ++slice) {
+        load_fragments(stages[stage], slice + 1);
+        if (kLag) loader.template copy_slice<decltype(is_aligned)::value>(stages[used], slice);
+        multiply(slice, 0, kCount);
+      }
+      n_stage == kStages ? cute::cp_async_wait<kStages - 2>()
+                         : cute::cp_async_wait<kFewerStages - 2>();
+      __syncthreads();
+      used = stage;
+      stage = stage == n_stage - 1 ? 0 : stage + 1;
+      load_fragments(stages[stage], 0);
+      multiply(Own::kSlices - 1, 0, kCount / 2);
+      // While the tensor cores are busy.
+      if (!kLag) loader.template copy_next<decltype(is_aligned)::value>(stages[used]);
+      multiply(Own::kSlices - 1, kCount / 2, kCount);
+    }
+  };
+  aligned ? multiply_all(std::true_type{}) : multiply_all(std::false_type{});
+  cute::cp_async_wait<0>();
+  __syncthreads();
+
+#pragma unroll
+  for (int n = 0; n < kCount; ++n) {
+    const int i = n / Own::kAcross, j = n % Own::kAcross;
+    store_sums(sums[i][j], result, top + 16 * i, left + 16 * j);
+  }
+  __syncthreads();
+  const TileEpilogue<T, Shape::kColumns, Own::kThreads, false> epilogue(product.epilogue, tile,
+                                                                        threadIdx.x);
+  epilogue.template run<kForm>(
+      [&](int row, int v) { return gpu::load_aligned(result[row] + v * gpu::Vector<T>::kSize); });
+#endif
+}
+
+template <typename T, Form kForm, typename Shape>
+void launch(Gpu device, const Product& product, const Plan& plan) {
+  using Own = Block<T, kForm, Shape>;
+  constexpr int kStageBytes = sizeof(typename Own::Stage);
+  const bool has_room = Shape::kStages * kStageBytes <= gpu::max_shared_memory();
+  const int n_stage = has_room ? Shape::kStages : Shape::kFewerStages;
+  const int bytes = max<int>(n_stage * kStageBytes, Shape::kRows * sizeof(typename Own::ResultRow));
+  const Schedule schedule(product, plan, Shape::kColumns);
+  if (schedule.max_tiles() == 0) return;
+  gpu::allow_shared_memory(product_kernel<T, kForm, Shape>, bytes);
+  gpu::launch(device, {schedule.max_tiles(), Own::kThreads, bytes}, product_kernel<T, kForm, Shape>,
+              product, schedule, has_aligned_operands(product), n_stage);
+}
+
+}  // namespace
+
+bool can_run_mma() {
+  return gpu::compiled_arch(reinterpret_cast<const void*>(
+             product_kernel<Float16, Form::kPlain, ManyRows<Float16>>)) >= 80;
+}
+
+void multiply_mma(Gpu device, const Product& product, const Plan& plan) {
+  visit_up_to_float32(product.type, [&](auto element) {
+    using T = decltype(element);
+    if (plan.tile_rows == Plan::kFewRows) {
+      return launch<T, Form::kPlain, FewRows<T>>(device, product, plan);
+    }
+    visit_form(product.form, [&](auto form) {
+      launch<T, decltype(form)::value, ManyRows<T>>(device, product, plan);
+    });
+  });
+}
+
+}  // namespace pco::gemm
+
+#else
+
+bool pco::gemm::can_run_mma() { return false; }
+
+void pco::gemm::multiply_mma(Gpu, const Product&, const Plan&) {
+  throw DeviceError("this build has no tensor-core kernels");
+}
+
+#endif

@@ -1,0 +1,44 @@
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#include "cpu/target.h"
+#include "gemm/quantized/product_cpu.h"
+
+PCO_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c")
+#include "gemm/quantized/x86_cpu.h"
+
+namespace pco::quantization {
+namespace {
+
+struct Avx512 : X86 {
+  using Floats = __m512;
+  using Words = uint32_t __attribute__((vector_size(64)));
+  static constexpr int kLanes = 16, kXRows = 6;
+  static constexpr int weight_rows(int) { return 4; }
+  static constexpr Words kLane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+
+  static Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+  static float sum(const Floats* parts) {
+    return sum_of_eight(_mm512_castps512_ps256(parts[0]) + _mm512_extractf32x8_ps(parts[0], 1));
+  }
+
+  static constexpr float kFp4Factor = 1;
+  static Floats fp4_table(float scale) { return fp4_table(kFp4) * scale; }
+  static Floats fp4_table(const Fp4Table& table) { return _mm512_load_ps(table.values); }
+
+  static Floats fp4(const uint8_t* run, int, Floats table) {
+    const auto words = Words(_mm512_set1_epi64(*reinterpret_cast<const int64_t*>(run)));
+    return _mm512_permutexvar_ps(__m512i(words >> kLane / 2 * 4), table);
+  }
+
+  static Floats widen(Shorts halves, int) { return _mm512_cvtph_ps(__m256i(halves)); }
+};
+
+}  // namespace
+
+const CpuKernel kAvx512Kernel = {multiply_rows<Avx512>, Avx512::kXRows, 128};
+
+}  // namespace pco::quantization
+PCO_END_TARGET
+#endif

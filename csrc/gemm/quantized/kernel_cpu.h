@@ -1,0 +1,206 @@
+// The CPU's product, for any instruction set. A tile of weight rows is decoded in registers, one
+// run at a time, and meets a tile of rows of `x`. Each result is kRun running sums, which are added
+// up in a fixed order, so its bits depend on neither the tiles nor the width of a vector.
+//
+// `Isa` has these members. A run fills kRun / kLanes vectors, which are called its parts.
+//   Floats, kLanes          a vector
+//   kXRows, weight_rows(n)  the rows of `x` in a tile, and the weight rows that meet `n` of them
+//   fma, sum                a * b + c, and the sum of a run's lanes
+//   fp4_table, fp4          the 16 values times a scale, from it or from an Fp4Table, and a
+//                           part's lookup in them
+//   kFp4Factor              a power of two that those values lack
+//   Shorts                  16-bit lanes
+//   unpack<kBits, kTop>     a part's codes in them, between kTop copies of the sign and zeros
+//   widen                   a part's float16s as floats
+#pragma once
+
+#include "gemm/quantized/product_cpu.h"
+
+namespace pco::quantization {
+namespace {
+
+// A decoder prepares each group's scale, and then gives the scaled values of a part.
+template <typename Isa>
+struct Fp4Decoder {
+  static constexpr int kBits = 4;
+  static constexpr float kFactor = Isa::kFp4Factor;  // For the finished sum.
+  using Scale = decltype(Isa::fp4_table(1.0f));
+
+  static Scale prepare(float scale) { return Isa::fp4_table(scale); }
+  static auto decode(const uint8_t* run, int part, Scale table) {
+    return Isa::fp4(run, part, table);
+  }
+};
+
+// Moves a code's fields to those of a float16, which the CPU can convert. The two exponents have
+// different biases, and kFactor makes up for that.
+template <typename Isa, int kIndex>
+struct HalfDecoder {
+  static constexpr Format kFormat = kFormats[kIndex].format;
+  static constexpr int kBits = kFormat.bits(), kExponent = kFormat.exponent_bits;
+  static constexpr float kFactor = 1 << (16 - (1 << (kExponent - 1)));
+  using Scale = float;
+  using Shorts = typename Isa::Shorts;
+
+  static Scale prepare(float scale) { return scale; }
+
+  static auto decode(const uint8_t* run, int part, Scale scale) {
+    constexpr int16_t kStep = 1 << (10 - kFormat.mantissa_bits), kTopExponent = 0x7c00;
+    const Shorts fields = Isa::template unpack<kBits, 5 - kExponent>(run, part);
+    if constexpr (kExponent == 4 && kFormat.reserved_codes == 1) {
+      // Bit 14 is a copy of the sign, and adding a step flips it only for NaN. So the XOR clears it
+      // for a number, and sets it for NaN.
+      return Isa::widen(fields ^ ((fields + kStep) & 0x4000), part) * scale;
+    } else if constexpr (kExponent < 5) {
+      static_assert(kFormat.reserved_codes == 0);
+      constexpr auto kMask = static_cast<int16_t>(0x8000 | low_bits(10 + kExponent));
+      return Isa::widen(fields & kMask, part) * scale;
+    } else {
+      const auto is_top = (fields & kTopExponent) == kTopExponent;
+      if constexpr (kFormat.reserved_codes > 0) {
+        return Isa::widen(is_top ? ~Shorts{} : fields, part) * scale;  // All ones is NaN.
+      } else {  // A float16 cannot hold these values, so half of each is added to itself.
+        const Shorts halved = is_top ? fields ^ 0x400 : fields;
+        return (Isa::widen(halved, part) + Isa::widen(is_top ? halved : Shorts{}, part)) * scale;
+      }
+    }
+  }
+};
+
+// kGroupRuns is the runs in a group that has a one-byte scale. With 0, it serves any group and
+// scale.
+template <typename Isa, typename Decoder, int kGroupRuns>
+struct Kernel {
+  using Floats = typename Isa::Floats;
+  static constexpr int kParts = kRun / Isa::kLanes, kRunBytes = kRun * Decoder::kBits / 8;
+  static constexpr int kBlockBytes = 128 << 10;  // Of codes that stay in L2 while `x` passes.
+  static constexpr int kPrefetchBytes = 4096;
+
+  // Weight rows from `first` to `end`, times the tile of `x` that starts at `x_row`. With
+  // kScalesSums, a scale multiplies its group's sums instead of each weight, which saves a fifth of
+  // the instructions, but doubles the sums in registers.
+  template <int kXRows, bool kScalesSums = false>
+  static void multiply_tiles(const PackedProduct& product, int first, int end, int x_row) {
+    constexpr int kRows = Isa::weight_rows(kXRows);
+    const Weights& weights = product.weights;
+    const uint8_t* all_codes = weights.codes_of(product.expert, 0);
+    const uint8_t* all_scales = weights.scales_of(product.expert, 0);
+    const int64_t scale_pitch = int64_t{weights.row_groups} * size_of(weights.scale_type);
+    const float* byte_scales = product.byte_scales;
+    const Fp4Table* fp4_tables = product.fp4_tables;
+    const int64_t n_run = weights.depth / kRun;
+    const int group_runs = kGroupRuns ? kGroupRuns : weights.group_size / kRun;
+    float* result = product.result + int64_t{x_row} * weights.n_row;
+
+    for (int row = first; row < end; row += kRows) {
+      const uint8_t *codes[kRows], *scales[kRows];
+      for (int r = 0; r < kRows; ++r) {  // A short tile repeats its last row.
+        const int own = min(row + r, end - 1);
+        codes[r] = all_codes + own * n_run * kRunBytes;
+        scales[r] = all_scales + product.block_rows.divide(own) * scale_pitch;
+      }
+      const uintptr_t ahead = reinterpret_cast<uintptr_t>(codes[kRows - 1]) + kPrefetchBytes;
+      const auto* x = reinterpret_cast<const Floats*>(product.x + int64_t{x_row} * weights.depth);
+      Floats sums[kRows][kXRows][kParts] = {};
+
+      for (int64_t group = 0, run = 0; run < n_run; ++group) {
+        const auto scale_of = [&](int r) {
+          return kGroupRuns || byte_scales ? byte_scales[scales[r][group]]
+                                           : reinterpret_cast<const float*>(scales[r])[group];
+        };
+        typename Decoder::Scale scale[kRows];
+#pragma GCC unroll 16
+        for (int r = 0; r < kRows; ++r) {
+          if constexpr (kGroupRuns && !kScalesSums) {
+            scale[r] = Isa::fp4_table(fp4_tables[scales[r][group]]);
+          } else {
+            scale[r] = Decoder::prepare(kScalesSums ? 1 : scale_of(r));
+          }
+        }
+        Floats group_sums[kRows][kXRows][kParts] = {};
+        auto& own = kScalesSums ? group_sums : sums;
+        const int n = kGroupRuns ? kGroupRuns : min<int64_t>(group_runs, n_run - run);
+        for (int i = 0; i < n; ++i, ++run, x += kXRows * kParts) {
+          for (int line = 0; line < kRows * kRunBytes; line += 64) {
+            __builtin_prefetch(reinterpret_cast<void*>(ahead + run * kRows * kRunBytes + line));
+          }
+#pragma GCC unroll 16
+          for (int part = 0; part < kParts; ++part) {
+#pragma GCC unroll 16
+            for (int r = 0; r < kRows; ++r) {
+              const Floats values = Decoder::decode(codes[r] + run * kRunBytes, part, scale[r]);
+#pragma GCC unroll 16
+              for (int m = 0; m < kXRows; ++m) {
+                own[r][m][part] = Isa::fma(values, x[m * kParts + part], own[r][m][part]);
+              }
+            }
+          }
+        }
+#pragma GCC unroll 16
+        for (int i = 0; kScalesSums && i < kRows * kParts; ++i) {
+          const int r = i / kParts, part = i % kParts;
+          sums[r][0][part] = Isa::fma(own[r][0][part], scale_of(r) - Floats{}, sums[r][0][part]);
+        }
+      }
+
+#pragma GCC unroll 16
+      for (int r = 0; r < kRows; ++r) {
+#pragma GCC unroll 16
+        for (int m = 0; m < kXRows; ++m) {
+          result[int64_t{m} * weights.n_row + min(row + r, end - 1)] =
+              Isa::sum(sums[r][m]) * Decoder::kFactor;
+        }
+      }
+    }
+  }
+
+  // The same, for as many rows of `x` as are left, up to kXRows.
+  template <int kXRows>
+  static void multiply_up_to(const PackedProduct& product, int first, int end, int x_row) {
+    if constexpr (kXRows > 1) {
+      if (product.n_row - x_row < kXRows) {
+        return multiply_up_to<kXRows - 1>(product, first, end, x_row);
+      }
+    }
+    multiply_tiles<kXRows>(product, first, end, x_row);
+  }
+
+  static void multiply(const PackedProduct& product, int first, int end) {
+    if constexpr (kGroupRuns != 1) {
+      if (product.n_row == 1) return multiply_tiles<1, true>(product, first, end, 0);
+    }
+    const int64_t group_bytes = max<int64_t>(product.weights.row_bytes(), 1) * kRowsTogether;
+    const int block = ceil_div(kBlockBytes, group_bytes) * kRowsTogether;
+    for (int row = first; row < end; row += block) {
+      for (int x_row = 0; x_row < product.n_row; x_row += Isa::kXRows) {
+        multiply_up_to<Isa::kXRows>(product, row, min(row + block, end), x_row);
+      }
+    }
+  }
+};
+
+// Finds the weight's format in kFormats, from kIndex on, and runs its kernel.
+template <typename Isa, int kIndex = 0>
+void multiply_rows(const PackedProduct& product, int first, int end) {
+  const Weights& weights = product.weights;
+  constexpr Format kFormat = kFormats[kIndex].format;
+  if constexpr (kIndex + 1 < sizeof(kFormats) / sizeof(kFormats[0])) {
+    if (std::memcmp(&weights.format, &kFormat, sizeof(Format)) != 0) {
+      return multiply_rows<Isa, kIndex + 1>(product, first, end);
+    }
+  }
+  using Decoder =
+      std::conditional_t<kFormat.bits() == 4, Fp4Decoder<Isa>, HalfDecoder<Isa, kIndex>>;
+  if constexpr (kFormat.bits() == 4) {
+    if (product.byte_scales && weights.group_size == kRun) {
+      return Kernel<Isa, Decoder, 1>::multiply(product, first, end);
+    }
+    if (product.byte_scales && weights.group_size == 2 * kRun && weights.depth % (2 * kRun) == 0) {
+      return Kernel<Isa, Decoder, 2>::multiply(product, first, end);
+    }
+  }
+  Kernel<Isa, Decoder, 0>::multiply(product, first, end);
+}
+
+}  // namespace
+}  // namespace pco::quantization

@@ -1,5 +1,0 @@
-#include "cpu/for_each.h"
-#include "moe/experts.h"
-
-template void pco::for_each(Cpu, int64_t, const moe::RowWeights&);
-template void pco::for_each(Cpu, int64_t, const moe::WeightGrads&);

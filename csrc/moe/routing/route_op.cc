@@ -1,0 +1,135 @@
+// route: the kernels of top_k.h and then those of assign.h, in one call.
+#include "moe/routing/routing_op.h"
+
+namespace pco::moe {
+namespace {
+
+constexpr Op kRoute("route");
+
+// For the backward pass: the choices before any was dropped, and their weights before scaling.
+enum { kChosen = kRoutingOutputs, kChosenWeights, kRouteOutputs };
+
+void check_groups(int64_t n_expert, int64_t k, int64_t n_group, int64_t topk_group,
+                  const std::string& group_score) {
+  if (n_group < 1 || n_group > kMaxGroups || (n_expert > 0 && n_expert % n_group != 0)) {
+    kRoute.fail("n_group must be from 1 to ", kMaxGroups, " and divide the ", n_expert,
+                " experts, but is ", n_group);
+  }
+  if (topk_group < 1 || topk_group > n_group) {
+    kRoute.fail("topk_group must be from 1 to n_group = ", n_group, ", but is ", topk_group);
+  }
+  if (n_expert < 0 || topk_group == n_group) return;
+  const int64_t size = n_expert / n_group;
+  if (k > topk_group * size) {
+    kRoute.fail("k must be at most the ", topk_group * size,
+                " experts of topk_group = ", topk_group, " groups, but is ", k);
+  }
+  if (size == 1 && group_score == "top2") {
+    kRoute.fail("group_score must be 'max' for groups of one expert, but is 'top2'");
+  }
+}
+
+Shapes route_shapes(const Shape& logits, const MaybeShape& bias, const MaybeShape& mask, int64_t k,
+                    int64_t capacity, const std::string&, bool, const std::string&, int64_t n_group,
+                    int64_t topk_group, const std::string& group_score, float) {
+  const Shape choices = choices_shape(kRoute, logits, k);
+  if (bias) kRoute.check_shape("bias", *bias, {logits[1]});
+  if (mask) kRoute.check_shape("mask", *mask, {logits[0]});
+  check_groups(logits[1], k, n_group, topk_group, group_score);
+  Shapes shapes = routing_shapes(kRoute, choices, logits[1], capacity);
+  shapes.resize(kRouteOutputs, choices);
+  return shapes;
+}
+
+Dtypes route_dtypes(DataType logits, const MaybeDtype&, const MaybeDtype&) {
+  Dtypes dtypes = routing_dtypes(weight_dtype(logits));
+  dtypes.insert(dtypes.end(), {DataType::INT64, weight_dtype(logits)});
+  return dtypes;
+}
+
+Tensors forward(const Tensor& logits, const MaybeTensor& bias, const MaybeTensor& mask, int64_t k,
+                int64_t capacity, const std::string& score, bool normalize,
+                const std::string& priority_name, int64_t n_group, int64_t topk_group,
+                const std::string& group_score, float scale) {
+  Tensors out;
+  const auto route = [&](auto device) {
+    const Priority priority = choose_priority(kRoute, priority_name);
+    out = allocate(route_shapes(logits.shape(), shape_of(bias), shape_of(mask), k, capacity, score,
+                                normalize, priority_name, n_group, topk_group, group_score, scale),
+                   route_dtypes(logits.dtype(), paddle::none, paddle::none), logits.place());
+    const Gate gate = describe_gate(kRoute, logits, k, score, normalize, scale, mask);
+    const Selection selection{optional_data<float>(kRoute, "bias", bias, DataType::FLOAT32),
+                              static_cast<int>(n_group), static_cast<int>(topk_group),
+                              static_cast<int>(gate.n_expert / n_group),
+                              kRoute.choose("group_score", group_score, {"max", "top2"}) == 1};
+    Scratch scratch(logits.place());
+    const Floats scores{scratch.take(priority == Priority::kScore ? bytes_of(out[kWeights]) : 0),
+                        kRoute.float_type({"weights", out[kWeights]})};
+    if (gate.n_token > 0) {
+      top_k(device, {gate, selection, int64s(out[kChosen]), data_of(out[kChosenWeights]),
+                     data_of(out[kWeights]), scores.data});
+    }
+    Assign work = describe_assign(kRoute.integers({"experts", out[kChosen]}), capacity, out);
+    rank_choices(device, work, out, priority, scores, FirstInvalid{}, scratch);
+    if (capacity == kNoCapacity) return;
+    zero_dropped(kRoute, device, out[kRows], out[kWeights], out[kWeights]);
+  };
+  kRoute.run({{"logits", logits}, {"bias", bias ? *bias : logits}, {"mask", mask ? *mask : logits}},
+             route);
+  return out;
+}
+
+// A static program passes it all the forward op's attributes, whichever it declares.
+Tensors backward(const Tensor& logits, const Tensor& chosen, const Tensor& weights,
+                 const Tensor& rows, const Tensor& grad, int64_t k, int64_t,
+                 const std::string& score, bool normalize, const std::string&, int64_t, int64_t,
+                 const std::string&, float scale) {
+  Tensor logits_grad;
+  kRoute.run({{"logits", logits}, {"the weights' gradient", grad}}, [&](auto device) {
+    kRoute.check_gradient(grad, weights.shape(), weights.dtype());
+    logits_grad = allocate(logits.shape(), logits.dtype(), logits.place());
+    const TopKGrad work{describe_gate(kRoute, logits, k, score, normalize, scale),
+                        int64s(chosen),
+                        data_of(weights),
+                        int64s(rows),
+                        data_of(grad),
+                        kRoute.floats({"logits", logits_grad})};
+    if (work.n_token > 0) top_k_grad(device, work);
+  });
+  return {logits_grad};
+}
+
+Shapes backward_shapes(const Shape& logits, const Shape&, const Shape&, const Shape&,
+                       const Shape&) {
+  return {logits};
+}
+
+std::vector<std::string> route_attributes() {
+  return {"k: int64_t",          "capacity: int64_t",        "score: std::string",
+          "normalize: bool",     "priority: std::string",    "n_group: int64_t",
+          "topk_group: int64_t", "group_score: std::string", "scale: float"};
+}
+
+}  // namespace
+}  // namespace pco::moe
+
+using namespace pco::moe;
+using paddle::Grad;
+
+PD_BUILD_OP(pco_moe_route)
+    .Inputs({"Logits", paddle::Optional("Bias"), paddle::Optional("Mask")})
+    .Attrs(route_attributes())
+    .Outputs({"Weights", "Experts", "Slots", "Counts", "Requested", "Rows", "Sources", "Chosen",
+              "ChosenWeights"})
+    .SetKernelFn(PCO_KERNEL(kRoute, forward))
+    .SetInferShapeFn(PCO_INFER_SHAPES(route_shapes, kRouteOutputs))
+    .SetInferDtypeFn(PD_INFER_DTYPE(route_dtypes));
+
+PD_BUILD_GRAD_OP(pco_moe_route)
+    .Inputs({"Logits", "Chosen", "ChosenWeights", "Rows", Grad("Weights")})
+    .Attrs(route_attributes())
+    .Outputs({Grad("Logits")})
+    .SetKernelFn(PCO_KERNEL(kRoute, backward))
+    .SetInferShapeFn(PD_INFER_SHAPE(backward_shapes));
+
+PCO_REFUSE_DOUBLE_GRAD(pco_moe_route, kRoute, "Logits", "Weights");
