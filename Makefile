@@ -7,7 +7,7 @@ ifeq ($(HAS_PADDLE),)
 else
   PY := $(PYTHON)
 endif
-CSRC := $(shell find csrc tests/build/probe -type f)
+CSRC := $(shell find csrc tests/build/probe -type f ! -name '*.md')
 
 .PHONY: install wheel run test test-install check-cuda check-rocm check-sanitizers bench lint format
 
@@ -43,12 +43,12 @@ lint: build/lint/ready
 	build/lint/bin/ruff check .
 	build/lint/bin/ruff format --check .
 	build/lint/bin/mypy
-	build/lint/bin/clang-format --dry-run --Werror $(CSRC)
+	@build/lint/bin/clang-format --dry-run --Werror $(CSRC)
 
 format: build/lint/ready
 	build/lint/bin/ruff format .
 	build/lint/bin/ruff check --fix .
-	build/lint/bin/clang-format -i $(CSRC)
+	@build/lint/bin/clang-format -i $(CSRC)
 
 .venv/ready:
 	$(PYTHON) -m venv .venv

@@ -14,6 +14,7 @@ import paddle
 from paddle import Tensor, nn
 from paddle.base.framework import EagerParamBase
 
+import paddle_custom_ops as pco
 from experts import MAX_TOKENS, MODELS
 from harness import Array, Work, backward_of, noise, to_paddle
 from paddle_custom_ops import moe
@@ -31,11 +32,18 @@ def _linear(weight: Array) -> nn.Linear:
     return layer
 
 
+def _quantized_linear(format: str, weight: Array) -> nn.Layer:
+    q = pco.quantize(to_paddle(np.ascontiguousarray(weight.T)), format)
+    return pco.quantization.QuantizedLinear.from_quantized(q)
+
+
 class Expert(nn.Layer):
-    def __init__(self, gate_up: Array, down: Array) -> None:
+    def __init__(
+        self, gate_up: Array, down: Array, linear: Callable[[Array], Any] = _linear
+    ) -> None:
         super().__init__()
-        self.gate_proj, self.up_proj = map(_linear, np.split(gate_up, 2, axis=1))
-        self.down_proj, self.act_fn = _linear(down), nn.Silu()
+        self.gate_proj, self.up_proj = map(linear, np.split(gate_up, 2, axis=1))
+        self.down_proj, self.act_fn = linear(down), nn.Silu()
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
@@ -74,7 +82,23 @@ def works() -> Iterator[Work]:
         sets = [inputs(n_token, seed=seed) for seed in range(_ROUTINGS if n_token <= 32 else 1)]
         ours, theirs = ([partial(step, *given) for given in sets] for step in (listed, stacked))
         yield Work(f"{name}, {n_token} tokens, graph", 0, ours, rivals={"stacked": theirs})
-    for n_token, trains in [(32, False), (most // 4, False), (most, False), (most, True)]:
+    for n_token, trains in [
+        (1, False),
+        (32, False),
+        (most // 4, False),
+        (most, False),
+        (most, True),
+    ]:
         call, floor = (partial(step, *inputs(n_token, trains)) for step in (listed, stacked))
         label = f"{name}, {n_token} tokens, eager" + ", with backward" * trains
         yield Work(label, 0, [call], waits=True, products=floor)
+    # One token's kernels take a fraction of these rows, which so show the host's time.
+    for format in ("fp8_e4m3", "nvfp4"):
+        made = partial(Expert, linear=partial(_quantized_linear, format))
+        run = partial(_experts.run, nn.LayerList(map(made, *arrays)), run_idle=True)
+        yield Work(
+            f"{name} {format}, 1 tokens, eager",
+            0,
+            [partial(_step, run, [], *inputs(1))],
+            waits=True,
+        )

@@ -1,4 +1,4 @@
-"""What Python adds to a small call on the CPU: python benchmarks/overhead.py --help."""
+"""What a small call costs on the host: python benchmarks/overhead.py --help."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import paddle
 import paddle_custom_ops as pco
 from paddle_custom_ops._paddle import ops
 
-ROUNDS, CALLS_A_ROUND = 150, 200
+ROUNDS, CALLS_A_ROUND = 60, 100
 
 # Each names the op that it times, and takes its arguments from `_inputs`.
 DIFFERENTIABLE = [
@@ -25,6 +25,9 @@ DIFFERENTIABLE = [
     "moe.dispatch(x, routing)",
     "moe.combine(sent, routing)",
     "sampling_scaling_penalties(x, 1.5)",
+    "quantized_matmul(row, matrix)",
+    "moe.fused_experts(row, choice, gate_up, down)",
+    "moe.fused_experts(row, choice, pairs_of_128, downs_of_128)",
 ]
 OTHERS = [
     "masked_scatter_(x, mask, value)",
@@ -37,6 +40,7 @@ OTHERS = [
     "dequantize(planar)",
     "selective_dequantize(planar, counts)",
     "get_scales(packed)",
+    "sample(x, top_p=0.9, validate=False)",
     "sampling_scaling_penalties(x, per_row)",
     "sampling_scaling_penalties_(x, 1.0)",
     "apply_token_penalties(x, ids, repetition=1.5)",
@@ -63,27 +67,21 @@ def _inputs(gradients: bool) -> dict[str, Any]:
         "asked": paddle.to_tensor(random.integers(0, 4, (4, 4))),
         "counts": paddle.arange(4),
         "routing": pco.moe.route(x, 2, 3),
+        "row": floats(1, 32),
+        "matrix": pco.quantize(floats(4, 32)),
+        "choice": pco.moe.route(floats(1, 128), 8),
+        "gate_up": floats(128, 32, 16),
+        "down": floats(128, 8, 32),
+        "pairs_of_128": [(floats(32, 8), floats(32, 8)) for _ in range(128)],
+        "downs_of_128": [floats(8, 32) for _ in range(128)],
         "planar": pco.quantize(x),
         "packed": pco.quantize(x, layout="packed"),
     }
 
 
-def _bare(statement: str, names: dict[str, Any]) -> timeit.Timer:
-    """Times the custom-op calls that `statement` makes, with the arguments that it gave them."""
-    with mock.patch.object(ops, "run_bare", wraps=ops.run_bare) as spy:
-        exec(statement, names)
-    recorded = {f"arguments{i}": call.args for i, call in enumerate(spy.call_args_list)}
-    replay = "; ".join(f"run(*{name})" for name in recorded)
-    return timeit.Timer(replay, globals={"run": ops.run_bare, **recorded})
-
-
-def _timers(statement: str, gradients: bool) -> list[timeit.Timer]:
-    names = {**vars(pco), **_inputs(gradients)}
-    return [_bare(statement, names), timeit.Timer(statement, globals=names)]
-
-
-def _least_us(timers: list[timeit.Timer]) -> list[float]:
+def _least_us(statements: list[str], names: dict[str, Any]) -> list[float]:
     """All take turns, so that each meets the machine's quiet moments."""
+    timers = [timeit.Timer(statement, globals=names) for statement in statements]
     rounds = [[timer.timeit(CALLS_A_ROUND) for timer in timers] for _ in range(ROUNDS)]
     return (np.min(rounds, axis=0) / CALLS_A_ROUND * 1e6).tolist()
 
@@ -95,13 +93,14 @@ def main() -> None:
 
     paddle.set_device("cpu")
     statements = DIFFERENTIABLE if options.gradients else sorted(DIFFERENTIABLE + OTHERS)
-    built_in = timeit.Timer("x + x", globals=_inputs(options.gradients))
-    timers = [timer for statement in statements for timer in _timers(statement, options.gradients)]
-    add, *times = _least_us([built_in, *timers])
-    print(f"Paddle {paddle.__version__}, µs a call. Its own x + x takes {add:.1f}.")
-    print(f"{'call':52}{'bare':>7}{'ours':>7}{'added':>7}")
-    for statement, bare, ours in zip(statements, times[::2], times[1::2]):
-        print(f"{statement:52}{bare:7.1f}{ours:7.1f}{ours - bare:7.1f}")
+    names = {**vars(pco), **_inputs(options.gradients), "matmul": paddle.matmul}
+    matmul, *times = _least_us(["matmul(x, x)", *statements], names)
+    with mock.patch.object(ops, "run_directly", lambda *_: None):
+        through_paddle = _least_us(statements, names)
+    print(f"Paddle {paddle.__version__}. Its own matmul of 4 x 4 takes {matmul:.1f} µs.")
+    print(f"{'call':60}{'µs':>7}{'matmuls':>9}{'µs through Paddle':>19}")
+    for statement, ours, theirs in zip(statements, times, through_paddle):
+        print(f"{statement:60}{ours:7.1f}{ours / matmul:9.1f}{theirs:19.1f}")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from paddle import Tensor
 
 import paddle_custom_ops as pco
 from harness import HAS_TORCH, Array, Work, check, compiled, noise, to_paddle, to_torch
-from paddle_custom_ops.quantization.schemes import SCHEMES, GroupSize
+from paddle_custom_ops.formats.schemes import SCHEMES, GroupSize
 from timer import Call, on_gpu
 
 _ML_DTYPES: dict[str, Any] = {
@@ -90,7 +90,7 @@ def _scheme(x: Tensor, array: Array, name: str, format: str, size: GroupSize) ->
     check(pco.dequantize(q), pco.dequantize(pco.quantize(x.cpu(), format, size)).numpy())
     name = f"{name} {format}/{'x'.join(map(str, np.atleast_1d(size)))}"
     moved = array.nbytes + q.nbytes
-    if SCHEMES[format].has_outer_scale:
+    if "outer_scales" in SCHEMES[format].fields:
         yield Work(f"quantize {name}, x read twice", moved + array.nbytes, [quantize])
     else:
         yield Work(f"quantize {name}", moved, [quantize])

@@ -21,7 +21,7 @@ from paddle import Tensor
 
 import decoders
 import paddle_custom_ops as pco
-from paddle_custom_ops.quantization.schemes import SCHEMES
+from paddle_custom_ops.formats.schemes import SCHEMES
 
 ROOT = Path(__file__).parents[1]
 sys.path.append(str(ROOT / "examples"))

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import importlib.util
 import os
 from pathlib import Path
+
+from builder import headers
 
 REQUIREMENT = "nvidia-cutlass==4.2.0.0"
 PATH_VARIABLE = "CUTLASS_PATH"
@@ -20,7 +23,11 @@ def _find_include() -> Path:
     installed = Path(package.origin).with_name("source") if package and package.origin else None
     root = os.environ.get(PATH_VARIABLE) or installed
     if root and Path(root, "include/cute").is_dir():
-        return Path(root, "include").resolve()
+        include = Path(root, "include").resolve()
+        if root is not installed:
+            return include
+        name = f"cutlass-{importlib.metadata.version('nvidia-cutlass')}"
+        return headers.stable_copy(include, name)
     raise SystemExit(
         "paddle-custom-ops: a CUDA build needs the headers of CUTLASS"
         + (f", but {root} has no include/cute. " if root else ". ")

@@ -7,6 +7,7 @@ import io
 import json
 import os
 import shlex
+import sys
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -16,7 +17,7 @@ from paddle.utils.cpp_extension import cpp_extension
 from setuptools import Extension
 from setuptools.command.build_ext import build_ext
 
-from builder import cuda, cutlass, ninja, rocm, settings, sources
+from builder import cuda, cutlass, headers, ninja, rocm, settings, sources
 
 _SOURCES = Path("csrc")
 _RECORD = "_build.json"
@@ -64,7 +65,7 @@ def _for_cuda(host_sources: list[str], requested_archs: str) -> Extension:
         sources.find(_SOURCES, ".cu", with_sm90) + host_sources,
         include_dirs=[str(_SOURCES.resolve()), str(toolkit.include)],
         extra_compile_args={
-            "cxx": [*_COMMON_FLAGS, *_HOST_FLAGS, "-DPCO_WITH_GPU"],
+            "cxx": [*_COMMON_FLAGS, *_HOST_FLAGS, *macros, "-DPCO_WITH_GPU"],
             "nvcc": [*_COMMON_FLAGS, *macros, *cuda.arch_flags(archs, supported)],
         },
     )
@@ -112,8 +113,18 @@ def _configure(plain: Extension, folder: Path) -> Extension:
     return extension
 
 
+def _with_stable_headers(line: list[str]) -> list[str]:
+    """The command, with no path of the environment that pip builds in."""
+    own = paddle.sysconfig.get_include()
+    name = f"paddle-{paddle.__version__}-{paddle_backend()}-{paddle.version.commit[:8]}"
+    copy = headers.stable_copy(Path(own), name)
+    words = [word.replace(own, str(copy)) for word in line if word != f"-I{sys.prefix}/include"]
+    return [*words, f"-I{headers.of_python()}"]
+
+
 def _adapt(line: list[str], source: str) -> list[str]:
     """Turn Paddle's command for a source into the one to run."""
+    line = _with_stable_headers(line)
     if not source.endswith(".cu"):
         return line + sources.own_flags(source, "cxx") + _extra_flags()
     if backend() == "rocm":
@@ -148,13 +159,13 @@ class BuildLibrary(cpp_extension.BuildExtension):
         extension = _configure(plain, folder)
         commands = {s: _adapt(self._compile_line(s, extension), s) for s in extension.sources}
         # Reading Paddle's headers is most of the time that a binding takes.
-        headers = {s: _SOURCES / "binding/register.h" for s in commands if s.endswith("_op.cc")}
+        precompiled = {s: _SOURCES / "binding/register.h" for s in commands if s.endswith("_op.cc")}
         target = Path(self.get_ext_fullpath(plain.name))
         # Paddle's stamp file would slip into the wheel.
         target.with_name("version.txt").unlink(missing_ok=True)
         target.unlink(missing_ok=True)
         self.compiler.link_shared_object(
-            ninja.compile_objects(commands, folder, headers),
+            ninja.compile_objects(commands, folder, precompiled),
             str(target),
             library_dirs=extension.library_dirs,
             extra_postargs=extension.extra_link_args,

@@ -7,6 +7,10 @@ The public names are those in an `__all__`. The modules that define them may mov
 import zlib  # noqa: F401
 
 from . import moe, quantization
+from .formats.functions import dequantize, get_scales, quantize, selective_dequantize
+from .formats.products import quantized_matmul
+from .formats.tensor import QuantizedTensor
+from .integrations.paddlenlp import _quantized_layers
 from .moe.capacity import limit_by_capacity, prune_gate_by_capacity
 from .moe.indices import assign_pos, number_count, random_routing
 from .penalties import (
@@ -15,13 +19,13 @@ from .penalties import (
     sampling_scaling_penalties,
     sampling_scaling_penalties_,
 )
-from .quantization.functions import dequantize, get_scales, quantize, selective_dequantize
-from .quantization.products import quantized_matmul
-from .quantization.tensor import QuantizedTensor
 from .sampling import sample
 from .scatter import masked_scatter, masked_scatter_
 
-__version__ = "0.1.0"
+# So that `quantize_model` and `load` know these layers, whatever else a program imports.
+quantization.rules.register(_quantized_layers.rule_for, _quantized_layers.adapt)
+
+__version__ = "0.3.0"
 
 __all__ = [
     "QuantizedTensor",

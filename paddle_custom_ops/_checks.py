@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -79,11 +78,6 @@ def option_tensor(
     if not value.stop_gradient and dtype in FLOAT and is_grad_enabled():
         raise ValueError(f"{op}: {name} has no gradient, so it must have stop_gradient set")
     return value
-
-
-def may_equal(a: Sequence[int], b: Sequence[int]) -> bool:
-    """Whether two shapes agree, but for the sizes that a static program has left open."""
-    return len(a) == len(b) and all(m == n or min(m, n) < 0 for m, n in zip(a, b))
 
 
 def integer(op: str, name: str, value: int, minimum: int, maximum: int = INT64_MAX) -> int:

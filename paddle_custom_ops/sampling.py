@@ -18,6 +18,8 @@ _call_numbers = itertools.count()
 
 
 def _float(name: str, value: Any, logits: Tensor, is_share: bool) -> tuple[Tensor | None, float]:
+    if type(value) is float and 0 <= value <= 1:  # The usual case, without the calls below.
+        return None, value
     tensor, number = _checks.tensor_or_float("sample", name, value, logits, dtypes.FLOAT, 0)
     if is_share and number > 1:
         raise _checks.wrong_number("sample", name, "from 0 to 1", value)
@@ -25,7 +27,9 @@ def _float(name: str, value: Any, logits: Tensor, is_share: bool) -> tuple[Tenso
 
 
 def _integer(name: str, value: Any, logits: Tensor, maximum: int) -> tuple[Tensor | None, int]:
-    if type(value) is not int and isinstance(value, modes.TENSOR_TYPES):
+    if type(value) is int and 0 <= value <= maximum:
+        return None, value
+    if isinstance(value, modes.TENSOR_TYPES):
         return _checks.option_tensor("sample", name, value, logits, dtypes.INDEX), 0
     return None, _checks.integer("sample", name, value, 0, maximum)
 

@@ -14,6 +14,7 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 import support  # noqa: E402
+from paddle_custom_ops._paddle import ops  # noqa: E402
 
 if support.HAS_GPU:
     paddle.base.core.set_cublas_switch(False)  # TF32 has been seen despite NVIDIA_TF32_OVERRIDE.
@@ -62,6 +63,13 @@ def products(request, monkeypatch, _cpu_by_default):
     paddle.set_device("cpu" if request.param == "cpu" else "gpu")
     monkeypatch.setenv("PCO_PRODUCTS", request.param)
     return request.param
+
+
+@pytest.fixture(params=["direct", "through Paddle"])
+def either_way(request, monkeypatch):
+    """Runs the test once for each way in which dygraph calls an op without gradients."""
+    if request.param != "direct":
+        monkeypatch.setattr(ops, "run_directly", lambda *_: None)
 
 
 @pytest.fixture

@@ -1,5 +1,5 @@
-// Two ops that copy a tensor, which only static programs use. They do not share their input's
-// memory, since Paddle's passes would not know of that, and would reuse it too early.
+// A copy whose gradient raises. A static program puts it after an in-place update: see inplace.py.
+// It does not share its input's memory, since Paddle's passes would then reuse that too early.
 #include "binding/register.h"
 
 namespace {
@@ -8,13 +8,11 @@ using namespace pco;
 
 constexpr Op kCopy("copy");
 
-Tensors copy(const Tensor& x) {
+Tensors copy(const Tensor& x, const std::string&) {
   Tensor out;
   kCopy.run({{"x", x}}, [&](auto device) { out = copy_of(device, x); });
   return {out};
 }
-
-Tensors copy_for(const Tensor& x, const std::string&) { return copy(x); }
 
 Tensors refuse(const Tensor&, const std::string& op) {
   Op(op.c_str())
@@ -23,22 +21,11 @@ Tensors refuse(const Tensor&, const std::string& op) {
 
 }  // namespace
 
-// Only programs that earlier releases saved call it. There it keeps the predictor from fusing the
-// ops on either side of it, and from passing on oneDNN's layouts.
-PD_BUILD_OP(pco_copy).Inputs({"X"}).Outputs({"Out"}).SetKernelFn(PCO_KERNEL(kCopy, copy));
-
-PD_BUILD_GRAD_OP(pco_copy)
-    .Inputs({paddle::Grad("Out")})
-    .Outputs({paddle::Grad("X")})
-    .SetKernelFn(PCO_KERNEL(kCopy, copy))
-    .SetInferShapeFn(PD_INFER_SHAPE(same_shape));
-
-// Its gradient raises. It follows an in-place update: see inplace.py.
 PD_BUILD_OP(pco_forward_only)
     .Inputs({"X"})
     .Attrs({"op: std::string"})
     .Outputs({"Out"})
-    .SetKernelFn(PCO_KERNEL(kCopy, copy_for));
+    .SetKernelFn(PCO_KERNEL(kCopy, copy));
 
 PD_BUILD_GRAD_OP(pco_forward_only)
     .Inputs({paddle::Grad("Out")})

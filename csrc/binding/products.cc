@@ -2,245 +2,331 @@
 
 #include <numeric>
 
+#include "gemm/dispatch.h"
 #include "paddle/extension.h"
+#include "paddle/phi/core/dense_tensor.h"
 
 namespace pco {
 
+using gemm::Arrays;
 using gemm::Form;
-
-Shape check_stack(const Op& op, const char* name, Stack<Shape> stack, int64_t n_expert,
-                  const Shape& shape, const char* expected) {
-  Shape found = shape;
-  const bool is_list = stack.n_tensor > 1 || stack.first->size() == shape.size();
-  for (int64_t i = 0; i < stack.n_tensor; ++i) {
-    const Shape& given = stack.first[i];
-    bool fits = given.size() == shape.size() + !is_list &&
-                may_equal(is_list ? stack.n_tensor : given[0], n_expert);
-    for (size_t axis = 0; fits && axis < shape.size(); ++axis) {
-      const int64_t size = given[axis + !is_list];
-      fits = may_equal(size, found[axis]) && size <= gemm::kMaxSize;
-      if (fits) found[axis] = max(found[axis], size);
-    }
-    if (fits) continue;
-    std::ostringstream came;
-    if (stack.n_tensor > 1)
-      came << "is a list of " << stack.n_tensor << ", whose element " << i << " ";
-    op.fail(name, " must hold [", expected, "] = ", found, " for each of ", n_expert,
-            " experts (-1 is any size up to 2^30), but ", came.str(), "has shape ", given);
-  }
-  return found;
-}
-
-Shapes shapes_of(const Tensors& tensors) {
-  Shapes shapes;
-  shapes.reserve(tensors.size());
-  for (const Tensor& tensor : tensors) shapes.push_back(tensor.shape());
-  return shapes;
-}
-
-DataType blas_dtype(const Tensor& tensor) {
-  return tensor.is_cpu() && phi::SizeOf(tensor.dtype()) == 2 ? DataType::FLOAT32 : tensor.dtype();
-}
-
-Tensor blas_operand(const Tensor& like, const void* data, int64_t n_row, int64_t n_column) {
-  const Tensor view = paddle::from_blob(const_cast<void*>(data), {n_row, n_column}, like.dtype(),
-                                        phi::DataLayout::NCHW, like.place());
-  return blas_dtype(like) == like.dtype() ? view
-                                          : paddle::experimental::cast(view, blas_dtype(like));
-}
 
 template <typename Device>
 Products<Device>::Products(const Op& op, Device device, const Argument& like,
-                           const gemm::Groups& groups, bool only_plain, FirstInvalid invalid)
+                           const gemm::Groups& groups, FirstInvalid invalid)
     : op_(op),
       device_(device),
       like_(like),
       type_(op.float_type(like)),
+      blas_dtype_(!kIsGpu && size_of(type_) == 2 ? DataType::FLOAT32 : like.tensor.dtype()),
       groups_(groups),
-      scratch_(like.tensor.place()),
-      tile_rows_(gemm::Plan::rows_for(groups, only_plain)),
-      invalid_(invalid) {
-  if constexpr (std::is_same_v<Device, Gpu>)
-    on_tensor_cores_ = gemm::has_tensor_cores(device, type_);
+      invalid_(invalid),
+      scratch_(like.tensor.place()) {}
+
+template <typename Device>
+Products<Device>::Products(const Op& op, Device device, const Argument& like, int64_t n_row)
+    : Products(op, device, like, gemm::Groups{{}, 0, n_row}) {
+  is_grouped_ = false;
 }
 
 template <typename Device>
-const gemm::Plan& Products<Device>::plan(int tile_rows) {
-  for (const gemm::Plan& made : plans_) {
-    if (made.tile_rows == tile_rows) return made;
+WeightProduct Products<Device>::new_product(Form form, int64_t m, int64_t n, int64_t k) const {
+  WeightProduct product{{type_, form}};
+  product.m = m, product.n = product.epilogue.n_out = n, product.k = product.lda = k;
+  product.n_expert = groups_.n_expert;
+  product.a.element = product.b[0].element = formats::element_of(type_);
+  return product;
+}
+
+template <typename Device>
+WeightProduct Products<Device>::with(Form form, const Weight<Tensor>& weight,
+                                     const Weight<Tensor>& second_part) {
+  int64_t k = size_from_end(weight.shape, 1), n = size_from_end(weight.shape, 0);
+  if (form == Form::kTransposed) std::swap(k, n);
+  WeightProduct product = new_product(form, groups_.n_row, n, k);
+  product.n_part = second_part ? 2 : 1;
+  for (int part = 0; part < product.n_part; ++part) {
+    product.weights[part] = part ? &second_part : &weight;
+    product.b[part] = operand(*product.weights[part]);
   }
+  return product;
+}
+
+template <typename Device>
+Arrays Products<Device>::arrays(const Weight<Tensor>& weight) {
+  for (const int64_t i : weight.distinct) {
+    op_.check_placement({like_, {weight.name, weight.tensors[i]}});
+    op_.check_dtype({weight.name, weight.tensors[i]}, like_.tensor.dtype());
+  }
+  return locate(weight, 0);
+}
+
+template <typename Device>
+gemm::Operand Products<Device>::operand(const Weight<Tensor>& weight) {
+  if (!weight.quantized) return {formats::element_of(type_), {arrays(weight)}};
+  op_.up_to_float32(like_);
+  const QuantizedTensor& first = *weight.quantized;
+  gemm::Operand b{first.scheme.element, {}, first.fields(), first.scheme.scale_type};
+  b.group_size = first.group_size, b.block_rows = first.block_rows;
+  b.row_groups = first.row_groups(), b.outer_rows = first.outer_rows;
+  for (const int64_t i : weight.distinct) {
+    op_.check_placement({like_, {weight.name, weight.tensors[i * weight.n_field]}});
+    if (i > 0 && weight.quantized_at(i).outer_rows != first.outer_rows) b.outer_rows = 0;
+  }
+  int position = 0;
+  for (const Field field : b.stored) b.fields[field] = locate(weight, position++);
+  return b;
+}
+
+// The arrays of each expert's tensor at `position`. Those of a list may lie anywhere. They are
+// taken as slices of one huge tensor, whose step is the greatest common divisor of their distances.
+template <typename Device>
+Arrays Products<Device>::locate(const Weight<Tensor>& weight, int position) {
+  if (!weight || weight.tensors[position].numel() == 0) return {};
+  if (weight.size() == 1) {
+    const Tensor& all = weight.tensors[position];
+    if (!is_grouped_) return Arrays::at(all.data());
+    return {Arrays::at(all.data()).base, bytes_of(all) / groups_.n_expert, nullptr,
+            groups_.n_expert - 1};
+  }
+  std::vector<int64_t>& steps = tables_.emplace_back().steps;
+  steps.resize(weight.size());
+  for (int64_t i = 0; i < weight.size(); ++i) {
+    const auto& dense = *weight.tensors[i * weight.n_field + position].impl();
+    steps[i] = reinterpret_cast<intptr_t>(static_cast<const phi::DenseTensor&>(dense).data());
+  }
+  const auto [lowest, highest] = std::minmax_element(steps.begin(), steps.end());
+  const int64_t base = *lowest, span = *highest - base;
+  int64_t bits = 256;  // What Paddle aligns tensors to. It also serves if all distances are 0.
+  for (const int64_t address : steps) bits |= address - base;
+  const int shift = __builtin_ctzll(bits);
+  for (int64_t& entry : steps) entry = (entry - base) >> shift;
+  return {reinterpret_cast<char*>(base), int64_t{1} << shift, steps.data(), span >> shift};
+}
+
+template <typename Device>
+const gemm::Plan& Products<Device>::plan(int tile_m) {
+  for (const gemm::Plan& made : plans_) {
+    if (made.tile_m == tile_m) return made;
+  }
+  if (!is_grouped_) return plans_.emplace_back().tile_m = tile_m, plans_.back();
   plans_.push_back(
-      scratch_.lay_out([&](Arena& arena) { return gemm::Plan(groups_, tile_rows, arena); }));
+      scratch_.lay_out([&](Arena& arena) { return gemm::Plan(groups_, tile_m, arena); }));
   gemm::plan(device_, groups_, plans_.back(), invalid_);
+  follows_product_ = false;
   return plans_.back();
 }
 
 template <typename Device>
-gemm::Matrices Products<Device>::matrices(const char* name, Stack<Tensor> stack,
-                                          bool for_gpu_kernel) {
-  std::vector<int64_t> addresses(stack.n_tensor);
-  for (int64_t i = 0; i < stack.n_tensor; ++i) {
-    op_.check_placement({like_, {name, stack.first[i]}});
-    op_.check_dtype({name, stack.first[i]}, like_.tensor.dtype());
-    addresses[i] = reinterpret_cast<intptr_t>(data_of(stack.first[i]));
-  }
-  if (!stack || stack.first->numel() == 0) return {};
-  return locate(std::move(addresses), bytes_of(*stack.first), on_tensor_cores_ || for_gpu_kernel);
-}
-
-// The arrays of a list may lie anywhere. They are taken as slices of one huge tensor, whose step is
-// the greatest common divisor of their distances.
-template <typename Device>
-gemm::Matrices Products<Device>::locate(std::vector<int64_t> index, int64_t bytes,
-                                        bool for_gpu_kernel) {
-  const int64_t base = *std::min_element(index.begin(), index.end());
-  gemm::Matrices result{reinterpret_cast<char*>(base)};
-  if (index.size() == 1) {
-    result.step = bytes / groups_.n_expert;
-    result.max_index = groups_.n_expert - 1;
-    return result;
-  }
-  result.step = 256;  // What Paddle aligns tensors to. It also serves if all distances are 0.
-  for (const int64_t address : index) result.step = std::gcd(result.step, address - base);
-  for (int64_t& entry : index) {
-    entry = (entry - base) / result.step;
-    result.max_index = max(result.max_index, entry);
-  }
-  if constexpr (std::is_same_v<Device, Gpu>) {
-    if (for_gpu_kernel) return result.index = add_table(index), result;
-  }
-  result.index = indices_.emplace_back(std::move(index)).data();
-  return result;
+const gemm::Plan& Products<Device>::any_plan() {
+  return plans_.empty() ? plan(gemm::dense::kManyRows) : plans_.front();
 }
 
 template <typename Device>
-const int64_t* Products<Device>::add_table(const std::vector<int64_t>& index) {
-  if (unsent_.size() + index.size() > room_) {
-    send_tables();
-    room_ = kTablesInABlock * index.size();
-    tables_ = static_cast<int64_t*>(scratch_.take(room_ * sizeof(int64_t)));
+bool Products<Device>::can_gather(WeightProduct product) const {
+  if constexpr (kIsGpu) {
+    if (const auto* kernel = gemm::choose_kernel(device_, product)) return kernel->gathers;
+    product.b[0].element = product.a.element;
+    if (const auto* kernel = gemm::choose_kernel(device_, product)) return kernel->gathers;
   }
-  const int64_t* table = tables_ + unsent_.size();
-  unsent_.insert(unsent_.end(), index.begin(), index.end());
-  return table;
+  return false;
 }
 
 template <typename Device>
-void Products<Device>::send_tables() {
-  if constexpr (std::is_same_v<Device, Gpu>) {
-    copy_from_host(device_, tables_, unsent_.data(), unsent_.size());
-    tables_ += unsent_.size();
-    room_ -= unsent_.size();
-    unsent_.clear();
+Tensor Products<Device>::multiply(const Tensor& a, WeightProduct product) {
+  const int64_t n_out = product.epilogue.n_out;
+  if (product.m == 0 || n_out == 0 || (is_grouped_ && product.n_expert == 0)) {
+    return new_rows(n_out);
+  }
+  product.a.fields[0] = Arrays::at(data_of(a));
+  if constexpr (kIsGpu) {
+    const bool has_kernel = gemm::choose_kernel(device_, product);
+    if (!has_kernel && !is_grouped_) return finished(product, sums(product, 0, {0, product.m}, 0));
+    if (has_kernel && product.weights[0]->quantized && !product.a.elements().are_aligned(16)) {
+      return multiply(copy_of(device_, a), product);
+    }
+  } else if (!is_grouped_) {
+    return finished(product, sums(product, 0, {0, product.m}, 0));
+  }
+  Tensor out = new_rows(n_out);
+  product.epilogue.out = Arrays::at(out.data());
+  if (!launch(product)) multiply_each(product);
+  return out;
+}
+
+template <typename Device>
+bool Products<Device>::launch(WeightProduct product) {
+  if constexpr (kIsGpu) {
+    Scratch scratch(like_.tensor.place());
+    const gemm::GpuKernel* kernel = gemm::choose_kernel(device_, product);
+    if (!kernel && formats::is_code(product.b[0].element)) {
+      product.b[0] = product.b[1] = {product.a.element};
+      if (!gemm::choose_kernel(device_, product)) return false;
+      for (int part = 0; part < product.n_part; ++part) {
+        product.b[part].fields[0] = dequantize_all(*product.weights[part], scratch);
+      }
+      kernel = gemm::choose_kernel(device_, product);
+    }
+    if (!kernel) return false;
+    use_gpu_tables(product);
+    const gemm::Plan& own_plan = plan(kernel->tile_m(product));
+    product.follows_product = std::exchange(follows_product_, true);
+    kernel->run(device_, product, own_plan);
+  }
+  return kIsGpu;
+}
+
+template <typename Device>
+void Products<Device>::use_gpu_tables(gemm::Product& product) {
+  if constexpr (kIsGpu) {
+    std::vector<int64_t> unsent;
+    for (const Table& table : tables_) {
+      if (!table.on_gpu) unsent.insert(unsent.end(), table.steps.begin(), table.steps.end());
+    }
+    auto* next = static_cast<int64_t*>(scratch_.take(unsent.size() * sizeof(int64_t)));
+    copy_from_host(device_, next, unsent.data(), unsent.size());
+    if (!unsent.empty()) follows_product_ = false;
+    for (Table& table : tables_) {
+      if (!table.on_gpu) table.on_gpu = std::exchange(next, next + table.steps.size());
+    }
+    const auto use = [&](Arrays& arrays) {
+      for (const Table& table : tables_) {
+        if (arrays.index == table.steps.data()) return void(arrays.index = table.on_gpu);
+      }
+    };
+    for (int part = 0; part < 2; ++part) {
+      for (Arrays& field : product.b[part].fields) use(field);
+      use(product.epilogue.bias[part]);
+    }
+    use(product.epilogue.out);
   }
 }
 
+// All the matrices, as a stacked float weight.
 template <typename Device>
-gemm::Product Products<Device>::product(Form form, const Tensor& a, const gemm::Matrices& b,
-                                        Tensor& out) const {
-  gemm::Product work{type_, form, static_cast<int>(a.shape().back()), 0, data_of(a), {b}};
-  work.epilogue.out.base = static_cast<char*>(data_of(out));
-  work.epilogue.width = out.shape().back();
-  work.epilogue.n_row = groups_.n_row;
-  return work;
-}
-
-template <typename Device>
-void Products<Device>::multiply(const gemm::Product& work) {
-  if (!work.epilogue.out.base) return;  // The result is empty.
-  send_tables();
-  if constexpr (std::is_same_v<Device, Gpu>) {
-    if (on_tensor_cores_) return gemm::multiply(device_, work, plan(tile_rows_));
-  }
-  multiply_each(work, [&](int expert, gemm::Rows rows, int part) {
-    return multiply_one(work, expert, rows, part);
-  });
-}
-
-template <typename Device>
-Tensor Products<Device>::rows_of(const gemm::Product& work, gemm::Rows rows, int part) const {
-  const int64_t first = rows.first + (work.form == Form::kTransposed) * part * groups_.n_row;
-  const char* a = static_cast<const char*>(work.a) + first * work.depth * size_of(type_);
-  return blas_operand(like_.tensor, a, rows.count, work.depth);
-}
-
-template <typename Device>
-Tensor Products<Device>::multiply_one(const gemm::Product& work, int expert, gemm::Rows rows,
-                                      int part) const {
-  const Tensor& like = like_.tensor;
-  const int64_t width = work.width(), depth = work.depth;
-  if constexpr (std::is_same_v<Device, Cpu>) {
-    if (work.form == Form::kPlain && rows.count <= gemm::kMaxFewCpuRows) {
-      Tensor result = allocate({rows.count, width}, blas_dtype(like), like.place());
-      gemm::multiply_few_rows(device_, work, expert, rows, part, data_of(result));
-      return result;
+Arrays Products<Device>::dequantize_all(const Weight<Tensor>& weight, Scratch& scratch) {
+  const int64_t step = count_of(weight.shape) * size_of(type_);
+  char* const base = static_cast<char*>(scratch.take(groups_.n_expert * step));
+  if constexpr (kIsGpu) {
+    for (int64_t i = 0; base && i < weight.size(); ++i) {
+      const QuantizedTensor own = weight.quantized_at(i);
+      dequantize_transposed(device_, own.layout(), formats::Codec(own.scheme.element), type_,
+                            base + i * step);
     }
   }
-  const Tensor a = rows_of(work, rows, part);
-  const char* b = work.b[part].of<char>(expert);
-  const bool is_weight_grad = work.form == Form::kWeightGrad;
-  if (is_weight_grad) b += rows.first * width * size_of(type_);
-  if constexpr (std::is_same_v<Device, Cpu>) {
-    if (like.dtype() == DataType::FLOAT32 && gemm::multiplies_floats(device_)) {
-      Tensor result =
-          allocate({is_weight_grad ? depth : rows.count, width}, like.dtype(), like.place());
-      gemm::multiply_floats(device_, work.form, a.data<float>(), reinterpret_cast<const float*>(b),
-                            rows.count, depth, width, result.data<float>());
-      return result;
-    }
-  }
-  if (work.form == Form::kPlain) return paddle::matmul(a, blas_operand(like, b, depth, width));
-  if (work.form == Form::kTransposed) {
-    return paddle::matmul(a, blas_operand(like, b, width, depth), false, true);
-  }
-  return paddle::matmul(a, blas_operand(like, b, rows.count, width), true, false);
+  follows_product_ = false;
+  return {base, step, nullptr, groups_.n_expert - 1};
 }
 
 template <typename Device>
-void Products<Device>::multiply_each(const gemm::Product& work, const MultiplyPart& multiply_part) {
+void Products<Device>::multiply_each(const WeightProduct& product) {
   if (is_capturing(device_)) {
     op_.fail("a CUDA graph can capture it only on Ampere and later GPUs, and not in float64");
   }
-  if (rows_.empty() && groups_.n_expert > 0) {
+  if (rows_.empty()) {
     rows_.resize(groups_.n_expert);
     copy_to_host(device_, rows_.data(), any_plan().rows, rows_.size() * sizeof(gemm::Rows));
   }
-  const Tensor& like = like_.tensor;
-  const bool is_weight_grad = work.form == Form::kWeightGrad;
-  const int64_t width = work.width();
+  const bool is_weight_grad = product.form == Form::kWeightGrad;
   for (int expert = 0; expert < groups_.n_expert; ++expert) {
     const gemm::Rows rows = rows_[expert];
     if (rows.count == 0 && is_weight_grad) {
-      fill_zero(device_, work.epilogue.out.of<char>(expert), work.height * width * size_of(type_));
+      fill_zero(device_, product.epilogue.out.of<char>(expert),
+                int64_t{product.m} * product.n * size_of(type_));
     }
     if (rows.count == 0) continue;
     Tensor results[2];
-    for (int part = 0; part < work.n_part; ++part) {
-      results[part] = work.depth > 0
-                          ? multiply_part(expert, rows, part)
-                          : paddle::full({rows.count, width}, 0, blas_dtype(like), like.place());
-    }
-    if (work.n_part == 2 && work.form == Form::kTransposed)
+    for (int part = 0; part < product.n_part; ++part)
+      results[part] = sums(product, expert, rows, part);
+    if (product.n_part == 2 && product.form == Form::kTransposed)
       results[0] = paddle::add(results[0], results[1]);
 
-    gemm::Finish finish{work, expert, is_weight_grad ? gemm::Rows{0, work.height} : rows};
-    for (int part = 0; part < work.n_part; ++part) finish.results[part] = results[part].data();
-    gemm::Epilogue& epilogue = finish.product.epilogue;  // A GPU could not read the indices.
-    for (gemm::Matrices* arrays : {&epilogue.out, &epilogue.bias[0], &epilogue.bias[1]}) {
+    gemm::Finish finish{product, expert, is_weight_grad ? gemm::Rows{0, product.m} : rows};
+    for (int part = 0; part < product.n_part; ++part) finish.results[part] = results[part].data();
+    gemm::Epilogue& epilogue = finish.product.epilogue;  // A GPU could not read the host's tables.
+    for (Arrays* arrays : {&epilogue.out, &epilogue.bias[0], &epilogue.bias[1]}) {
       *arrays = {arrays->of<char>(expert)};
     }
     gemm::finish(device_, finish);
   }
 }
 
+// One expert's result for one part of `b`, before the epilogue and in `blas_dtype_`.
 template <typename Device>
-void Products<Device>::weight_grad(const Tensor& a, const void* b, Stack<Tensor> grads, int rank) {
-  Tensor first = *grads.first;
-  gemm::Product work =
-      product(Form::kWeightGrad, a, {static_cast<char*>(const_cast<void*>(b))}, first);
-  work.height = rank == 1 ? 1 : work.depth;
-  work.epilogue.out = matrices("a gradient", grads);
-  multiply(work);
+Tensor Products<Device>::sums(const WeightProduct& product, int expert, gemm::Rows rows,
+                              int part) const {
+  const paddle::Place& place = like_.tensor.place();
+  const int64_t n = product.n, k = product.k, bytes = size_of(type_);
+  const bool is_weight_grad = product.form == Form::kWeightGrad;
+  const Shape shape{is_weight_grad ? product.lda : rows.count, n};
+  if (k == 0) return paddle::full(shape, 0, blas_dtype_, place);
+  if constexpr (!kIsGpu) {
+    if (const gemm::CpuKernel* kernel = gemm::choose_kernel(device_, product, rows.count)) {
+      Tensor result = allocate(shape, blas_dtype_, place);
+      Scratch scratch(place);
+      const int64_t needed = kernel->scratch_bytes ? kernel->scratch_bytes(product, rows.count) : 0;
+      kernel->run(device_, product, {expert, rows, part, result.data(), scratch.take(needed)});
+      return result;
+    }
+  }
+  const int64_t first = rows.first + (product.form == Form::kTransposed ? part * product.m : 0);
+  const Tensor a =
+      for_blas(product.a_data<char>() + first * product.lda * bytes, rows.count, product.lda);
+  if (formats::is_code(product.b[part].element)) {
+    const Weight<Tensor>& weight = *product.weights[part];
+    const bool is_list = weight.size() > 1;
+    const QuantizedTensor q = weight.quantized_at(is_list ? expert : 0);
+    Tensor b = allocate({q.height, q.width}, blas_dtype_, place);
+    const FloatType type = op_.float_type({weight.name, b});
+    dequantize(device_, q.rows(is_list ? 0 : expert * q.height, q.height, type, b.data()));
+    return paddle::matmul(a, b, false, product.form == Form::kPlain);
+  }
+  const char* b = product.b[part].elements().of<char>(expert);
+  if (is_weight_grad)
+    return paddle::matmul(a, for_blas(b + first * n * bytes, rows.count, n), true);
+  if (product.form == Form::kPlain) return paddle::matmul(a, for_blas(b, k, n));
+  return paddle::matmul(a, for_blas(b, n, k), false, true);
+}
+
+// Runs the epilogue of a product without groups, unless it would only copy.
+template <typename Device>
+Tensor Products<Device>::finished(gemm::Product product, const Tensor& sums) const {
+  const DataType dtype = like_.tensor.dtype();
+  if (!product.epilogue.gated && !product.epilogue.bias[0].base && blas_dtype_ == dtype)
+    return sums;
+  Tensor out = allocate({product.m, product.epilogue.n_out}, dtype, like_.tensor.place());
+  product.epilogue.out = Arrays::at(out.data());
+  gemm::finish(device_, {product, 0, {0, product.m}, {sums.data()}});
+  return out;
+}
+
+template <typename Device>
+Tensor Products<Device>::for_blas(const void* matrix, int64_t n_row, int64_t n_column) const {
+  const Tensor& like = like_.tensor;
+  const Tensor view = paddle::from_blob(const_cast<void*>(matrix), {n_row, n_column}, like.dtype(),
+                                        phi::DataLayout::NCHW, like.place());
+  return blas_dtype_ == like.dtype() ? view : paddle::experimental::cast(view, blas_dtype_);
+}
+
+template <typename Device>
+void Products<Device>::weight_grad(const Tensor& a, const void* b, Span<Tensor> grads, int rank) {
+  const int64_t lda = a.shape().back();
+  WeightProduct product =
+      new_product(Form::kWeightGrad, rank == 1 ? 1 : lda, grads[0].shape().back(), groups_.n_row);
+  product.lda = lda;
+  product.a.fields[0] = Arrays::at(data_of(a));
+  product.b[0].fields[0] = Arrays::at(b);
+  product.epilogue.out = arrays({op_, "a gradient", grads});
+  if (!launch(product)) multiply_each(product);
+}
+
+template <typename Device>
+Tensor Products<Device>::sum_of_rows(const Tensor& a) {
+  const int64_t n = a.shape().back(), k = groups_.n_row;
+  if (a.numel() == 0) return zeros(device_, {1, n}, a);
+  const Tensor ones = paddle::full({1, k}, 1, blas_dtype_, a.place());
+  return finished(new_product(Form::kPlain, 1, n, k),
+                  paddle::matmul(ones, for_blas(a.data(), k, n)));
 }
 
 template <typename Device>
@@ -250,8 +336,8 @@ void Products<Device>::zero_rest(Tensor& matrix) {
 }
 
 template <typename Device>
-Tensor Products<Device>::new_rows(int64_t width) const {
-  return allocate({groups_.n_row, width}, like_.tensor.dtype(), like_.tensor.place());
+Tensor Products<Device>::new_rows(int64_t n_column) const {
+  return allocate({groups_.n_row, n_column}, like_.tensor.dtype(), like_.tensor.place());
 }
 
 template class Products<Cpu>;

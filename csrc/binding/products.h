@@ -1,114 +1,91 @@
-// Grouped products for the bindings: on tensor cores where the GPU has them, and otherwise by
-// Paddle's BLAS or a CPU kernel, with one call for each expert that has rows.
+// Runs matrix products for the ops, with float or quantized weights. It takes the kernel that
+// gemm/dispatch.h chooses. Without one, it dequantizes first, or calls Paddle's BLAS for each
+// expert that has rows.
 #pragma once
 
-#include <functional>
 #include <list>
 
-#include "binding/op.h"
+#include "binding/weight.h"
 #include "gemm/product.h"
 
 namespace pco {
 
-// An array for each expert, as part of an op's list of operands: one tensor with the experts on its
-// first axis, or a tensor for each expert. It may be absent.
-template <typename Element>
-struct Stack {
-  const Element* first = nullptr;
-  int64_t n_tensor = 0;
-
-  explicit operator bool() const { return n_tensor > 0; }
+// A product whose `b` is a weight, which must outlive it.
+struct WeightProduct : gemm::Product {
+  const Weight<Tensor>* weights[2] = {};
 };
 
-template <typename Element>
-Stack<Element> stack_of(const std::vector<Element>& list, int64_t skipped = 0) {
-  return {list.data() + skipped, static_cast<int64_t>(list.size()) - skipped};
-}
-
-// Checks that a stack has an array of `shape` for each expert, and returns that shape with the
-// kUnknown sizes filled in. `expected` is how a message calls it, such as "hidden, width".
-Shape check_stack(const Op&, const char* name, Stack<Shape>, int64_t n_expert, const Shape& shape,
-                  const char* expected);
-
-Shapes shapes_of(const Tensors&);
-
-// The dtype in which Paddle's BLAS multiplies a tensor. On the CPU it takes no 16-bit floats.
-DataType blas_dtype(const Tensor&);
-
-// A matrix of the dtype and device of `like`, as a tensor of its `blas_dtype`.
-Tensor blas_operand(const Tensor& like, const void* data, int64_t n_row, int64_t n_column);
-
-// The products of one call of an op, which share their groups, dtype and device.
+// The products of one call of an op. They share their rows, and the dtype and device of `like`.
 template <typename Device>
 class Products {
  public:
-  Products(const Op&, Device, const Argument& like, const gemm::Groups&, bool only_plain,
-           FirstInvalid = {});
+  Products(const Op&, Device, const Argument& like, const gemm::Groups&, FirstInvalid = {});
+  // Without groups: all the rows meet one matrix.
+  Products(const Op&, Device, const Argument& like, int64_t n_row);
 
-  // Checks that the arrays have the dtype and device of `like`. They are for `multiply`, or for
-  // another kernel that runs on a GPU even without tensor cores.
-  gemm::Matrices matrices(const char* name, Stack<Tensor>, bool for_gpu_kernel = false);
+  // These two check a weight's dtype and device, and find its arrays. Its `shape` must be set. Call
+  // them for all weights before multiplying, so that their addresses reach the GPU in one launch.
+  WeightProduct with(gemm::Form, const Weight<Tensor>&, const Weight<Tensor>& second_part = {});
+  gemm::Arrays arrays(const Weight<Tensor>& biases);
 
-  // A product of `a` [rows, depth] and `b`, which writes `out` as it is.
-  gemm::Product product(gemm::Form, const Tensor& a, const gemm::Matrices& b, Tensor& out) const;
-  // With BLAS on a GPU, the first one waits for the counts.
-  void multiply(const gemm::Product&);
+  // Whether the product may be given `sources`.
+  bool can_gather(WeightProduct) const;
+
+  // Returns the epilogue's output. With groups, Paddle's BLAS on a GPU waits for the counts.
+  Tensor multiply(const Tensor& a, WeightProduct);
 
   // Gives each expert the transpose of its rows of `a` times its rows of `b`. If the gradients
   // are of `rank` 1, only the first column of `a` counts.
-  void weight_grad(const Tensor& a, const void* b, Stack<Tensor> grads, int rank = 2);
+  void weight_grad(const Tensor& a, const void* b, Span<Tensor> grads, int rank = 2);
 
-  // It also reports a count that does not fit, if no product has.
+  // Without groups: the sum of the rows of `a`, as one row.
+  Tensor sum_of_rows(const Tensor& a);
+
+  // Zeroes the rows that belong to no expert. It also reports a count that does not fit, if no
+  // product has.
   void zero_rest(Tensor& matrix);
 
   // An uninitialized matrix with a row for each row of the groups.
-  Tensor new_rows(int64_t width) const;
+  Tensor new_rows(int64_t n_column) const;
 
- protected:
-  // The experts' arrays at these addresses. A single one holds them all, `bytes` in sum.
-  gemm::Matrices locate(std::vector<int64_t> addresses, int64_t bytes, bool for_gpu_kernel);
+ private:
+  static constexpr bool kIsGpu = std::is_same_v<Device, Gpu>;
 
-  // `locate` only queues a table (a `Matrices::index`), so that several can share one launch. This
-  // copies the queued tables to the GPU. Call it before launching a kernel that reads one.
-  void send_tables();
+  // An `Arrays::index` on the host, and its copy on the GPU once a kernel has needed one.
+  struct Table {
+    std::vector<int64_t> steps;
+    const int64_t* on_gpu = nullptr;
+  };
 
-  // It is made when it is first needed.
-  const gemm::Plan& plan(int tile_rows);
+  WeightProduct new_product(gemm::Form, int64_t m, int64_t n, int64_t k) const;
+  gemm::Operand operand(const Weight<Tensor>&);
+  gemm::Arrays locate(const Weight<Tensor>&, int position);
+  const gemm::Plan& plan(int tile_m);
+  const gemm::Plan& any_plan();
 
-  // For each expert that has rows, gets each part of the result and runs the epilogue on it.
-  using MultiplyPart = std::function<Tensor(int expert, gemm::Rows, int part)>;
-  void multiply_each(const gemm::Product&, const MultiplyPart&);
+  // Launches a GPU kernel if there is one for the product, or for its dequantized weights.
+  bool launch(WeightProduct);
+  void use_gpu_tables(gemm::Product&);
+  gemm::Arrays dequantize_all(const Weight<Tensor>&, Scratch&);
 
-  // An expert's rows of `a`, for Paddle's BLAS.
-  Tensor rows_of(const gemm::Product&, gemm::Rows, int part) const;
+  void multiply_each(const WeightProduct&);
+  Tensor sums(const WeightProduct&, int expert, gemm::Rows, int part) const;
+  Tensor finished(gemm::Product, const Tensor& sums) const;
+  Tensor for_blas(const void* matrix, int64_t n_row, int64_t n_column) const;
 
   const Op& op_;
   Device device_;
   Argument like_;
   FloatType type_;
+  DataType blas_dtype_;  // On the CPU, Paddle's BLAS takes no 16-bit floats.
   gemm::Groups groups_;
-  bool on_tensor_cores_ = false;
-  Scratch scratch_;
-
- private:
-  // How many tables fit in one block of scratch memory. Tables in a block are sent together.
-  static constexpr int kTablesInABlock = 8;
-
-  // Queues a table, and returns the GPU address that `send_tables` will copy it to.
-  const int64_t* add_table(const std::vector<int64_t>& index);
-  const gemm::Plan& any_plan() { return plans_.empty() ? plan(tile_rows_) : plans_.front(); }
-  Tensor multiply_one(const gemm::Product&, int expert, gemm::Rows, int part) const;
-
-  int tile_rows_;
+  bool is_grouped_ = true;
   FirstInvalid invalid_;
+  Scratch scratch_;
   std::list<gemm::Plan> plans_;
-  // For BLAS: each expert's rows, and each `Matrices::index`, on the host.
-  std::vector<gemm::Rows> rows_;
-  std::list<std::vector<int64_t>> indices_;
-  // For a GPU kernel: the entries to send next, where they go, and how many fit there.
-  std::vector<int64_t> unsent_;
-  int64_t* tables_ = nullptr;
-  size_t room_ = 0;
+  std::list<Table> tables_;
+  std::vector<gemm::Rows> rows_;  // Each expert's, once they have been fetched for BLAS.
+  bool follows_product_ = false;  // See `Product::follows_product`.
 };
 
 }  // namespace pco

@@ -4,16 +4,13 @@
 #include <utility>
 
 #include "paddle/extension.h"
+#include "paddle/phi/core/dense_tensor.h"
 #include "paddle/phi/core/enforce.h"
 
 namespace pco {
 namespace {
 
 thread_local std::string deferred_error;
-
-bool has_data(const Tensor& tensor) {
-  return tensor.defined() && tensor.is_dense_tensor() && tensor.numel() > 0 && tensor.initialized();
-}
 
 // A backward pass frees the tensors that an op saved. On a second one, Paddle raises for its own
 // ops, but calls a custom grad op with those inputs missing and the others moved up.
@@ -31,7 +28,7 @@ void check_inputs_are_saved(const Op& op, paddle::CustomOpKernelContext& context
 // If all are pinned, on the current GPU, as in Paddle's own ops.
 paddle::Place place_for_pinned(const Tensors& inputs) {
   for (const Tensor& input : inputs) {
-    if (has_data(input) && !input.is_gpu_pinned()) return input.place();
+    if (dense_with_data(input) && !input.is_gpu_pinned()) return input.place();
   }
 #ifdef PCO_WITH_GPU
   return phi::GPUPlace(current_gpu());
@@ -55,13 +52,14 @@ class PlainInputs {
   void convert(const Op& op, bool in_place) {
     for (size_t i = 0; i < inputs_.size(); ++i) {
       const Tensor& input = inputs_[i];
-      if (!has_data(input)) continue;
-      if (input.is_gpu_pinned()) {
+      const phi::DenseTensor* dense = dense_with_data(input);
+      if (!dense) continue;
+      if (dense->place().GetType() == phi::AllocationType::GPUPINNED) {
         replace(i, input.copy_to(place_for_pinned(inputs_), /*blocking=*/true));
-      } else if (input.layout() == phi::DataLayout::ONEDNN) {
+      } else if (dense->layout() == phi::DataLayout::ONEDNN) {
         // The CPU predictor hands on oneDNN's blocked layouts. Any built-in op reorders them.
         replace(i, paddle::experimental::assign(input));
-      } else if (in_place && i > 0 && has_data(inputs_[0]) && overlap(input, inputs_[0])) {
+      } else if (in_place && i > 0 && dense_with_data(inputs_[0]) && overlap(input, inputs_[0])) {
         // The op would read some of this input after it has overwritten it.
         op.run({{"an input", input}}, [&](auto device) { replace(i, copy_of(device, input)); });
       }
@@ -102,11 +100,6 @@ void run_kernel(const Op& op, paddle::KernelFunc function, bool in_place,
 
 void defer_error(const char* message) { deferred_error = message; }
 
-}  // namespace pco
+std::string take_deferred_error() { return std::exchange(deferred_error, ""); }
 
-// For Python: this thread's deferred error, or an empty string. Taking it clears it.
-extern "C" const char* pco_take_deferred_error() {
-  thread_local std::string taken;
-  taken = std::exchange(pco::deferred_error, "");
-  return taken.c_str();
-}
+}  // namespace pco

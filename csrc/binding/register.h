@@ -23,6 +23,8 @@ void kernel(paddle::CustomOpKernelContext* context) {
 
 // Stores an error that was met while an op was added to a static program. Python then raises it.
 void defer_error(const char* message);
+// This thread's deferred error, or an empty string. Taking it clears it.
+std::string take_deferred_error();
 
 // The shape inference of an op with `kOutputs` outputs. An exception from it would abort Paddle 3
 // while it builds a program, so the error is deferred. The op raises it again if it is run.

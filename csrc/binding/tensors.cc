@@ -2,8 +2,9 @@
 
 #include <algorithm>
 
-#include "paddle/extension.h"
+#include "paddle/phi/api/include/context_pool.h"
 #include "paddle/phi/core/dense_tensor.h"
+#include "paddle/phi/core/device_context.h"
 
 namespace pco {
 
@@ -30,16 +31,26 @@ bool has_place(const Tensor& tensor) {
   }
 }
 
-Tensor allocate(const Shape& shape, DataType dtype, const paddle::Place& place) {
-  if (count_of(shape) == 0) {
-    // Paddle 2.6 takes an output without memory for a missing one.
-    Tensor tensor = paddle::empty({1}, dtype, place);
-    static_cast<phi::DenseTensor&>(*tensor.impl()).Resize(common::make_ddim(shape));
-    return tensor;
-  }
-  Tensor tensor = paddle::empty(shape, dtype, place);
-  if (tensor.is_cpu()) prefer_huge_pages(tensor.data(), bytes_of(tensor));
+Tensor reshaped(Tensor tensor, const Shape& shape) {
+  static_cast<phi::DenseTensor&>(*tensor.impl()).Resize(common::make_ddim(shape));
   return tensor;
+}
+
+const phi::DenseTensor* dense_with_data(const Tensor& tensor) {
+  const phi::TensorBase* impl = tensor.impl().get();
+  if (!impl || !phi::DenseTensor::classof(impl)) return nullptr;
+  const auto* dense = static_cast<const phi::DenseTensor*>(impl);
+  return dense->initialized() && dense->numel() > 0 ? dense : nullptr;
+}
+
+// The same as `paddle::empty`, without the microsecond in which that looks up its kernel.
+Tensor allocate(const Shape& shape, DataType dtype, const paddle::Place& place) {
+  // Paddle 2.6 takes an output without memory for a missing one.
+  if (count_of(shape) == 0) return reshaped(allocate({1}, dtype, place), shape);
+  auto dense = std::make_shared<phi::DenseTensor>(std::shared_ptr<phi::Allocation>(), phi::DenseTensorMeta(dtype, common::make_ddim(shape)));
+  void* data = paddle::experimental::DeviceContextPool::Instance().Get(place)->Alloc(dense.get(), dtype);
+  if (place.GetType() == phi::AllocationType::CPU) prefer_huge_pages(data, dense->numel() * phi::SizeOf(dtype));
+  return Tensor(std::move(dense));
 }
 
 Tensors allocate(const Shapes& shapes, const Dtypes& dtypes, const paddle::Place& place) {

@@ -9,6 +9,10 @@
 // Not paddle/extension.h, which takes twice as long to compile.
 #include "paddle/phi/api/ext/op_meta_info.h"
 
+namespace phi {
+class DenseTensor;
+}
+
 namespace pco {
 
 using paddle::DataType;
@@ -19,6 +23,28 @@ using Dtypes = std::vector<DataType>;
 using MaybeShape = paddle::optional<Shape>;
 using MaybeDtype = paddle::optional<DataType>;
 using MaybeTensor = paddle::optional<Tensor>;
+
+// Some of the tensors of an op's list, or of their shapes.
+template <typename T>
+struct Span {
+  const T* data = nullptr;
+  int64_t size = 0;
+
+  Span() = default;
+  Span(const T* data, int64_t size) : data(data), size(size) {}
+  Span(const std::vector<T>& list) : Span(list.data(), list.size()) {}
+
+  explicit operator bool() const { return size > 0; }
+  const T& operator[](int64_t i) const { return data[i]; }
+  const T* begin() const { return data; }
+  const T* end() const { return data + size; }
+  Span first(int64_t count) const { return {data, count}; }
+  Span after(int64_t count) const { return {data + count, size - count}; }
+};
+
+// For checks that serve both shape inference and the op itself.
+inline const Shape& shape_of(const Shape& shape) { return shape; }
+inline Shape shape_of(const Tensor& tensor) { return tensor.shape(); }
 
 // While a static program is built, a size that is not yet known.
 constexpr int64_t kUnknown = -1;
@@ -79,6 +105,20 @@ Tensor copy_of(Device device, const Tensor& tensor) {
   copy_bytes(device, data_of(copy), data_of(tensor), bytes_of(tensor));
   return copy;
 }
+
+// With the dtype and device of `like`.
+template <typename Device>
+Tensor zeros(Device device, const Shape& shape, const Tensor& like) {
+  Tensor out = allocate(shape, like.dtype(), like.place());
+  fill_zero(device, data_of(out), bytes_of(out));
+  return out;
+}
+
+// Changes the shape of a tensor that nothing else refers to.
+Tensor reshaped(Tensor tensor, const Shape& shape);
+
+// Null unless the tensor is dense and has elements in memory.
+const phi::DenseTensor* dense_with_data(const Tensor& tensor);
 
 // In Paddle 2.6, asking a tensor that was never filled for its place throws.
 bool has_place(const Tensor& tensor);

@@ -7,7 +7,7 @@
 #include "cpu/threads.h"
 #include "formats/schemes.h"
 
-namespace pco::quantization {
+namespace pco::formats {
 
 constexpr int kBlock = 256;  // The codes in that buffer.
 
@@ -49,16 +49,16 @@ PCO_HOST_DEVICE void unpack(const uint8_t* bytes, int n_byte, uint32_t* __restri
   if (n_byte % B::kBytes) spread(n_full, n_byte % B::kBytes);
 }
 
-// Calls `function(element, kind, first, end)` on threads, for ranges of `count` items that each
+// Calls `function(element, traits, first, end)` on threads, for ranges of `count` items that each
 // have about `size` elements.
 template <typename Work, typename Function>
 void for_ranges(const Work& work, int64_t count, int64_t size, Function function) {
   visit_up_to_float32(work.type, [&](auto element) {
-    visit_kind(work.codec.format, work.layout.scale_type, [&](auto kind) {
+    visit_traits(work.codec, work.layout.scale_type, [&](auto traits) {
       cpu::parallel_for(count, size * sizeof(float),
-                        [&](int64_t first, int64_t end) { function(element, kind, first, end); });
+                        [&](int64_t first, int64_t end) { function(element, traits, first, end); });
     });
   });
 }
 
-}  // namespace pco::quantization
+}  // namespace pco::formats

@@ -3,7 +3,7 @@
 
 #include "gpu/vector_access.cuh"
 
-namespace pco::quantization {
+namespace pco::formats {
 
 // Index it only with compile-time constants.
 template <int kBits, int kCount>
@@ -88,4 +88,4 @@ struct Codes {
   }
 };
 
-}  // namespace pco::quantization
+}  // namespace pco::formats

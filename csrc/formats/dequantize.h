@@ -1,4 +1,5 @@
-// dequantize, selective_dequantize and get_scales.
+// The kernels of dequantize, selective_dequantize and get_scales. Products that cannot read codes
+// use them too.
 #pragma once
 
 #include <numeric>
@@ -7,7 +8,7 @@
 #include "core/for_each.h"
 #include "formats/layout.h"
 
-namespace pco::quantization {
+namespace pco::formats {
 
 // Which slices of the first axis to decode. Without indexes, all of them in order.
 struct Slices {
@@ -75,17 +76,6 @@ struct CheckIndex {
   PCO_HOST_DEVICE void operator()(int64_t position) const { slices[position]; }
 };
 
-// One element of a group, ready to be rounded to `type`.
-PCO_HOST_DEVICE float decode_element(const Codec& codec, const uint8_t* codes, int64_t index,
-                                     float scale, FloatType type) {
-  const int bits = codec.format.bits();
-  const uint32_t top = code_at(codes, index, bits);
-  // With zeros below it, a code of a format without reserved values decodes as a wider one.
-  const float value = (bits == 8 ? codec.decode<8>(top) : codec.decode<12>(top)) * scale;
-  if (type == FloatType::kFloat16) return saturate<Float16>(value);
-  return type == FloatType::kBFloat16 ? saturate<BFloat16>(value) : saturate<float>(value);
-}
-
 // For `for_each`: selects from a 1-D tensor, whose slices are single elements.
 struct SelectElement {
   Dequantize work;
@@ -95,9 +85,8 @@ struct SelectElement {
     float value = 0;
     if (index >= 0) {
       const int64_t in_row = index / work.layout.group_size;
-      const Layout::Group group = work.layout.group(0, in_row);
-      value = decode_element(work.codec, group.codes, index - group.first,
-                             work.layout.scale(0, in_row), work.type);
+      const GroupDecoder decoder(work.layout, work.codec, 0, in_row);
+      value = decoder.element(index - decoder.group.first, work.type);
     }
     Floats{work.out, work.type}.set(position, value);
   }
@@ -120,9 +109,8 @@ struct DecodeScale {
   float* scales;
 
   PCO_HOST_DEVICE void operator()(int64_t group) const {
-    const int64_t row = layout.row_groups.divide(group);
-    scales[group] = layout.scale(row, group - row * layout.row_groups.value());
+    scales[group] = layout.scale(layout.group(group), layout.row_groups.divide(group));
   }
 };
 
-}  // namespace pco::quantization
+}  // namespace pco::formats

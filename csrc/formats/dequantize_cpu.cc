@@ -4,29 +4,28 @@
 #include "formats/codes_cpu.h"
 #include "formats/dequantize.h"
 
-namespace pco::quantization {
+namespace pco::formats {
 namespace {
 
 template <typename T, int kBits>
 PCO_CPU_CLONES void dequantize_groups(const Dequantize& work, int64_t first, int64_t end) {
   const Layout& layout = work.layout;
-  const Codec codec = work.codec;
   uint32_t tops[kBlock];
   for (int64_t index = first; index < end; ++index) {
     const int64_t out_row = layout.row_groups.divide(index), row = work.source_row(out_row);
     const int64_t in_row = index - out_row * layout.row_groups.value();
-    const Layout::Group group = layout.group(std::max<int64_t>(row, 0), in_row);
+    const GroupDecoder decoder(layout, work.codec, std::max<int64_t>(row, 0), in_row);
+    const Layout::Group& group = decoder.group;
     T* out = static_cast<T*>(work.out) + out_row * layout.width + in_row * layout.group_size;
     if (row < 0) {
       std::fill_n(out, group.size, T{});
       continue;
     }
-    const float scale = load_scale(group.scale);
     for (int64_t done = 0; done < group.size; done += kBlock) {
       const int n = std::min<int64_t>(kBlock, group.size - done);
       unpack<kBits>(group.codes + done * kBits / 8, ceil_div(n * kBits, 8), tops);
-      const auto value = [&](int i) { return codec.decode<kBits>(tops[i]) * scale; };
-      if (may_overflow<T>(scale, codec.largest)) {
+      const auto value = [&](int i) { return decoder.value<kBits>(tops[i]); };
+      if (decoder.may_overflow<T>()) {
         for (int i = 0; i < n; ++i) out[done + i] = static_cast<T>(saturate<T>(value(i)));
       } else {
         for (int i = 0; i < n; ++i) out[done + i] = static_cast<T>(value(i));
@@ -37,7 +36,7 @@ PCO_CPU_CLONES void dequantize_groups(const Dequantize& work, int64_t first, int
 
 // Groups of 16 or 32 are too short for that. Their codes have no gaps, so this takes a row in
 // pieces of kBlock.
-template <typename T, typename K>
+template <typename T, typename S>
 PCO_CPU_CLONES void dequantize_pieces(const Dequantize& work, int64_t first, int64_t end) {
   const Layout& layout = work.layout;
   const Codec codec = work.codec;
@@ -53,17 +52,17 @@ PCO_CPU_CLONES void dequantize_pieces(const Dequantize& work, int64_t first, int
       std::fill_n(out, n, T{});
       continue;
     }
-    const Layout::Group start = layout.group(row, column / K::kGroupSize);
-    const OuterScale outer = K::kHasOuterScale ? layout.outer_scale(row) : OuterScale{1, 1};
-    unpack<K::kBits>(start.codes, ceil_div(n * K::kBits, 8), tops);
+    const Layout::Group start = layout.group(row, column / S::kGroupSize);
+    const OuterScale outer = S::kHasOuterScale ? layout.outer_scale(row) : OuterScale{1, 1};
+    unpack<S::kBits>(start.codes, ceil_div(n * S::kBits, 8), tops);
     bool overflows = false;
-    for (int group = 0; group * K::kGroupSize < n; ++group) {
-      const float scale = outer.apply(decode_scale(K::kScaleType, start.scale[group]));
+    for (int group = 0; group * S::kGroupSize < n; ++group) {
+      const float scale = outer.apply(decode_scale(S::kScaleType, start.scale[group]));
       overflows |= may_overflow<T>(scale, codec.largest);
-      const int64_t at = group * K::kGroupSize;
+      const int64_t at = group * S::kGroupSize;
 #pragma omp simd
-      for (int i = 0; i < K::kGroupSize; ++i)
-        values[at + i] = codec.decode<K::kBits>(tops[at + i]) * scale;
+      for (int i = 0; i < S::kGroupSize; ++i)
+        values[at + i] = codec.decode<S::kBits>(tops[at + i]) * scale;
     }
     for (int i = 0; overflows && i < n; ++i) values[i] = saturate<T>(values[i]);
     for (int i = 0; i < n; ++i) out[i] = static_cast<T>(values[i]);
@@ -75,21 +74,22 @@ PCO_CPU_CLONES void dequantize_pieces(const Dequantize& work, int64_t first, int
 void dequantize(Cpu, const Dequantize& given) {
   const Dequantize work = with_merged_rows(given);
   const Layout& layout = work.layout;
-  const int64_t size = layout.scale_type == ScaleType::kFloat32 ? layout.group_size : kBlock;
+  const bool in_pieces =
+      layout.scale_type != ScaleType::kFloat32 && kTunedFields.contains(layout.fields);
+  const int64_t size = in_pieces ? kBlock : layout.group_size;
   const int64_t count = work.n_out_row() * ceil_div(layout.width, size);
-  for_ranges(work, count, size, [&](auto element, auto kind, int64_t first, int64_t end) {
-    using K = decltype(kind);
-    if constexpr (K::kGroupSize > 0) {
-      dequantize_pieces<decltype(element), K>(work, first, end);
-    } else {
-      dequantize_groups<decltype(element), K::kBits>(work, first, end);
+  for_ranges(work, count, size, [&](auto element, auto traits, int64_t first, int64_t end) {
+    using S = decltype(traits);
+    if constexpr (S::kGroupSize > 0) {
+      if (in_pieces) return dequantize_pieces<decltype(element), S>(work, first, end);
     }
+    dequantize_groups<decltype(element), S::kBits>(work, first, end);
   });
 }
 
-}  // namespace pco::quantization
+}  // namespace pco::formats
 
-template void pco::for_each(Cpu, int64_t, const quantization::SelectElement&);
-template void pco::for_each(Cpu, int64_t, const quantization::ExtractScale&);
-template void pco::for_each(Cpu, int64_t, const quantization::DecodeScale&);
-template void pco::for_each(Cpu, int64_t, const quantization::CheckIndex&);
+template void pco::for_each(Cpu, int64_t, const formats::SelectElement&);
+template void pco::for_each(Cpu, int64_t, const formats::ExtractScale&);
+template void pco::for_each(Cpu, int64_t, const formats::DecodeScale&);
+template void pco::for_each(Cpu, int64_t, const formats::CheckIndex&);

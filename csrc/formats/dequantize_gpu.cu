@@ -4,12 +4,11 @@
 // indices of vectors.
 #include <algorithm>
 
-#include "gpu/for_each.cuh"
 #include "formats/codes_gpu.cuh"
 #include "formats/dequantize.h"
-#include "formats/schemes.h"
+#include "gpu/for_each.cuh"
 
-namespace pco::quantization {
+namespace pco::formats {
 namespace {
 
 // Tuned on an H100.
@@ -47,7 +46,7 @@ __device__ inline gpu::Vector<T> decode(const Codec& codec, const Codes<kBits, k
   uint32_t carries = 0;
 #pragma unroll
   for (int w = 0; kBits == 8 && w < codes.kWords; ++w) {
-    carries |= (codes.words[w] & 0x7f7f7f7f) + codec.format.reserved_codes * 0x01010101u;
+    carries |= (codes.words[w] & 0x7f7f7f7f) + codec.encoding.reserved_codes * 0x01010101u;
   }
   float values[kWidth];
 #pragma unroll
@@ -80,7 +79,7 @@ struct StoredScale {
   }
 };
 
-template <typename T, typename K>
+template <typename T, typename S>
 __global__ void __launch_bounds__(kThreads) dequantize_kernel(Dequantize work, Tiling tiling) {
   gpu::wait_for_previous_kernel();
   constexpr int kWidth = gpu::Vector<T>::kSize;
@@ -104,19 +103,19 @@ __global__ void __launch_bounds__(kThreads) dequantize_kernel(Dequantize work, T
   }
   const uint32_t row = source;
   const uint8_t* row_codes = layout.codes + row * layout.row_stride;
-  const uint64_t scale_row = K::kGroupSize > 0 ? row : layout.scale_row(row);
+  const uint64_t scale_row = S::kGroupSize > 0 ? row : layout.scale_row(row);
   const uint8_t* row_scales = layout.scales + scale_row * tiling.scale_row_stride;
 
-  const OuterScale outer = K::kHasOuterScale ? layout.outer_scale(row) : OuterScale{1, 1};
-  Codes<K::kBits, kWidth> codes[kVectors];
-  StoredScale<K::kScaleType> scales[kVectors];
+  const OuterScale outer = S::kHasOuterScale ? layout.outer_scale(row) : OuterScale{1, 1};
+  Codes<S::kBits, kWidth> codes[kVectors];
+  StoredScale<S::kScaleType> scales[kVectors];
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
     // Past the row's end it loads the first vector, since a branch would serialize the loads.
     const uint32_t vector = vector_of(v) < row_vectors ? vector_of(v) : 0;
-    if constexpr (K::kGroupSize > 0) {
+    if constexpr (S::kGroupSize > 0) {
       codes[v].load(row_codes + uint64_t{vector} * codes[v].kBytes);
-      scales[v].load(row_scales + vector / (K::kGroupSize / kWidth));
+      scales[v].load(row_scales + vector / (S::kGroupSize / kWidth));
     } else {
       const uint64_t group = tiling.group_vectors.divide_small(vector);
       const uint32_t in_group = vector - group * tiling.group_vectors.value();
@@ -128,7 +127,7 @@ __global__ void __launch_bounds__(kThreads) dequantize_kernel(Dequantize work, T
   const auto write = [&](const OuterScale& with) {
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      const float scale = K::kHasOuterScale ? with.apply(scales[v].value()) : scales[v].value();
+      const float scale = S::kHasOuterScale ? with.apply(scales[v].value()) : scales[v].value();
       store(v, decode<T>(work.codec, codes[v], scale));
     }
   };
@@ -149,14 +148,13 @@ struct DequantizeElements {
                   out_row = layout.row_groups.divide(out_group);
     const int64_t in_row = out_group - out_row * layout.row_groups.value(),
                   row = work.source_row(out_row);
-    const Layout::Group group = layout.group(max<int64_t>(row, 0), in_row);
-    const float scale = layout.scale(max<int64_t>(row, 0), in_row);
+    const GroupDecoder decoder(layout, work.codec, max<int64_t>(row, 0), in_row);
+    const Layout::Group& group = decoder.group;
     const auto index = [&](int i) { return thread + (i - out_group) * group_threads.value(); };
     float values[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      values[i] =
-          decode_element(work.codec, group.codes, min(index(i), group.size - 1), scale, work.type);
+      values[i] = decoder.element(min(index(i), group.size - 1), work.type);
     }
     const int64_t first = out_row * layout.width + in_row * layout.group_size;
 #pragma unroll
@@ -167,18 +165,18 @@ struct DequantizeElements {
   }
 };
 
-template <typename T, typename K>
+template <typename T, typename S>
 void dequantize_as(Gpu device, const Dequantize& work) {
   const Layout& layout = work.layout;
   constexpr int kWidth = gpu::Vector<T>::kSize;
   const auto scales = reinterpret_cast<uintptr_t>(layout.scales) | layout.scale_stride;
   const auto codes =
       reinterpret_cast<uintptr_t>(layout.codes) | layout.row_stride | layout.group_stride;
-  if ((layout.width | layout.group_size) % kWidth == 0 && scales % size_of(K::kScaleType) == 0 &&
-      codes % Codes<K::kBits, kWidth>::kLoadBytes == 0) {
+  if (kTunedFields.contains(layout.fields) && (layout.width | layout.group_size) % kWidth == 0 &&
+      scales % size_of(S::kScaleType) == 0 && codes % Codes<S::kBits, kWidth>::kLoadBytes == 0) {
     if (const Tiling tiling(work, kWidth); tiling.fits_32_bits(layout)) {
       return gpu::launch(device, {ceil_div(tiling.n_thread, kThreads), kThreads},
-                         dequantize_kernel<T, K>, work, tiling);
+                         dequantize_kernel<T, S>, work, tiling);
     }
   }
   const Divisor group_threads(ceil_div(layout.group_size, DequantizeElements::kCount));
@@ -190,15 +188,15 @@ void dequantize_as(Gpu device, const Dequantize& work) {
 
 void dequantize(Gpu device, const Dequantize& work) {
   visit_up_to_float32(work.type, [&](auto element) {
-    visit_kind(work.codec.format, work.layout.scale_type, [&](auto kind) {
-      dequantize_as<decltype(element), decltype(kind)>(device, with_merged_rows(work));
+    visit_traits(work.codec, work.layout.scale_type, [&](auto traits) {
+      dequantize_as<decltype(element), decltype(traits)>(device, with_merged_rows(work));
     });
   });
 }
 
-}  // namespace pco::quantization
+}  // namespace pco::formats
 
-template void pco::for_each(Gpu, int64_t, const quantization::SelectElement&);
-template void pco::for_each(Gpu, int64_t, const quantization::ExtractScale&);
-template void pco::for_each(Gpu, int64_t, const quantization::DecodeScale&);
-template void pco::for_each(Gpu, int64_t, const quantization::CheckIndex&);
+template void pco::for_each(Gpu, int64_t, const formats::SelectElement&);
+template void pco::for_each(Gpu, int64_t, const formats::ExtractScale&);
+template void pco::for_each(Gpu, int64_t, const formats::DecodeScale&);
+template void pco::for_each(Gpu, int64_t, const formats::CheckIndex&);

@@ -1,8 +1,8 @@
 // A block decodes a square tile along its rows, and writes it down its columns from shared memory.
-#include "gpu/launch.cuh"
 #include "formats/dequantize.h"
+#include "gpu/launch.cuh"
 
-namespace pco::quantization {
+namespace pco::formats {
 namespace {
 
 constexpr int kTile = 64, kCount = 16, kThreads = kTile * kTile / kCount;
@@ -28,12 +28,12 @@ __global__ void __launch_bounds__(kThreads)
   const auto decode = [&](int start, auto count) {
     const int group = tiling.group_size.divide_small(left + start);
     const int64_t index = left + start - group * layout.group_size;
-    const uint8_t* codes = layout.group(row, group).codes + (count > 1 ? index * kBits / 8 : 0);
-    const float scale = layout.scale(row, group);
+    const GroupDecoder decoder(layout, codec, row, group);
+    const uint8_t* codes = decoder.group.codes + (count > 1 ? index * kBits / 8 : 0);
 #pragma unroll
     for (int i = 0; i < count; ++i) {
-      const float value = codec.decode<kBits>(code_at(codes, count > 1 ? i : index, kBits));
-      tile[own_row][start + i] = static_cast<T>(saturate<T>(value * scale));
+      const float value = decoder.value<kBits>(code_at(codes, count > 1 ? i : index, kBits));
+      tile[own_row][start + i] = static_cast<T>(saturate<T>(value));
     }
   };
   if (layout.group_size % kCount == 0 && left + first + kCount <= width) {
@@ -62,7 +62,7 @@ void dequantize_transposed(Gpu device, const Layout& layout, const Codec& codec,
                       Divisor(layout.group_size)};
   const int64_t blocks = layout.n_row / height * tiling.down.value() * tiling.across.value();
   visit_up_to_float32(type, [&](auto element) {
-    visit_bits(codec.format, [&](auto bits) {
+    visit_bits(codec.encoding, [&](auto bits) {
       using T = decltype(element);
       gpu::launch(device, {blocks, kThreads}, transpose_kernel<T, decltype(bits)::value>, layout,
                   codec, tiling, static_cast<T*>(out));
@@ -70,4 +70,4 @@ void dequantize_transposed(Gpu device, const Layout& layout, const Codec& codec,
   });
 }
 
-}  // namespace pco::quantization
+}  // namespace pco::formats

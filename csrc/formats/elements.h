@@ -1,4 +1,5 @@
-// The number formats, and the one encoder and decoder that both devices use for all of them.
+// The number types of a matrix's elements, and the encoder and decoder that both devices use for
+// all the small floats.
 #pragma once
 
 #include <cfloat>
@@ -6,10 +7,30 @@
 
 #include "core/numbers.h"
 
-namespace pco::quantization {
+namespace pco::formats {
+
+// The first four are those of FloatType. The others are the codes of a quantized tensor.
+enum class Element {
+  kFloat16,
+  kBFloat16,
+  kFloat32,
+  kFloat64,
+  kE4M3,
+  kE5M2,
+  kE4M3Full,
+  kE5M2Full,
+  kE4M7,
+  kE3M2,
+  kE2M3,
+  kE2M1,
+};
+
+constexpr Element element_of(FloatType type) { return static_cast<Element>(type); }
+constexpr bool is_code(Element element) { return element > Element::kFloat64; }
 
 // A sign bit, then the exponent with a bias of 2^(e-1) - 1, then the mantissa. With subnormals.
-struct Format {
+struct Encoding {
+  Element element;
   int exponent_bits;
   int mantissa_bits;
   int reserved_codes;  // The highest magnitudes, which OCP keeps for NaN and infinity.
@@ -17,21 +38,29 @@ struct Format {
   PCO_HOST_DEVICE constexpr int bits() const { return 1 + exponent_bits + mantissa_bits; }
 };
 
-struct NamedFormat {
-  const char* name;
-  Format format;
+constexpr Encoding kEncodings[] = {
+    {Element::kE4M3, 4, 3, 1},     {Element::kE5M2, 5, 2, 4}, {Element::kE4M3Full, 4, 3, 0},
+    {Element::kE5M2Full, 5, 2, 0}, {Element::kE4M7, 4, 7, 0}, {Element::kE3M2, 3, 2, 0},
+    {Element::kE2M3, 2, 3, 0},     {Element::kE2M1, 2, 1, 0},
 };
 
-constexpr NamedFormat kFormats[] = {
-    {"fp8_e4m3", {4, 3, 1}},      {"fp8_e5m2", {5, 2, 4}},  {"fp8_e4m3_full", {4, 3, 0}},
-    {"fp8_e5m2_full", {5, 2, 0}}, {"fp12_e4m7", {4, 7, 0}}, {"fp6_e3m2", {3, 2, 0}},
-    {"fp6_e2m3", {2, 3, 0}},      {"fp4_e2m1", {2, 1, 0}},
-};
+// `element` must be a code.
+constexpr Encoding encoding_of(Element element) {
+  int index = 0;
+  while (kEncodings[index].element != element) ++index;
+  return kEncodings[index];
+}
 
-// Calls `function` with the width of a format's codes as a constant.
+// The same as constants, which GPU code may use.
+template <Element kElement>
+constexpr int kBitsOf = encoding_of(kElement).bits();
+template <Element kElement>
+constexpr int kExponentBitsOf = encoding_of(kElement).exponent_bits;
+
+// Calls `function` with the width of the codes as a compile-time constant.
 template <typename Function>
-void visit_bits(const Format& format, Function function) {
-  switch (format.bits()) {
+void visit_bits(const Encoding& encoding, Function function) {
+  switch (encoding.bits()) {
     case 4:
       return function(std::integral_constant<int, 4>{});
     case 6:
@@ -49,15 +78,15 @@ constexpr uint32_t kSignBit = 0x80000000, kExponentBits = 0x7f800000, kQuietNaN 
 // on some.
 class Codec {
  public:
-  explicit Codec(const Format& format)
-      : format(format),
-        dropped_(23 - format.mantissa_bits),
-        rebias_((128 - (1 << (format.exponent_bits - 1))) << 23),
+  explicit Codec(Element element)
+      : encoding(encoding_of(element)),
+        dropped_(23 - encoding.mantissa_bits),
+        rebias_((128 - (1 << (encoding.exponent_bits - 1))) << 23),
         min_normal_(rebias_ + (1 << 23)),
         to_rounder_((dropped_ << 23) - (min_normal_ >> dropped_)),
-        noise_base_((127 + 23 - 16 - format.mantissa_bits) << 23),
+        noise_base_((127 + 23 - 16 - encoding.mantissa_bits) << 23),
         largest(bit_cast<float>(
-            ((low_bits(format.bits() - 1) - format.reserved_codes) << dropped_) + rebias_)) {}
+            ((low_bits(encoding.bits() - 1) - encoding.reserved_codes) << dropped_) + rebias_)) {}
 
   // To the nearest code, ties to even. `value` is at most a rounding error beyond `largest`.
   template <int kBits>
@@ -92,14 +121,14 @@ class Codec {
   PCO_HOST_DEVICE float decode(uint32_t top) const {
 #if PCO_PTX
     // Subnormals cost nothing here, so move the fields into a float32's and multiply by the bias.
-    const int shift = 8 - format.exponent_bits;
+    const int shift = 8 - encoding.exponent_bits;
     const uint32_t fields = kSignBit | low_bits(kBits - 1) << (32 - kBits) >> shift;
     const float tiny = bit_cast<float>(static_cast<int32_t>(top) >> shift & fields);
     const float value = tiny * bit_cast<float>(rebias_ + (127 << 23));
     return kMayBeReserved && fabsf(value) > largest ? bit_cast<float>(kQuietNaN) : value;
 #else
     const uint32_t fields = top & (low_bits(kBits - 1) << (32 - kBits));
-    const float as_normal = bit_cast<float>((fields >> (8 - format.exponent_bits)) + rebias_);
+    const float as_normal = bit_cast<float>((fields >> (8 - encoding.exponent_bits)) + rebias_);
     // A subnormal was given a leading 1 and half its exponent. Undoing that lowers no other number.
     const float as_subnormal = as_normal + (as_normal - bit_cast<float>(min_normal_));
     uint32_t size = min(bit_cast<uint32_t>(as_normal), bit_cast<uint32_t>(as_subnormal));
@@ -108,7 +137,7 @@ class Codec {
 #endif
   }
 
-  Format format;
+  Encoding encoding;
 
  private:
   PCO_HOST_DEVICE float capped(float value) const {
@@ -170,30 +199,4 @@ PCO_HOST_DEVICE float saturate(float value) {
   return clamp(value, -largest_finite<T>(), largest_finite<T>());
 }
 
-// Counter-based: an element's bits depend on the seed, on where its group starts and on its place
-// there. The seed goes through SplitMix64, and the index of a pair of elements through two rounds
-// of keyed multiply-xorshift.
-class RandomBits {
- public:
-  explicit RandomBits(uint64_t seed) {
-    seed += 0x9e3779b97f4a7c15;
-    seed = (seed ^ seed >> 30) * 0xbf58476d1ce4e5b9;
-    seed = (seed ^ seed >> 27) * 0x94d049bb133111eb;
-    seed ^= seed >> 31;
-    keys_[0] = seed, keys_[1] = seed >> 32;
-  }
-
-  // In the low half, 16 bits for element `start + i` of a group. `start` is even.
-  PCO_HOST_DEVICE uint32_t operator()(uint64_t group_first, uint32_t start, int i) const {
-    const uint32_t index = static_cast<uint32_t>(group_first) + start + (i & ~1);
-    uint32_t bits = index * 0x9e3779b9 + keys_[0];
-    bits = (bits ^ bits >> 16) * 0x21f0aaad + static_cast<uint32_t>(group_first >> 32);
-    bits = (bits ^ bits >> 15 ^ keys_[1]) * 0x735a2d97;
-    return i & 1 ? bits >> 16 : bits;
-  }
-
- private:
-  uint32_t keys_[2];
-};
-
-}  // namespace pco::quantization
+}  // namespace pco::formats

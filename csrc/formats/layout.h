@@ -1,28 +1,11 @@
-// Where a quantized tensor's codes and scales are. docs/quantization.md specifies the bytes.
+// Where a quantized tensor's codes and scales are, and the values that they stand for.
+// docs/quantization.md specifies the bytes.
 #pragma once
 
 #include "core/broadcast.h"
-#include "formats/scales.h"
+#include "formats/schemes.h"
 
-namespace pco::quantization {
-
-// The bytes are volatile because nvcc would otherwise merge both branches into the aligned load.
-PCO_HOST_DEVICE float load_scale(const uint8_t* from) {
-  if (reinterpret_cast<uintptr_t>(from) % 4 == 0) return *reinterpret_cast<const float*>(from);
-  const volatile uint8_t* bytes = from;
-  uint32_t bits = 0;
-  for (int b = 0; b < 4; ++b) bits |= uint32_t{bytes[b]} << 8 * b;
-  return bit_cast<float>(bits);
-}
-
-PCO_HOST_DEVICE void store_scale(uint8_t* to, float scale) {
-  if (reinterpret_cast<uintptr_t>(to) % 4 == 0) {
-    *reinterpret_cast<float*>(to) = scale;
-    return;
-  }
-  volatile uint8_t* bytes = to;
-  for (int b = 0; b < 4; ++b) bytes[b] = bit_cast<uint32_t>(scale) >> 8 * b;
-}
+namespace pco::formats {
 
 // An index of type uint32_t promises that both numbers are below 2^31, which saves a GPU much work.
 template <typename Index>
@@ -43,6 +26,7 @@ struct Layout {
   uint8_t* codes;
   uint8_t* scales;  // They may lie at any address.
   ScaleType scale_type;
+  EnumSet<Field> fields;
 
   Divisor matrix_rows;
   Divisor block_rows;        // At most `matrix_rows`.
@@ -127,12 +111,60 @@ struct Layout {
     return outer_scales[quotient<Index>(first_row + row, outer_rows)];
   }
 
-  // The factor for the codes of a row's group, with the outer scale applied.
-  PCO_HOST_DEVICE float scale(int64_t row, int64_t in_row) const {
-    const uint8_t* stored = group(row, in_row).scale;
-    if (scale_type == ScaleType::kFloat32) return load_scale(stored);
-    const float own = decode_scale(scale_type, *stored);
+  // The factor for the codes of a group of this row, with the outer scale applied.
+  PCO_HOST_DEVICE float scale(const Group& group, int64_t row) const {
+    if (scale_type == ScaleType::kFloat32) return load_scale(group.scale);
+    const float own = decode_scale(scale_type, *group.scale);
     return outer_scales ? outer_scale(row).apply(own) : own;
+  }
+};
+
+// How a tensor is cut into matrices and groups, and the bytes that its codes take.
+struct Geometry {
+  Scheme scheme;
+  bool packed;  // Whether each group's scale follows its codes, in the same tensor.
+  int64_t n_matrix, height, width;  // With fewer than two axes, a tensor is one matrix of one row.
+  // The columns and the rows that share a scale: the scheme's own, or at most all of a matrix's.
+  int64_t group_size, block_rows;
+  int64_t outer_rows;  // The rows that share an outer scale.
+
+  EnumSet<Field> fields() const { return packed ? EnumSet{kCodes} : scheme.fields; }
+  int64_t row_groups() const { return ceil_div(width, group_size); }
+  int64_t bytes_for(int64_t n_code) const { return ceil_div(n_code * scheme.bits(), 8); }
+
+  int64_t group_stride() const {
+    return bytes_for(group_size) + (packed ? size_of(scheme.scale_type) : 0);
+  }
+
+  int64_t last_bytes() const {
+    return bytes_for(packed ? group_size : width - (row_groups() - 1) * group_size);
+  }
+
+  int64_t row_stride() const {
+    if (packed || row_groups() == 0) return row_groups() * group_stride();
+    return (row_groups() - 1) * group_stride() + last_bytes();
+  }
+
+  // `data` has the address of each field. The tensor must not be empty.
+  Layout layout(uint8_t* const (&data)[kFieldCount]) const {
+    return {n_matrix * height,
+            width,
+            group_size,
+            Divisor(row_groups()),
+            last_bytes(),
+            bytes_for(group_size),
+            row_stride(),
+            group_stride(),
+            packed ? group_stride() : size_of(scheme.scale_type),
+            data[kCodes],
+            packed ? data[kCodes] + bytes_for(group_size) : data[kScales],
+            scheme.scale_type,
+            fields(),
+            Divisor(height),
+            Divisor(block_rows),
+            Divisor(ceil_div(height, block_rows)),
+            reinterpret_cast<OuterScale*>(data[kOuterScales]),
+            Divisor(outer_rows)};
   }
 };
 
@@ -144,4 +176,39 @@ PCO_HOST_DEVICE uint32_t code_at(const uint8_t* codes, uint64_t index, int bits)
   return pair >> shift << (32 - bits);
 }
 
-}  // namespace pco::quantization
+// Turns the codes of one group into values, for any scheme. All but the tuned kernels use it.
+class GroupDecoder {
+ public:
+  PCO_HOST_DEVICE GroupDecoder(const Layout& layout, const Codec& codec, int64_t row,
+                               int64_t in_row)
+      : group(layout.group(row, in_row)), codec_(codec), scale_(layout.scale(group, row)) {}
+
+  // The code is in the top bits of `top`.
+  template <int kBits>
+  PCO_HOST_DEVICE float value(uint32_t top) const {
+    return codec_.decode<kBits>(top) * scale_;
+  }
+
+  template <typename T>
+  PCO_HOST_DEVICE bool may_overflow() const {
+    return formats::may_overflow<T>(scale_, codec_.largest);
+  }
+
+  // One element of the group, ready to be rounded to `type`.
+  PCO_HOST_DEVICE float element(int64_t index, FloatType type) const {
+    const int bits = codec_.encoding.bits();
+    const uint32_t top = code_at(group.codes, index, bits);
+    // With zeros below it, a code of a type without reserved values decodes as a wider one.
+    const float result = bits == 8 ? value<8>(top) : value<12>(top);
+    if (type == FloatType::kFloat16) return saturate<Float16>(result);
+    return type == FloatType::kBFloat16 ? saturate<BFloat16>(result) : saturate<float>(result);
+  }
+
+  const Layout::Group group;
+
+ private:
+  const Codec codec_;
+  const float scale_;
+};
+
+}  // namespace pco::formats

@@ -1,72 +1,96 @@
-// What each format's name stands for. paddle_custom_ops/quantization/schemes.py has the same table.
+// The one table of quantization schemes. A scheme is what users call a format, such as "nvfp4".
+// The Python package reads this table from the library.
 #pragma once
 
 #include <string_view>
 
+#include "core/enum_set.h"
 #include "formats/scales.h"
 
-namespace pco::quantization {
+namespace pco::formats {
 
-// For the table below, where a wrong name does not compile.
-constexpr Format format_named(std::string_view name) {
-  int index = 0;
-  while (name != kFormats[index].name) ++index;
-  return kFormats[index].format;
-}
+// The tensors that a scheme may store. An op takes those of a quantized tensor in this order.
+enum Field { kCodes, kScales, kOuterScales, kFieldCount };
+
+// What a tensor has one entry for. A part is some rows of a matrix, and usually all of them.
+enum class Per { kElement, kGroup, kPart };
+
+struct FieldInfo {
+  const char* name;  // That of the attribute of Python's QuantizedTensor.
+  Per per;
+};
+
+constexpr FieldInfo kFields[kFieldCount] = {
+    {"codes", Per::kElement}, {"scales", Per::kGroup}, {"outer_scales", Per::kPart}};
+
+// The tensors that the tuned kernels read. A scheme with any other is decoded by GroupDecoder.
+constexpr EnumSet<Field> kTunedFields = {kCodes, kScales, kOuterScales};
 
 struct Scheme {
   const char* name;
-  Format format;  // Of the codes.
+  Element element;  // The number type of the codes, which selects their decoder.
   ScaleType scale_type = ScaleType::kFloat32;
   int group_size = 0;  // The only one that the scheme has, or 0 if the caller chooses.
-  bool has_outer_scale = false;
+  EnumSet<Field> fields = {kCodes, kScales};
+
+  constexpr int bits() const { return encoding_of(element).bits(); }
+
+  // A tensor that is not float32 is uint8.
+  constexpr bool is_float32(Field field) const {
+    return field == kOuterScales || (field == kScales && scale_type == ScaleType::kFloat32);
+  }
 };
 
 constexpr Scheme kSchemes[] = {
-    {"fp8_e4m3", format_named("fp8_e4m3")},
-    {"fp8_e5m2", format_named("fp8_e5m2")},
-    {"fp8_e4m3_full", format_named("fp8_e4m3_full")},
-    {"fp8_e5m2_full", format_named("fp8_e5m2_full")},
-    {"fp12_e4m7", format_named("fp12_e4m7")},
-    {"fp6_e3m2", format_named("fp6_e3m2")},
-    {"fp6_e2m3", format_named("fp6_e2m3")},
-    {"fp4_e2m1", format_named("fp4_e2m1")},
-    {"mxfp8", format_named("fp8_e4m3"), ScaleType::kE8M0, 32},
-    {"mxfp4", format_named("fp4_e2m1"), ScaleType::kE8M0, 32},
-    {"nvfp4", format_named("fp4_e2m1"), ScaleType::kE4M3, 16, true},
+    {"fp8_e4m3", Element::kE4M3},
+    {"fp8_e5m2", Element::kE5M2},
+    {"fp8_e4m3_full", Element::kE4M3Full},
+    {"fp8_e5m2_full", Element::kE5M2Full},
+    {"fp12_e4m7", Element::kE4M7},
+    {"fp6_e3m2", Element::kE3M2},
+    {"fp6_e2m3", Element::kE2M3},
+    {"fp4_e2m1", Element::kE2M1},
+    {"mxfp8", Element::kE4M3, ScaleType::kE8M0, 32},
+    {"mxfp4", Element::kE2M1, ScaleType::kE8M0, 32},
+    {"nvfp4", Element::kE2M1, ScaleType::kE4M3, 16, {kCodes, kScales, kOuterScales}},
 };
 
-// The first scheme with such codes and scales, or one without a name.
+// Null for an unknown name.
+inline const Scheme* find_scheme(std::string_view name) {
+  for (const Scheme& scheme : kSchemes) {
+    if (name == scheme.name) return &scheme;
+  }
+  return nullptr;
+}
+
+// The first scheme with codes of this width and scales of this type, or one without a name.
 constexpr Scheme scheme_with(int bits, ScaleType scale_type) {
   for (const Scheme& scheme : kSchemes) {
-    if (scheme.format.bits() == bits && scheme.scale_type == scale_type) return scheme;
+    if (scheme.bits() == bits && scheme.scale_type == scale_type) return scheme;
   }
   return {nullptr, {}};
 }
 
-// What a kernel is compiled for. Schemes that differ only in their exponent bits share one.
+// What a kernel that quantizes or dequantizes knows at compile time. Schemes that differ only in
+// their `Codec` share one kernel.
 template <int kBits_, ScaleType kScaleType_>
-struct Kind {
+struct Traits {
   static constexpr int kBits = kBits_;
   static constexpr ScaleType kScaleType = kScaleType_;
   static constexpr int kGroupSize = scheme_with(kBits, kScaleType).group_size;
-  static constexpr bool kHasOuterScale = scheme_with(kBits, kScaleType).has_outer_scale;
+  static constexpr bool kHasOuterScale =
+      scheme_with(kBits, kScaleType).fields.contains(kOuterScales);
 };
 
-// Calls `function` with a `Kind`. Only those of the table are compiled.
+// Calls `function` with a scheme's `Traits`. Only those of the table are compiled.
 template <typename Function>
-void visit_kind(const Format& format, ScaleType scale_type, Function function) {
-  visit_bits(format, [&](auto bits) {
-    const auto offer = [&](auto kind) {
-      using K = decltype(kind);
-      if constexpr (scheme_with(K::kBits, K::kScaleType).name != nullptr) {
-        if (scale_type == K::kScaleType) function(kind);
-      }
-    };
-    offer(Kind<decltype(bits)::value, ScaleType::kFloat32>{});
-    offer(Kind<decltype(bits)::value, ScaleType::kE8M0>{});
-    offer(Kind<decltype(bits)::value, ScaleType::kE4M3>{});
+void visit_traits(const Codec& codec, ScaleType scale_type, Function function) {
+  visit_bits(codec.encoding, [&](auto bits) {
+    visit_scale_type(scale_type, [&](auto type) {
+      using S = Traits<decltype(bits)::value, decltype(type)::value>;
+      if constexpr (scheme_with(S::kBits, S::kScaleType).name != nullptr) function(S{});
+    });
   });
 }
 
-}  // namespace pco::quantization
+}  // namespace pco::formats

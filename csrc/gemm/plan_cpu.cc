@@ -1,5 +1,5 @@
 #include "core/memory.h"
-#include "gemm/product.h"
+#include "gemm/plan.h"
 
 namespace pco::gemm {
 

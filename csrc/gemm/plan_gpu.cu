@@ -1,6 +1,6 @@
 // Turns the experts' counts into a list of row tiles, on the device, so that nothing waits for
 // them.
-#include "gemm/product.h"
+#include "gemm/plan.h"
 #include "gpu/warp.cuh"
 
 namespace pco::gemm {
@@ -35,10 +35,9 @@ __global__ void __launch_bounds__(kThreads)
         groups.rows(exists ? expert : 0, count, sum_before(groups.cut(count), n_used));
     if (rows.count != count) invalid.report(expert);
     if (exists) plan.rows[expert] = rows;
-    RowTile* tile =
-        plan.tiles + sum_before((rows.count + plan.tile_rows - 1) / plan.tile_rows, n_tile);
-    for (int done = 0; done < rows.count; done += plan.tile_rows) {
-      *tile++ = {expert, {rows.first + done, min(plan.tile_rows, rows.count - done)}};
+    RowTile* tile = plan.tiles + sum_before((rows.count + plan.tile_m - 1) / plan.tile_m, n_tile);
+    for (int done = 0; done < rows.count; done += plan.tile_m) {
+      *tile++ = {expert, {rows.first + done, min(plan.tile_m, rows.count - done)}};
     }
   }
   if (threadIdx.x > 0) return;

@@ -1,27 +1,27 @@
 // Cuts a product into tiles, and puts them in an order that reuses both operands in the L2 cache.
 #pragma once
 
-#include "gemm/product.h"
+#include "gemm/kernels.h"
 
 namespace pco::gemm {
 
-// What a block multiplies at a time. Tiles 2i and 2i + 1 have the same `column` and `depth`.
+// What a block multiplies at a time. Tiles 2i and 2i + 1 have the same `column` and `k_range`.
 struct Tile {
   int expert;
-  Rows rows;   // Of the result. There may be none.
-  int column;  // Counted in tiles.
-  Rows depth;  // The range that the product sums over.
+  Rows rows;     // Of the result. There may be none.
+  int column;    // Counted in tiles.
+  Rows k_range;  // The range that the product sums over.
 };
 
 class Schedule {
  public:
-  Schedule(const Product& product, const Plan& plan, int tile_columns)
+  Schedule(const Product& product, const Plan& plan, int tile_n)
       : plan_(plan),
-        height_(product.height),
-        depth_(product.depth),
-        n_column_(ceil_div(product.epilogue.width, tile_columns / (product.activates() ? 2 : 1))),
-        per_expert_(product.form == Form::kWeightGrad ? 2 * ceil_div(height_, 2 * Plan::kRows) : 0),
-        band_(plan.tile_rows == Plan::kRows && n_column_ > kMaxFewColumns ? kBand : 2) {
+        m_(product.m),
+        k_(product.k),
+        n_column_(ceil_div(product.epilogue.n_out, tile_n / (product.activates() ? 2 : 1))),
+        per_expert_(product.form == Form::kWeightGrad ? 2 * ceil_div(m_, 2 * dense::kManyRows) : 0),
+        band_(plan.tile_m == dense::kManyRows && n_column_ > kMaxFewColumns ? kBand : 2) {
     if (max_tiles() > INT32_MAX / 2) throw DeviceError("the product is too large for one launch");
   }
 
@@ -43,11 +43,11 @@ class Schedule {
     const int column = within / band;
     if (per_expert_ == 0) {
       const RowTile own = plan_.tiles[row_tile];
-      return {own.expert, own.rows, column, {0, depth_}};
+      return {own.expert, own.rows, column, {0, k_}};
     }
-    const int expert = row_tile / per_expert_, first = row_tile % per_expert_ * Plan::kRows;
+    const int expert = row_tile / per_expert_, first = row_tile % per_expert_ * dense::kManyRows;
     return {
-        expert, {first, clamp(height_ - first, 0, int{Plan::kRows})}, column, plan_.rows[expert]};
+        expert, {first, clamp(m_ - first, 0, int{dense::kManyRows})}, column, plan_.rows[expert]};
   }
 
  private:
@@ -57,7 +57,7 @@ class Schedule {
   static constexpr int kMaxFewColumns = 12;
 
   Plan plan_;
-  int height_, depth_;
+  int m_, k_;
   uint32_t n_column_, per_expert_, band_;
 };
 
@@ -67,16 +67,24 @@ struct WeightColumn {
   int part, column;
 };
 
-__device__ inline WeightColumn weight_column(const Product& product, const Tile& tile,
-                                             int tile_columns, int column) {
+__device__ inline WeightColumn weight_column(const Product& product, const Tile& tile, int tile_n,
+                                             int column) {
   const Order order = product.epilogue.order;
   if (!product.activates() || order == Order::kInterleaved) {
-    return {0, tile.column * tile_columns + column};
+    return {0, tile.column * tile_n + column};
   }
-  const int half = tile_columns / 2, is_up = column >= half;
+  const int half = tile_n / 2, is_up = column >= half;
   const int within = (tile.column - is_up) * half + column;
   if (order == Order::kSeparate) return {is_up, within};
-  return {0, within + is_up * product.epilogue.width};
+  return {0, within + is_up * product.epilogue.n_out};
+}
+
+// Calls `function` with the form as a compile-time constant.
+template <typename Function>
+void visit_form(Form form, Function function) {
+  if (form == Form::kPlain) return function(std::integral_constant<Form, Form::kPlain>{});
+  if (form == Form::kTransposed) return function(std::integral_constant<Form, Form::kTransposed>{});
+  function(std::integral_constant<Form, Form::kWeightGrad>{});
 }
 
 }  // namespace pco::gemm

@@ -1,12 +1,12 @@
+#include "quantization/dequantize_op.h"
+
+#include "binding/quantized_tensor.h"
 #include "binding/register.h"
-#include "quantization/stored.h"
 
 namespace pco::quantization {
 namespace {
 
-constexpr Op kDequantize("dequantize");
-constexpr Op kSelective("selective_dequantize");
-constexpr Op kGetScales("get_scales");
+using namespace formats;
 
 Shape selected_shape(const Shape& shape, const Shape& indexes) {
   kSelective.check_rank("indexes", indexes);
@@ -18,27 +18,31 @@ Shape selected_shape(const Shape& shape, const Shape& indexes) {
   return selected;
 }
 
+template <typename T>
+QuantizedTensor read(const Op& op, const std::vector<T>& fields, const std::string& description) {
+  return {op, "q", Description::parse(op, "q", description), Span(fields)};
+}
+
+}  // namespace
+
 DataType output_dtype(const std::string& name) {
   if (name == "float16") return DataType::FLOAT16;
   return name == "bfloat16" ? DataType::BFLOAT16 : DataType::FLOAT32;
 }
 
-// From the inputs of an op, or from their shapes.
-template <typename T>
-Stored read(const Op& op, const T& codes, const paddle::optional<T>& scales,
-            const paddle::optional<T>& outer_scales, const std::string& description) {
-  return Stored(op, "q", parse_description(op, description), codes, scales.get_ptr(),
-                outer_scales.get_ptr());
+Shapes decoded_shapes(const Shapes& fields, const Shape* indexes, const std::string& description) {
+  const Shape shape = read(indexes ? kSelective : kDequantize, fields, description).shape;
+  return {indexes ? selected_shape(shape, *indexes) : shape};
 }
 
-Tensors decode(const Tensor& codes, const MaybeTensor& scales, const MaybeTensor& outer_scales,
-               const Tensor* indexes, const std::string& description, const std::string& dtype,
-               bool validate) {
+Tensors decode(const Tensors& fields, const Tensor* indexes, const std::string& description,
+               const std::string& dtype, bool validate) {
   const Op& op = indexes ? kSelective : kDequantize;
+  const QuantizedTensor q = read(op, fields, description);
+  const Tensor& codes = fields[0];
   const Argument picks{"indexes", indexes ? *indexes : codes};
   Tensor out;
   op.run({{"q.codes", codes}, picks}, [&](auto device) {
-    const Stored q = read(op, codes, scales, outer_scales, description);
     out = allocate(indexes ? selected_shape(q.shape, indexes->shape()) : q.shape,
                    output_dtype(dtype), codes.place());
 
@@ -57,7 +61,7 @@ Tensors decode(const Tensor& codes, const MaybeTensor& scales, const MaybeTensor
       }
       const Layout layout = q.layout();
       const Dequantize work{layout,
-                            Codec(q.scheme.format),
+                            Codec(q.scheme.element),
                             op.float_type({"dtype", out}),
                             slices,
                             Divisor(is_vector ? 1 : layout.n_row / n_slice),
@@ -72,63 +76,53 @@ Tensors decode(const Tensor& codes, const MaybeTensor& scales, const MaybeTensor
   return {out};
 }
 
-// The two ops are registered apart because empty indexes could not be an optional input.
-Shapes dequantize_shapes(const Shape& codes, const MaybeShape& scales,
-                         const MaybeShape& outer_scales, const std::string& description,
-                         const std::string&) {
-  return {read(kDequantize, codes, scales, outer_scales, description).shape};
+Shapes decode_scales_shapes(const Shapes& fields, const std::string& description) {
+  return {read(kGetScales, fields, description).shape_of(kScales)};
 }
 
-Dtypes dequantize_dtypes(DataType, const MaybeDtype&, const MaybeDtype&, const std::string&,
-                         const std::string& dtype) {
-  return {output_dtype(dtype)};
-}
-
-Tensors dequantize_op(const Tensor& codes, const MaybeTensor& scales,
-                      const MaybeTensor& outer_scales, const std::string& description,
-                      const std::string& dtype) {
-  return decode(codes, scales, outer_scales, nullptr, description, dtype, false);
-}
-
-Shapes selective_shapes(const Shape& codes, const MaybeShape& scales,
-                        const MaybeShape& outer_scales, const Shape& indexes,
-                        const std::string& description, const std::string&, bool) {
-  const Stored q = read(kSelective, codes, scales, outer_scales, description);
-  return {selected_shape(q.shape, indexes)};
-}
-
-Dtypes selective_dtypes(DataType, const MaybeDtype&, const MaybeDtype&, DataType,
-                        const std::string&, const std::string& dtype, bool) {
-  return {output_dtype(dtype)};
-}
-
-Tensors selective_op(const Tensor& codes, const MaybeTensor& scales,
-                     const MaybeTensor& outer_scales, const Tensor& indexes,
-                     const std::string& description, const std::string& dtype, bool validate) {
-  return decode(codes, scales, outer_scales, &indexes, description, dtype, validate);
-}
-
-// get_scales for scales of one byte.
-Shapes decode_scales_shapes(const Shape& codes, const MaybeShape& scales,
-                            const MaybeShape& outer_scales, const std::string& description) {
-  return {read(kGetScales, codes, scales, outer_scales, description).scales_shape()};
-}
-
-Dtypes decode_scales_dtypes(DataType, const MaybeDtype&, const MaybeDtype&) {
-  return {DataType::FLOAT32};
-}
-
-Tensors decode_scales_op(const Tensor& codes, const MaybeTensor& scales,
-                         const MaybeTensor& outer_scales, const std::string& description) {
+Tensors decode_scales(const Tensors& fields, const std::string& description) {
+  const QuantizedTensor q = read(kGetScales, fields, description);
   Tensor out;
-  kGetScales.run({{"q.codes", codes}}, [&](auto device) {
-    const Stored q = read(kGetScales, codes, scales, outer_scales, description);
-    out = allocate(q.scales_shape(), DataType::FLOAT32, codes.place());
+  kGetScales.run({{"q.codes", fields[0]}}, [&](auto device) {
+    out = allocate(q.shape_of(kScales), DataType::FLOAT32, fields[0].place());
     if (out.numel() == 0) return;
     for_each(device, out.numel(), DecodeScale{q.layout(), static_cast<float*>(out.data())});
   });
   return {out};
 }
+
+namespace {
+
+// The two ops are registered apart because empty indexes could not be an optional input.
+Shapes dequantize_shapes(const Shapes& fields, const std::string& description, const std::string&) {
+  return decoded_shapes(fields, nullptr, description);
+}
+
+Dtypes dequantize_dtypes(const Dtypes&, const std::string&, const std::string& dtype) {
+  return {output_dtype(dtype)};
+}
+
+Tensors dequantize_op(const Tensors& fields, const std::string& description,
+                      const std::string& dtype) {
+  return decode(fields, nullptr, description, dtype, false);
+}
+
+Shapes selective_shapes(const Shapes& fields, const Shape& indexes, const std::string& description,
+                        const std::string&, bool) {
+  return decoded_shapes(fields, &indexes, description);
+}
+
+Dtypes selective_dtypes(const Dtypes&, DataType, const std::string&, const std::string& dtype,
+                        bool) {
+  return {output_dtype(dtype)};
+}
+
+Tensors selective_op(const Tensors& fields, const Tensor& indexes, const std::string& description,
+                     const std::string& dtype, bool validate) {
+  return decode(fields, &indexes, description, dtype, validate);
+}
+
+Dtypes decode_scales_dtypes(const Dtypes&) { return {DataType::FLOAT32}; }
 
 // get_scales for the packed layout.
 Shapes get_scales_shapes(const Shape& codes) {
@@ -153,97 +147,34 @@ Tensors get_scales_op(const Tensor& codes) {
   return {scales};
 }
 
-// The ops of version 1, which saved programs call.
-namespace v1 {
-
-std::string describe(const std::string& shape, const std::string& format, int64_t group_size,
-                     const std::string& layout) {
-  return format + " " + layout + " 1 " + std::to_string(group_size) + " " + shape;
-}
-
-Shapes whole_shapes(const Shape& codes, const MaybeShape& scales, const std::string& shape,
-                    const std::string& format, int64_t group_size, const std::string& layout,
-                    const std::string& dtype) {
-  return dequantize_shapes(codes, scales, {}, describe(shape, format, group_size, layout), dtype);
-}
-
-Dtypes whole_dtypes(DataType, const MaybeDtype&, const std::string&, const std::string&, int64_t,
-                    const std::string&, const std::string& dtype) {
-  return {output_dtype(dtype)};
-}
-
-Tensors whole_op(const Tensor& codes, const MaybeTensor& scales, const std::string& shape,
-                 const std::string& format, int64_t group_size, const std::string& layout,
-                 const std::string& dtype) {
-  return dequantize_op(codes, scales, {}, describe(shape, format, group_size, layout), dtype);
-}
-
-Shapes slices_shapes(const Shape& codes, const MaybeShape& scales, const Shape& indexes,
-                     const std::string& shape, const std::string& format, int64_t group_size,
-                     const std::string& layout, const std::string& dtype, bool validate) {
-  return selective_shapes(codes, scales, {}, indexes, describe(shape, format, group_size, layout),
-                          dtype, validate);
-}
-
-Dtypes slices_dtypes(DataType, const MaybeDtype&, DataType, const std::string&, const std::string&,
-                     int64_t, const std::string&, const std::string& dtype, bool) {
-  return {output_dtype(dtype)};
-}
-
-Tensors slices_op(const Tensor& codes, const MaybeTensor& scales, const Tensor& indexes,
-                  const std::string& shape, const std::string& format, int64_t group_size,
-                  const std::string& layout, const std::string& dtype, bool validate) {
-  return selective_op(codes, scales, {}, indexes, describe(shape, format, group_size, layout),
-                      dtype, validate);
-}
-
-}  // namespace v1
 }  // namespace
 }  // namespace pco::quantization
 
 using namespace pco::quantization;
 
-PD_BUILD_OP(pco_dequantize_v2)
-    .Inputs({"Codes", paddle::Optional("Scales"), paddle::Optional("OuterScales")})
+PD_BUILD_OP(pco_dequantize_v3)
+    .Inputs({paddle::Vec("Fields")})
     .Attrs({"description: std::string", "out_dtype: std::string"})
     .Outputs({"Out"})
     .SetKernelFn(PCO_KERNEL(kDequantize, dequantize_op))
     .SetInferShapeFn(PCO_INFER_SHAPES(dequantize_shapes, 1))
     .SetInferDtypeFn(PD_INFER_DTYPE(dequantize_dtypes));
 
-PD_BUILD_OP(pco_selective_dequantize_v2)
-    .Inputs({"Codes", paddle::Optional("Scales"), paddle::Optional("OuterScales"), "Indexes"})
+PD_BUILD_OP(pco_selective_dequantize_v3)
+    .Inputs({paddle::Vec("Fields"), "Indexes"})
     .Attrs({"description: std::string", "out_dtype: std::string", "validate: bool"})
     .Outputs({"Out"})
     .SetKernelFn(PCO_KERNEL(kSelective, selective_op))
     .SetInferShapeFn(PCO_INFER_SHAPES(selective_shapes, 1))
     .SetInferDtypeFn(PD_INFER_DTYPE(selective_dtypes));
 
-PD_BUILD_OP(pco_decode_scales)
-    .Inputs({"Codes", paddle::Optional("Scales"), paddle::Optional("OuterScales")})
+PD_BUILD_OP(pco_decode_scales_v2)
+    .Inputs({paddle::Vec("Fields")})
     .Attrs({"description: std::string"})
     .Outputs({"Out"})
-    .SetKernelFn(PCO_KERNEL(kGetScales, decode_scales_op))
+    .SetKernelFn(PCO_KERNEL(kGetScales, decode_scales))
     .SetInferShapeFn(PCO_INFER_SHAPES(decode_scales_shapes, 1))
     .SetInferDtypeFn(PD_INFER_DTYPE(decode_scales_dtypes));
-
-PD_BUILD_OP(pco_dequantize)
-    .Inputs({"Codes", paddle::Optional("Scales")})
-    .Attrs({"shape: std::string", "format: std::string", "group_size: int64_t",
-            "layout: std::string", "out_dtype: std::string"})
-    .Outputs({"Out"})
-    .SetKernelFn(PCO_KERNEL(kDequantize, v1::whole_op))
-    .SetInferShapeFn(PCO_INFER_SHAPES(v1::whole_shapes, 1))
-    .SetInferDtypeFn(PD_INFER_DTYPE(v1::whole_dtypes));
-
-PD_BUILD_OP(pco_selective_dequantize)
-    .Inputs({"Codes", paddle::Optional("Scales"), "Indexes"})
-    .Attrs({"shape: std::string", "format: std::string", "group_size: int64_t",
-            "layout: std::string", "out_dtype: std::string", "validate: bool"})
-    .Outputs({"Out"})
-    .SetKernelFn(PCO_KERNEL(kSelective, v1::slices_op))
-    .SetInferShapeFn(PCO_INFER_SHAPES(v1::slices_shapes, 1))
-    .SetInferDtypeFn(PD_INFER_DTYPE(v1::slices_dtypes));
 
 PD_BUILD_OP(pco_get_scales)
     .Inputs({"Codes"})

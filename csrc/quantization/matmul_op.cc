@@ -1,9 +1,7 @@
 // quantized_matmul, with and without a bias. These are two ops, since an optional input cannot have
 // a second derivative.
+#include "binding/products.h"
 #include "binding/register.h"
-#include "paddle/extension.h"
-#include "paddle/phi/core/dense_tensor.h"
-#include "quantization/operand.h"
 
 namespace pco::quantization {
 namespace {
@@ -15,160 +13,105 @@ Shape with_last(Shape shape, int64_t size) {
   return shape;
 }
 
-int64_t rows_in(const Tensor& x) { return count_of(with_last(x.shape(), 1)); }
+int64_t rows_in(const Shape& shape) { return count_of(with_last(shape, 1)); }
 
-Shape output_shape(const Shape& x, const Shape* bias, const Shape& q, size_t n_matrix) {
-  if (n_matrix != 1 || q.size() != 2 || max(q[0], q[1]) > gemm::kMaxSize) {
-    kMatmul.fail("q must have shape [N, K], each at most 2^30, but has ", q);
+template <typename T>
+Weight<T> read(const std::vector<T>& fields, const std::string& description) {
+  if (description.empty()) kMatmul.fail("q must be quantized");
+  Weight<T> q(kMatmul, "q", fields, description);
+  const Shape& shape = q.quantized->shape;
+  if (q.size() != 1 || shape.size() != 2 || max(shape[0], shape[1]) > gemm::kMaxSize) {
+    kMatmul.fail("q must have shape [N, K], each at most 2^30, but has ", shape);
   }
+  return q;
+}
+
+template <typename T>
+Shape output_shape(const Shape& x, const T* bias, const Weight<T>& q) {
+  const int64_t k = q.shape[0], n = q.shape[1];
   kMatmul.check_rank("x", x);
-  if (x.empty() || !may_equal(x.back(), q[1]) || count_of(with_last(x, 1)) > gemm::kMaxSize) {
-    kMatmul.fail("x must have shape [..., ", q[1], "], with at most 2^30 rows, but has ", x);
+  if (x.empty() || !may_equal(x.back(), k) || count_of(with_last(x, 1)) > gemm::kMaxSize) {
+    kMatmul.fail("x must have shape [..., ", k, "], with at most 2^30 rows, but has ", x);
   }
-  if (bias) kMatmul.check_shape("bias", *bias, {q[0]});
-  kMatmul.check_size("the result for this x and q", with_last(x, q[0]));
-  return with_last(x, q[0]);
+  if (bias) kMatmul.check_shape("bias", shape_of(*bias), {n});
+  Shape shape = with_last(x, n);
+  kMatmul.check_size("the result for this x and q", shape);
+  return shape;
 }
 
-// Gives a matrix from Paddle's BLAS this shape, and the dtype of `like`.
-Tensor restored(Tensor matrix, const Tensor& like, const Shape& shape) {
-  if (matrix.dtype() != like.dtype()) matrix = paddle::experimental::cast(matrix, like.dtype());
-  static_cast<phi::DenseTensor&>(*matrix.impl()).Resize(common::make_ddim(shape));
-  return matrix;
-}
-
-template <typename Device>
-Tensor zeros(Device device, const Shape& shape, const Tensor& like) {
-  Tensor out = allocate(shape, like.dtype(), like.place());
-  fill_zero(device, data_of(out), bytes_of(out));
-  return out;
-}
-
-// Of the `blas_dtype` of `x`.
-template <typename Device>
-Tensor by_blas(Device device, const Tensor& x, const Operand& q, bool transpose) {
-  return paddle::matmul(blas_operand(x, x.data(), rows_in(x), x.shape().back()),
-                        q.dequantized(device, 0), false, transpose);
-}
-
-template <typename Device>
-Tensor product(Device device, const Tensor& x, const Tensor* bias, const Operand& q) {
-  const Shape bias_shape = bias ? bias->shape() : Shape{};
-  const Shape shape = output_shape(x.shape(), bias ? &bias_shape : nullptr, q.tensors()[0].shape,
-                                   q.tensors().size());
-  if (bias) kMatmul.check_dtype({"bias", *bias}, x.dtype());
-  if (count_of(shape) == 0) return allocate(shape, x.dtype(), x.place());
-
-  const int n_row = rows_in(x);
-  gemm::Product work{kMatmul.float_type({"x", x}), gemm::Form::kPlain, static_cast<int>(q.width())};
-  work.a = data_of(x);
-  work.epilogue.width = q.height();
-  work.epilogue.n_row = n_row;
-  if (bias) work.epilogue.bias[0].base = static_cast<char*>(const_cast<void*>(bias->data()));
-  const auto new_output = [&] {
-    Tensor out = allocate(shape, x.dtype(), x.place());
-    work.epilogue.out.base = static_cast<char*>(out.data());
-    return out;
-  };
-
-  Tensor sums;
-  if constexpr (std::is_same_v<Device, Gpu>) {
-    const Method method =
-        q.fits_kernels() ? choose_method(device, q.weights(), work.type, n_row, 0) : Method{};
-    if (method) {
-      const Tensor out = new_output();
-      Scratch scratch(x.place());
-      multiply(device, {work, {q.weights()}}, method, scratch);
-      return out;
-    }
-  } else if (q.fits_kernels() && is_worthwhile(device, q.weights(), n_row)) {
-    sums = multiply(device, {q.weights(), 0, work.type, work.a, n_row});
-  }
-  if (!sums.defined()) {
-    sums = q.width() > 0 ? by_blas(device, x, q, true)
-                         : paddle::full(shape, 0, blas_dtype(x), x.place());
-  }
-  if (!bias && sums.dtype() == x.dtype()) return restored(sums, x, shape);
-  const Tensor out = new_output();
-  gemm::finish(device, {work, 0, {0, n_row}, {sums.data()}});
-  return out;
-}
-
-Tensors forward_with(const Tensor& x, const Tensor* bias, const Tensors& stored,
+Tensors forward_with(const Tensor& x, const Tensor* bias, const Tensors& fields,
                      const std::string& description) {
   Tensor out;
   kMatmul.run({{"x", x}, {"bias", bias ? *bias : x}}, [&](auto device) {
-    out = product(device, x, bias, Operand(kMatmul, "q", description, stack_of(stored), {"x", x}));
+    const Weight<Tensor> q = read(fields, description);
+    const Shape shape = output_shape(x.shape(), bias, q);
+    Products products(kMatmul, device, {"x", x}, rows_in(shape));
+    WeightProduct product = products.with(gemm::Form::kPlain, q);
+    if (bias) product.epilogue.bias[0] = products.arrays({kMatmul, "bias", {bias, 1}});
+    out = reshaped(products.multiply(x, product), shape);
   });
   return {out};
 }
 
 // The gradients of x and, if `kHasBias`, of the bias.
 template <bool kHasBias>
-Tensors backward(const Tensor& grad, const Tensors& stored, const std::string& description) {
+Tensors backward(const Tensor& grad, const Tensors& fields, const std::string& description) {
   Tensors grads;
   const Argument like{"the output gradient", grad};
   kMatmul.run({like}, [&](auto device) {
-    const Operand q(kMatmul, "q", description, stack_of(stored), like);
+    const Weight<Tensor> q = read(fields, description);
+    const int64_t k = q.shape[0], n = q.shape[1];
     const Shape shape = grad.shape();
-    kMatmul.check_gradient(grad, shape.empty() ? Shape{q.height()} : with_last(shape, q.height()),
-                           grad.dtype());
-    const Shape x_shape = with_last(shape, q.width());
-    const bool is_empty = grad.numel() == 0;
-    grads.push_back(is_empty || q.width() == 0
-                        ? zeros(device, x_shape, grad)
-                        : restored(by_blas(device, grad, q, false), grad, x_shape));
-    if (!kHasBias) return;
-    if (is_empty) return grads.push_back(zeros(device, {q.height()}, grad));
-    const Tensor ones = paddle::full({1, rows_in(grad)}, 1, blas_dtype(grad), grad.place());
-    const Tensor rows = blas_operand(grad, grad.data(), rows_in(grad), q.height());
-    grads.push_back(restored(paddle::matmul(ones, rows), grad, {q.height()}));
+    kMatmul.check_gradient(grad, shape.empty() ? Shape{n} : with_last(shape, n), grad.dtype());
+    Products products(kMatmul, device, like, rows_in(shape));
+    const Tensor x_grad = products.multiply(grad, products.with(gemm::Form::kTransposed, q));
+    grads.push_back(reshaped(x_grad, with_last(shape, k)));
+    if (kHasBias) grads.push_back(reshaped(products.sum_of_rows(grad), {n}));
   });
   return grads;
 }
 
-Tensors forward(const Tensor& x, const Tensors& stored, const std::string& description) {
-  return forward_with(x, nullptr, stored, description);
+Tensors forward(const Tensor& x, const Tensors& fields, const std::string& description) {
+  return forward_with(x, nullptr, fields, description);
 }
 
-Tensors biased_forward(const Tensor& x, const Tensor& bias, const Tensors& stored,
+Tensors biased_forward(const Tensor& x, const Tensor& bias, const Tensors& fields,
                        const std::string& description) {
-  return forward_with(x, &bias, stored, description);
+  return forward_with(x, &bias, fields, description);
 }
 
 // The op is linear, so its second derivative is the op itself. `grad` gives only a shape, for a
 // gradient that Paddle has left undefined.
 Tensors biased_double_backward(const Tensor& x_grad_grad, const Tensor& bias_grad_grad,
-                               const Tensor& grad, const Tensors& stored,
+                               const Tensor& grad, const Tensors& fields,
                                const std::string& description) {
   Tensor x = x_grad_grad;
   if (!is_given(x)) {
     const Shape shape =
-        with_last(grad.shape(), parse_description(kMatmul, description).shape.at(1));
+        with_last(grad.shape(), Description::parse(kMatmul, "q", description).width);
     kMatmul.run({{"the output gradient", grad}},
                 [&](auto device) { x = zeros(device, shape, grad); });
   }
-  return forward_with(x, is_given(bias_grad_grad) ? &bias_grad_grad : nullptr, stored, description);
+  return forward_with(x, is_given(bias_grad_grad) ? &bias_grad_grad : nullptr, fields, description);
 }
 
-Shapes shapes_with(const Shape& x, const Shape* bias, const Shapes& stored,
+Shapes shapes_with(const Shape& x, const Shape* bias, const Shapes& fields,
                    const std::string& description) {
-  const Shapes q = Operand::check_shapes(kMatmul, "q", description, stack_of(stored));
-  return {output_shape(x, bias, q[0], q.size())};
+  return {output_shape(x, bias, read(fields, description))};
 }
 
-Shapes forward_shapes(const Shape& x, const Shapes& stored, const std::string& description) {
-  return shapes_with(x, nullptr, stored, description);
+Shapes forward_shapes(const Shape& x, const Shapes& fields, const std::string& description) {
+  return shapes_with(x, nullptr, fields, description);
 }
 
-Shapes biased_shapes(const Shape& x, const Shape& bias, const Shapes& stored,
+Shapes biased_shapes(const Shape& x, const Shape& bias, const Shapes& fields,
                      const std::string& description) {
-  return shapes_with(x, &bias, stored, description);
+  return shapes_with(x, &bias, fields, description);
 }
 
 template <bool kHasBias>
 Shapes backward_shapes(const Shape& grad, const Shapes&, const std::string& description) {
-  const Shape x = with_last(grad, parse_description(kMatmul, description).shape.at(1));
+  const Shape x = with_last(grad, Description::parse(kMatmul, "q", description).width);
   return kHasBias ? Shapes{x, {grad.back()}} : Shapes{x};
 }
 

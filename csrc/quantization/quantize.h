@@ -2,10 +2,12 @@
 #pragma once
 
 #include "core/for_each.h"
-#include "quantization/scaling.h"
-#include "formats/schemes.h"
+#include "formats/layout.h"
+#include "quantization/random.h"
 
 namespace pco::quantization {
+
+using namespace formats;
 
 // A group or block that is not finite gets zero codes and a NaN scale. If the scheme has outer
 // scales, there is one for each matrix, and `ResetOuterScale` has been run on them.

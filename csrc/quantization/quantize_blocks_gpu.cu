@@ -64,7 +64,7 @@ bool fits_block_kernel(const Quantize& work) {
 void quantize_blocks(Gpu device, const Quantize& work) {
   const Layout& layout = work.layout;
   visit_up_to_float32(work.type, [&](auto element) {
-    visit_bits(work.codec.format, [&](auto bits) {
+    visit_bits(work.codec.encoding, [&](auto bits) {
       using T = decltype(element);
       const int warps =
           ceil_div(layout.block_rows.value() * layout.group_size, gpu::kWarp * kThreadSize<T>);

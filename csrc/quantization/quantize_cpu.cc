@@ -63,40 +63,40 @@ PCO_HOST_DEVICE uint8_t* encode_group(const Quantize& work, const Scaling& scali
 }
 
 // `size` is that of the block's groups.
-template <typename T, typename K>
+template <typename T, typename S>
 PCO_HOST_DEVICE void quantize_block(const Quantize& work, const Layout::Block& block,
                                     int64_t size) {
   const Layout& layout = work.layout;
   const Layout::Group& top = block.top;
-  const int64_t n_row = K::kGroupSize > 0 ? 1 : block.n_row;
+  const int64_t n_row = S::kGroupSize > 0 ? 1 : block.n_row;
   uint32_t amax = 0;
   for (int64_t r = 0; r < n_row; ++r) {
     const T* x = static_cast<const T*>(work.x) + top.first + r * layout.width;
     for (int64_t i = 0; i < size; ++i) amax = max(amax, magnitude_bits(x[i]));
   }
-  const float outer = K::kHasOuterScale ? layout.outer_scale(block.row).multiplier : 1;
-  const Scaling<K::kScaleType> scaling(amax, work.codec.largest, outer);
+  const float outer = S::kHasOuterScale ? layout.outer_scale(block.row).multiplier : 1;
+  const Scaling<S::kScaleType> scaling(amax, work.codec.largest, outer);
   scaling.store(top.scale);
   if (!scaling.is_finite) work.invalid.report(top.first);
   for (int64_t r = 0; r < n_row; ++r) {
     uint8_t* const codes = top.codes + r * layout.row_stride;
     uint8_t* const end =
         scaling.is_finite
-            ? encode_group<T, K::kBits>(work, scaling, top.first + r * layout.width, size, codes)
+            ? encode_group<T, S::kBits>(work, scaling, top.first + r * layout.width, size, codes)
             : codes;
     std::fill(end, codes + top.n_byte, 0);
   }
 }
 
-template <typename T, typename K>
+template <typename T, typename S>
 PCO_CPU_CLONES void quantize_blocks(const Quantize& work, int64_t first, int64_t end) {
   for (int64_t index = first; index < end; ++index) {
     const Layout::Block block = work.layout.block(index);
     // Loops as short as a fixed group vectorize only if their length is a constant.
-    if (K::kGroupSize > 0 && block.top.size == K::kGroupSize) {
-      quantize_block<T, K>(work, block, K::kGroupSize);
+    if (S::kGroupSize > 0 && block.top.size == S::kGroupSize) {
+      quantize_block<T, S>(work, block, S::kGroupSize);
     } else {
-      quantize_block<T, K>(work, block, block.top.size);
+      quantize_block<T, S>(work, block, block.top.size);
     }
   }
 }
@@ -112,8 +112,8 @@ void quantize(Cpu, const Quantize& work, void*) {
                         [&](auto element) { find_outer_scales<decltype(element)>(work); });
   }
   for_ranges(work, layout.n_block(), layout.block_rows.value() * layout.group_size,
-             [&](auto element, auto kind, int64_t first, int64_t end) {
-               quantize_blocks<decltype(element), decltype(kind)>(work, first, end);
+             [&](auto element, auto traits, int64_t first, int64_t end) {
+               quantize_blocks<decltype(element), decltype(traits)>(work, first, end);
              });
 }
 

@@ -42,7 +42,7 @@ struct Tiling {
     group_tiles = Divisor(ceil_div(threads, kMaxThreads));
     uniform = !has_first_pass(layout) && layout.width % layout.group_size == 0;
     // Codes can be stored by words, but fp8 has instructions to spare, and staging is faster there.
-    const int alignment = work.codec.format.bits() == 8 ? gpu::kVectorBytes : 4;
+    const int alignment = work.codec.encoding.bits() == 8 ? gpu::kVectorBytes : 4;
     staged = (layout.row_stride | layout.group_stride) % alignment != 0;
     n_group = layout.n_group();
     n_thread = n_group * group_tiles.value() * tile_threads.value();
@@ -79,7 +79,7 @@ struct Fragments {
       size = layout.group_size, n_byte = layout.group_bytes;
     } else {
       group = layout.group(index);
-      const int bits = work.codec.format.bits();
+      const int bits = work.codec.encoding.bits();
       const int64_t skipped_bytes = tile_start / 8 * bits;
       size = clamp<int64_t>(group.size - tile_start, 0, kMaxTileSize);
       n_byte = clamp<int64_t>(group.n_byte - skipped_bytes, 0, kMaxTileSize / 8 * bits);
@@ -193,7 +193,7 @@ void quantize(Gpu device, const Quantize& work, void* scratch) {
       fill_zero(device, tiling.amaxes, scratch_bytes(device, work));
       gpu::launch(device, grid, amax_kernel<T>, work, tiling);
     }
-    visit_bits(work.codec.format, [&](auto bits) {
+    visit_bits(work.codec.encoding, [&](auto bits) {
       constexpr int kBits = decltype(bits)::value;
       const int stage_bytes = tiling.staged ? CodeStaging<kBits>::shared_bytes(threads) : 0;
       gpu::launch(

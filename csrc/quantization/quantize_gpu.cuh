@@ -1,8 +1,8 @@
 // What the GPU's quantizing kernels share. A thread takes fragments of consecutive elements.
 #pragma once
 
-#include "gpu/warp.cuh"
 #include "formats/codes_gpu.cuh"
+#include "gpu/warp.cuh"
 #include "quantization/quantize.h"
 
 namespace pco::quantization {
@@ -53,14 +53,13 @@ __device__ inline uint32_t block_max(uint32_t value) {
 // Ada and later convert to OCP's fp8 in hardware, to the same bits as the saturating encoder. For
 // Ada, ptxas takes the instruction only from CUDA 12.1 on.
 template <int kBits>
-__device__ inline bool encode_in_hardware(const Format& format,
-                                          const float (&values)[kFragmentSize],
+__device__ inline bool encode_in_hardware(Element element, const float (&values)[kFragmentSize],
                                           Codes<kBits, kFragmentSize>& codes) {
 #if PCO_PTX >= 900 || (PCO_PTX >= 890 && CUDART_VERSION >= 12010)
   if constexpr (kBits == 8) {
-    if (format.reserved_codes == 0) return false;
+    if (element != Element::kE4M3 && element != Element::kE5M2) return false;
     uint16_t pairs[kFragmentSize / 2];
-    if (format.exponent_bits == 4) {
+    if (element == Element::kE4M3) {
 #pragma unroll
       for (int i = 0; i < kFragmentSize; i += 2) {
         asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
@@ -103,7 +102,8 @@ __device__ inline Codes<kBits, kFragmentSize> encode(const Quantize& work, const
       values[i] = element(i) * scaling.boost * scaling.multiplier;
   }
   Codes<kBits, kFragmentSize> codes = {};
-  if (scaling.is_finite && (kStochastic || !encode_in_hardware(codec.format, values, codes))) {
+  if (scaling.is_finite &&
+      (kStochastic || !encode_in_hardware(codec.encoding.element, values, codes))) {
 #pragma unroll
     for (int i = 0; i < kFragmentSize; ++i) {
       if (kStochastic) {

@@ -78,16 +78,16 @@ struct Place {
   }
 };
 
-template <typename T, typename K, bool kStochastic, bool kAligned>
+template <typename T, typename S, bool kStochastic, bool kAligned>
 __global__ void __launch_bounds__(kThreads)
     small_groups_kernel(Quantize work, Tiling tiling, Divisor row_fragments) {
   gpu::wait_for_previous_kernel();
-  constexpr int kLanes = K::kGroupSize / kFragmentSize, kTileSize = kThreads * kFragments;
+  constexpr int kLanes = S::kGroupSize / kFragmentSize, kTileSize = kThreads * kFragments;
   constexpr int kWidth = gpu::Vector<T>::kSize, kVectors = kFragmentVectors<T>;
   static_assert(kLanes == 1 || kLanes == 2);
   const Layout& layout = work.layout;
   const Tiling::Tile tile =
-      K::kHasOuterScale ? tiling.tile(blockIdx.x) : Tiling::Tile{0, blockIdx.x};
+      S::kHasOuterScale ? tiling.tile(blockIdx.x) : Tiling::Tile{0, blockIdx.x};
   const int64_t start = int64_t{tile.in_part} * kTileSize;
   const int n_fragment = min<int64_t>(tiling.part_size - start, kTileSize);
   const int64_t own = tile.part * tiling.part_size + start + threadIdx.x;
@@ -95,7 +95,7 @@ __global__ void __launch_bounds__(kThreads)
     return static_cast<int>(threadIdx.x) + f * kThreads < n_fragment;
   };
   const auto place_of = [&](int f) {
-    return Place<K::kBits, kAligned>(layout, row_fragments, own + f * kThreads);
+    return Place<S::kBits, kAligned>(layout, row_fragments, own + f * kThreads);
   };
 
   gpu::Vector<T> vectors[kFragments * kVectors];
@@ -104,19 +104,19 @@ __global__ void __launch_bounds__(kThreads)
     return gpu::Span<T>{static_cast<const T*>(work.x) + place_of(f).first + skipped,
                         is_inside(f) ? place_of(f).size - skipped : 0};
   });
-  const float outer = K::kHasOuterScale ? layout.outer_scales[tile.part].multiplier : 1;
+  const float outer = S::kHasOuterScale ? layout.outer_scales[tile.part].multiplier : 1;
   const int in_group = threadIdx.x % kLanes * kFragmentSize;
 #pragma unroll
   for (int f = 0; f < kFragments; ++f) {
     uint32_t amax = amax_of<kVectors>(vectors + f * kVectors);
     if (kLanes == 2) amax = max(amax, gpu::shuffle_xor(amax, 1));
     const auto place = place_of(f);
-    const Scaling<K::kScaleType> scaling(amax, work.codec.largest, outer);
-    const auto codes = encode<K::kBits, kStochastic>(work, scaling, vectors + f * kVectors,
+    const Scaling<S::kScaleType> scaling(amax, work.codec.largest, outer);
+    const auto codes = encode<S::kBits, kStochastic>(work, scaling, vectors + f * kVectors,
                                                      place.first - in_group, in_group);
     if (is_inside(f) && kAligned) codes.store_aligned(layout.codes + place.byte);
     if (is_inside(f) && !kAligned) {
-      codes.store_bytes(layout.codes + place.byte, ceil_div(place.size * K::kBits, 8));
+      codes.store_bytes(layout.codes + place.byte, ceil_div(place.size * S::kBits, 8));
     }
     if (is_inside(f) && in_group == 0) {
       scaling.store(layout.scales + static_cast<uint64_t>(own) / kLanes + f * kThreads / kLanes);
@@ -125,18 +125,18 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-template <typename T, typename K, bool kAligned>
+template <typename T, typename S, bool kAligned>
 void launch(Gpu device, const Quantize& work) {
   const Layout& layout = work.layout;
-  if constexpr (K::kHasOuterScale) {
+  if constexpr (S::kHasOuterScale) {
     const Tiling tiling(layout, layout.width, kThreads * kAmaxVectors * gpu::Vector<T>::kSize);
     gpu::launch(device, tiling.grid(), outer_scale_kernel<T, kAligned>, work, tiling);
   }
-  const Divisor row_fragments(layout.row_groups.value() * (K::kGroupSize / kFragmentSize));
+  const Divisor row_fragments(layout.row_groups.value() * (S::kGroupSize / kFragmentSize));
   const Tiling tiling(layout, row_fragments.value(), kThreads * kFragments);
   gpu::launch(device, tiling.grid(),
-              work.stochastic ? small_groups_kernel<T, K, true, kAligned>
-                              : small_groups_kernel<T, K, false, kAligned>,
+              work.stochastic ? small_groups_kernel<T, S, true, kAligned>
+                              : small_groups_kernel<T, S, false, kAligned>,
               work, tiling, row_fragments);
 }
 
@@ -144,13 +144,13 @@ void launch(Gpu device, const Quantize& work) {
 
 void quantize_small_groups(Gpu device, const Quantize& work) {
   visit_up_to_float32(work.type, [&](auto element) {
-    visit_kind(work.codec.format, work.layout.scale_type, [&](auto kind) {
+    visit_traits(work.codec, work.layout.scale_type, [&](auto traits) {
       using T = decltype(element);
-      using K = decltype(kind);
-      if constexpr (K::kGroupSize > 0) {
+      using S = decltype(traits);
+      if constexpr (S::kGroupSize > 0) {
         const bool aligned =
-            gpu::misalignment(work.x) == 0 && work.layout.width % K::kGroupSize == 0;
-        aligned ? launch<T, K, true>(device, work) : launch<T, K, false>(device, work);
+            gpu::misalignment(work.x) == 0 && work.layout.width % S::kGroupSize == 0;
+        aligned ? launch<T, S, true>(device, work) : launch<T, S, false>(device, work);
       }
     });
   });

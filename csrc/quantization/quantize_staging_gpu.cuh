@@ -3,6 +3,7 @@
 #pragma once
 
 #include "formats/codes_gpu.cuh"
+#include "quantization/quantize.h"
 
 namespace pco::quantization {
 

@@ -15,7 +15,6 @@ from paddle import Tensor
 from paddle.base import framework
 from paddle.base.dygraph.base import in_to_static_mode
 
-from .. import _checks
 from . import autograd, dist_tensors, modes, ops
 
 
@@ -36,7 +35,7 @@ def update(
     # The op would update a copy of any other view, and 2.6 refuses an empty tensor.
     is_writable = not is_distributed and x.is_contiguous() and all(x.shape)
     if is_writable and not tracked:
-        ops.run_bare(name + "_inplace", x, *arguments)
+        ops.call(name + "_inplace", x, *arguments)
         return x
     tracked = tracked and paddle.is_grad_enabled()
     if tracked and x.is_leaf and not x.stop_gradient:
@@ -96,7 +95,7 @@ def _assign_in_program(result: Tensor, x: Tensor) -> Tensor:
 def _compute(op: str, name: str, x: Tensor, arguments: tuple[Any, ...]) -> Tensor:
     result = ops.call(name, x, *arguments)[0]
     old, new = list(x.shape), list(result.shape)
-    if not _checks.may_equal(old, new):
+    if not modes.may_equal(old, new):
         # Of the ops that come here, only masked_scatter can give another shape.
         raise ValueError(f"{op}: mask must broadcast to x's shape {old}, but widens it to {new}")
     return result

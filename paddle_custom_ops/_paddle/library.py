@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import ctypes
+import importlib
 import json
 from pathlib import Path
+from typing import Any
 
 import paddle
 from paddle.base import core
@@ -51,5 +52,5 @@ def _load() -> dict[str, str]:
 
 
 BUILD = _load()
-take_deferred_error = ctypes.CDLL(str(_LIBRARY)).pco_take_deferred_error
-take_deferred_error.restype = ctypes.c_char_p
+# The same file as a Python module: see csrc/binding/module.cc.
+NATIVE: Any = importlib.import_module("paddle_custom_ops._lib")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import paddle
 from paddle.base import core, framework
@@ -28,3 +28,8 @@ def in_control_flow() -> bool:
     if isinstance(program, framework.Program):
         return program.current_block().idx != 0
     return paddle.pir.get_current_insertion_point().block() != program.global_block()
+
+
+def may_equal(a: Sequence[int], b: Sequence[int]) -> bool:
+    """Whether two shapes agree, but for the sizes that a static program has left open."""
+    return len(a) == len(b) and all(m == n or min(m, n) < 0 for m, n in zip(a, b))

@@ -13,11 +13,13 @@ from paddle.base.layer_helper import LayerHelper
 
 from . import dist_tensors
 from .dtypes import is_float
-from .library import take_deferred_error
-from .modes import PADDLE_3, in_dynamic_mode, is_grad_enabled
+from .library import NATIVE
+from .modes import PADDLE_3, TRACER, in_dynamic_mode, is_grad_enabled
 
-# Paddle's own call. In dygraph it is all that is needed, if no argument needs a gradient.
-run_bare = paddle._C_ops._run_custom_op if PADDLE_3 else core.eager._run_custom_op
+# Paddle's own call, which copies its whole table of custom ops.
+run_in_paddle = paddle._C_ops._run_custom_op if PADDLE_3 else core.eager._run_custom_op
+# Ours, for dygraph. It returns None if the call needs Paddle: see csrc/binding/direct_call.h.
+run_directly = NATIVE.call_directly
 
 _stops_gradient = attrgetter("stop_gradient")
 
@@ -27,8 +29,12 @@ def call(*arguments: Any) -> list[Tensor]:
 
     An input may be a list of tensors, of which only floats may need a gradient.
     """
-    if not in_dynamic_mode():
+    if framework._dygraph_tracer_ is None:  # `not in_dynamic_mode()`, without the cost of a call.
         return _record(arguments[0], arguments[1:])
+    return run_directly(arguments, TRACER._has_grad) or _call_through_paddle(arguments)
+
+
+def _call_through_paddle(arguments: tuple[Any, ...]) -> list[Tensor]:
     tracked = False
     for given in arguments:
         if issubclass(type(given), Tensor):
@@ -39,7 +45,7 @@ def call(*arguments: Any) -> list[Tensor]:
             for distributed in filter(Tensor.is_dist, given):  # A list may hold hundreds.
                 return _call_on_copies(arguments, distributed)
             tracked = tracked or not all(map(_stops_gradient, given))
-    return _run_tracked(arguments) if tracked else run_bare(*arguments)
+    return _run_tracked(arguments) if tracked else run_in_paddle(*arguments)
 
 
 def _call_on_copies(arguments: tuple[Any, ...], distributed: Tensor) -> list[Tensor]:
@@ -79,13 +85,13 @@ def not_constant() -> Tensor:
 
 
 def _record(name: str, arguments: tuple[Any, ...]) -> list[Tensor]:
-    take_deferred_error()
+    NATIVE.take_deferred_error()
     if PADDLE_3 and framework.in_pir_mode():
-        outputs = _stop_integer_gradients(run_bare(name, *arguments))
+        outputs = _stop_integer_gradients(run_in_paddle(name, *arguments))
     else:
         outputs = _append_to_legacy_program(name, arguments)
-    if error := take_deferred_error():
-        raise ValueError(error.decode().strip())
+    if error := NATIVE.take_deferred_error():
+        raise ValueError(error.strip())
     return outputs
 
 
@@ -103,7 +109,7 @@ def _run_tracked(arguments: tuple[Any, ...]) -> list[Tensor]:
     if not PADDLE_3:
         # Under `recompute` it crashes on saving an absent input. An empty one arrives as absent.
         kept = [paddle.empty([0]) if a is None else a for a in kept]
-    outputs = run_bare(*kept)
+    outputs = run_in_paddle(*kept)
     return _stop_integer_gradients(outputs) if enabled else outputs
 
 

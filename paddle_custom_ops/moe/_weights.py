@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Union
+from typing import Any, Union
 
 from paddle import Tensor, nn
 
 from .. import _checks
 from .._paddle import dtypes
-from ..quantization import stored
-from ..quantization.tensor import QuantizedTensor
+from ..formats import arguments
+from ..formats.arguments import Weight
+from ..formats.tensor import Flat, QuantizedTensor, flatten
 
 # An array for each expert: stacked on the first axis, or in a list.
 Stack = Union[Tensor, Sequence[Tensor]]
@@ -20,26 +21,19 @@ GatedStack = Union[Stack, Sequence[Sequence[Tensor]]]
 Matrices = Union[Stack, QuantizedTensor, Sequence[QuantizedTensor]]
 GatedMatrices = Union[GatedStack, Matrices, Sequence[Sequence[QuantizedTensor]]]
 
-_FIELDS = "fields of a QuantizedTensor"
+OMITTED = Weight([])
+_FLAT = "a flattened QuantizedTensor"
 
 
-class Part(NamedTuple):
-    """The tensors of a weight, or of its gate or up half. At most one of the lists has any."""
-
-    floats: list[Tensor]
-    stored: list[Tensor]
-    description: str = ""
-
-
-def quantized(fields: stored.Fields) -> dict[str, Any]:
-    """What stands for a `QuantizedTensor` in a function that is traced whole."""
-    return {_FIELDS: fields}
+def quantized(flat: Flat) -> dict[str, Flat]:
+    """Marks a flattened `QuantizedTensor`, which would otherwise look like a list of weights."""
+    return {_FLAT: flat}
 
 
 def without_objects(weight: Any) -> Any:
-    """`weight`, with that in place of each `QuantizedTensor`. SOT steps into this."""
+    """Returns `weight` with each `QuantizedTensor` flattened and marked. SOT steps into this."""
     if isinstance(weight, QuantizedTensor):
-        return quantized(stored.fields_of(weight))
+        return quantized(flatten(weight))
     if isinstance(weight, (list, tuple)) and _starts_quantized(weight):
         return [without_objects(item) for item in weight]
     return weight
@@ -52,49 +46,43 @@ def _starts_quantized(weight: Any) -> bool:
 
 
 def _is_quantized(item: object) -> bool:
-    return isinstance(item, dict) and _FIELDS in item
+    return isinstance(item, dict) and _FLAT in item
 
 
-def part_of(op: str, name: str, stack: Any) -> Part:
+def read(op: str, name: str, stack: Any) -> Weight:
+    """Checks the types in a result of `without_objects`. The op checks the rest of a list."""
     items = list(stack) if isinstance(stack, (list, tuple, nn.ParameterList)) else [stack]
     if not items:
         raise ValueError(f"{op}: {name} must hold an array for each expert, but is empty")
     if not _is_quantized(items[0]):
-        # A list may hold hundreds. The op checks that all have the dtype of the first.
-        for tensor in _first_of_each_type(items):
+        for tensor in items if len(set(map(type, items))) > 1 else items[:1]:
             _checks.tensor(op, name, tensor, dtypes.FLOAT)
-        return Part(items, [])
-    tensors, descriptions = [], []
+        return Weight(items)
+    weights = []
     for item in items:
         if not _is_quantized(item):
             raise _checks.wrong_type(op, name, "quantized throughout if it starts so", item)
-        description, own = stored.as_operand(op, name, *item[_FIELDS])
-        tensors += own
-        descriptions.append(description)
-    _check_alike(op, name, descriptions)
-    return Part([], tensors, descriptions[0])
+        weights.append(arguments.as_weight(op, name, item[_FLAT]))
+    _check_alike(op, name, weights)
+    return Weight([t for weight in weights for t in weight.tensors], weights[0].description)
 
 
-def _first_of_each_type(items: list[Any]) -> list[Any]:
-    types = list(map(type, items))
-    return [items[types.index(kind)] for kind in dict.fromkeys(types)]
-
-
-def gate_and_up(op: str, name: str, stack: Any) -> list[Part]:
-    """The second part is empty unless the stack holds pairs."""
+def read_gate_and_up(op: str, name: str, stack: Any) -> list[Weight]:
+    """The second is `OMITTED` unless the stack holds pairs."""
     if not (isinstance(stack, (list, tuple)) and stack and isinstance(stack[0], (list, tuple))):
-        return [part_of(op, name, stack), Part([], [])]
-    if not all(isinstance(pair, (list, tuple)) and len(pair) == 2 for pair in stack):
+        return [read(op, name, stack), OMITTED]
+    are_lists = all(issubclass(kind, (list, tuple)) for kind in set(map(type, stack)))
+    if not are_lists or set(map(len, stack)) != {2}:
         raise ValueError(f"{op}: if {name} holds one (gate, up) pair, it must hold only pairs")
-    parts = [part_of(op, name, half) for half in zip(*stack)]
-    _check_alike(op, name, [part.description for part in parts])
-    return parts
+    halves = [read(op, name, half) for half in zip(*stack)]
+    _check_alike(op, name, halves)
+    return halves
 
 
-def _check_alike(op: str, name: str, descriptions: list[str]) -> None:
-    for other in descriptions:
-        if other != descriptions[0]:
-            first, other = (stored.in_words(text) for text in (descriptions[0], other))
+def _check_alike(op: str, name: str, weights: list[Weight]) -> None:
+    for other in weights:
+        if other.description != weights[0].description:
             raise ValueError(
-                f"{op}: {name} must hold matrices of one kind, but has {first} and {other}"
+                f"{op}: {name} must hold matrices of one kind, "
+                f"but has {weights[0].in_words()} and {other.in_words()}"
             )

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 from paddle import Tensor
 
 from .. import _checks
-from .._paddle import amp, dtypes, ops, tracing
+from .._paddle import amp, dtypes, modes, ops, tracing
+from ..formats.arguments import Weight
 from ._weights import (
+    OMITTED,
     GatedMatrices,
     GatedStack,
     Matrices,
     Stack,
-    gate_and_up,
-    part_of,
+    read,
+    read_gate_and_up,
     without_objects,
 )
 from .permute import _check_routing
@@ -61,14 +64,16 @@ def grouped_matmul(x: Tensor, weight: Matrices, counts: Tensor, *, validate: boo
 @tracing.traced_whole
 def _grouped_matmul(x: Tensor, weight: Any, counts: Tensor, validate: bool) -> Tensor:
     op = "grouped_matmul"
-    floats, stored, description = part_of(op, "weight", weight)
-    _checks.tensor(op, "x", x, dtypes.UP_TO_FLOAT32 if stored else dtypes.FLOAT)
+    matrices = read(op, "weight", weight)
+    _checks.tensor(op, "x", x, dtypes.UP_TO_FLOAT32 if matrices.description else dtypes.FLOAT)
     _checks.tensor(op, "counts", counts, dtypes.INDEX)
     validate = _checks.flag(op, "validate", validate)
-    roles = _in_one_dtype(op, ("x", "weight"), [[x], floats])
-    if stored:
+    roles = _in_one_dtype(op, ("x", "weight"), [[x], matrices.floats])
+    if matrices.description:
         name = "pco_moe_quantized_grouped_matmul"
-        return ops.call(name, roles[0][0], stored, counts, description, validate)[0]
+        return ops.call(
+            name, roles[0][0], matrices.tensors, counts, matrices.description, validate
+        )[0]
     wanted = [int(ops.may_need_gradient(role)) for role in roles]
     return ops.call("pco_moe_grouped_matmul", roles[0] + roles[1], counts, wanted, validate)[0]
 
@@ -143,48 +148,62 @@ def _fused_experts(
     interleaved: bool,
 ) -> Tensor:
     op = "fused_experts"
-    gate, up, last = parts = [*gate_and_up(op, "gate_up", gate_up), part_of(op, "down", down)]
-    stored = gate.stored + up.stored + last.stored
-    _checks.tensor(op, "x", x, dtypes.UP_TO_FLOAT32 if stored else dtypes.FLOAT)
+    matrices = [*read_gate_and_up(op, "gate_up", gate_up), read(op, "down", down)]
+    biases = [OMITTED] * 3
+    if gate_up_bias is not None:
+        biases[:2] = read_gate_and_up(op, "gate_up_bias", gate_up_bias)
+    if down_bias is not None:
+        biases[2] = read(op, "down_bias", down_bias)
     _checks.tensor(op, "routing.weights", weights, dtypes.FLOAT)
     _checks.tensor(op, "routing.counts", counts, dtypes.INDEX)
     _checks.tensor(op, "routing.rows", rows, dtypes.INT64)
     _checks.tensor(op, "routing.sources", sources, dtypes.INT64)
     _checks.one_of(op, "activation", activation, _ACTIVATIONS)
     interleaved = _checks.flag(op, "interleaved", interleaved)
-    has_pairs = bool(up.floats or up.stored)
-    biases: list[list[Tensor]] = [[], []]
-    if gate_up_bias is not None:
-        biases = [part.floats for part in gate_and_up(op, "gate_up_bias", gate_up_bias)]
-    if biases[0] and bool(biases[1]) != has_pairs:
+    has_pairs = bool(matrices[1].tensors)
+    if biases[0].floats and bool(biases[1].floats) != has_pairs:
         raise ValueError(f"{op}: gate_up_bias must hold (gate, up) pairs just when gate_up does")
     if interleaved and has_pairs:
         raise ValueError(f"{op}: interleaved must be False when gate_up holds (gate, up) pairs")
-    biases.append([] if down_bias is None else part_of(op, "down_bias", down_bias).floats)
+    routing = weights, counts, rows, sources
+    return call_experts(x, routing, matrices, [b.floats for b in biases], activation, interleaved)
 
+
+def call_experts(
+    x: Tensor,
+    routing: Sequence[Tensor],
+    matrices: Sequence[Weight],
+    biases: Sequence[list[Tensor]],
+    activation: str,
+    interleaved: bool,
+) -> Tensor:
+    """`fused_experts`, once the types of all but `x` have been checked.
+
+    `routing` is a routing's weights, counts, rows and sources. `matrices` and `biases` are the
+    gate's, up's and down's. If the first holds up's columns too, the second is empty.
+    """
+    op = "fused_experts"
+    gate, _, down = matrices
+    is_quantized = gate.description or down.description
+    _checks.tensor(op, "x", x, dtypes.UP_TO_FLOAT32 if is_quantized else dtypes.FLOAT)
+    weights, *indices = routing
     names = ("x", "gate_up", "gate_up", "down", "gate_up_bias", "gate_up_bias", "down_bias")
-    roles = _in_one_dtype(op, names, [[x], gate.floats, up.floats, last.floats, *biases])
-    roles.insert(1, [weights])  # The order is that of csrc/moe/experts/experts_operands.h.
-    operands = [tensor for role in roles for tensor in role]
-    sizes = [len(role) for role in roles]
-    sizes[2:5] = [len(part.floats or part.stored) for part in parts]
-    wanted = [int(ops.may_need_gradient(role)) for role in roles]
-    rest = (
-        counts,
-        rows,
-        sources,
-        sizes,
-        wanted,
-        activation,
-        interleaved,
-        ops.needs_gradient(operands),
-    )
-    if stored:
-        descriptions = gate.description, last.description
-        out, projections = ops.call(
-            "pco_moe_quantized_experts", operands, stored, *rest, *descriptions
-        )
+    roles = _in_one_dtype(op, names, [[x], *[weight.floats for weight in matrices], *biases])
+    roles.insert(1, [weights])  # The order is that of csrc/moe/experts/experts_inputs.h.
+    floats = list(chain(*roles))
+    sizes = list(map(len, roles))
+    sizes[2:5] = [len(weight.tensors) for weight in matrices]
+    if modes.in_dynamic_mode() and not modes.is_grad_enabled():
+        wanted, keep = [0] * len(roles), False
     else:
-        out, projections = ops.call("pco_moe_fused_experts", operands, *rest)
+        wanted = [int(ops.may_need_gradient(role)) for role in roles]
+        keep = any(wanted) and ops.needs_gradient(floats)
+    rest = *indices, sizes, wanted, activation, interleaved, keep
+    if is_quantized:
+        fields = list(chain(*[weight.tensors for weight in matrices if weight.description]))
+        name, descriptions = "pco_moe_quantized_experts", (gate.description, down.description)
+        out, projections = ops.call(name, floats, fields, *rest, *descriptions)
+    else:
+        out, projections = ops.call("pco_moe_fused_experts", floats, *rest)
     projections.stop_gradient = True
     return out

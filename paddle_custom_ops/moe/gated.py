@@ -10,9 +10,9 @@ from paddle import Tensor, nn
 
 from .. import _checks
 from .._paddle import tracing
-from ..quantization.base import QuantizedLayer, Weights, as_bias
-from ..quantization.stacking import as_planar, stack
-from ..quantization.tensor import QuantizedTensor
+from ..formats.quantized_layer import ByRole, QuantizedLayer, as_bias
+from ..formats.stacking import as_planar, stack
+from ..formats.tensor import QuantizedTensor
 from ._weights import quantized
 from .experts import _ACTIVATIONS, _fused_experts
 from .permute import _check_routing
@@ -138,7 +138,7 @@ class QuantizedExperts(QuantizedLayer, GatedExperts):
     @classmethod
     def _made_of(
         cls,
-        weights: Weights,
+        weights: ByRole,
         activation: str,
         gate_up_bias: Tensor | None,
         down_bias: Tensor | None,
@@ -164,7 +164,7 @@ class QuantizedExperts(QuantizedLayer, GatedExperts):
         return layer
 
     @classmethod
-    def _replacing(cls, layer: nn.Layer, weights: Weights) -> QuantizedExperts:
+    def _replacing(cls, layer: nn.Layer, weights: ByRole) -> QuantizedExperts:
         return cls._made_of(weights, layer._activation, layer.gate_up_bias, layer.down_bias)
 
     @property
@@ -185,8 +185,8 @@ class QuantizedExperts(QuantizedLayer, GatedExperts):
             counts,
             rows,
             sources,
-            quantized(self._stored(self._gate_up_role)),
-            quantized(self._stored("down_proj")),
+            quantized(self._flat(self._gate_up_role)),
+            quantized(self._flat("down_proj")),
             self.gate_up_bias,
             self.down_bias,
             self._activation,
@@ -194,7 +194,7 @@ class QuantizedExperts(QuantizedLayer, GatedExperts):
         )
 
     def extra_repr(self) -> str:
-        (n_expert, hidden, width), format, _ = self._fields["down_proj"]
+        (n_expert, hidden, width), format, _ = self._descriptions["down_proj"]
         return f"n_expert={n_expert}, hidden={hidden}, width={width}, format={format}"
 
 

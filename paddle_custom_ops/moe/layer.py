@@ -268,7 +268,7 @@ def _check_share(factor: float | None, k: int, n_expert: int) -> Share:
 def _check_logits(logits: Tensor, tokens: Tensor, n_expert: int) -> None:
     _checks.tensor(_OP, "the output of gate", logits, dtypes.FLOAT)
     n_expert = _checks.integer(_OP, "n_expert", n_expert, 1)  # Makes SOT fix it: see `_compact`.
-    if not _checks.may_equal(logits.shape, [tokens.shape[0], n_expert]):
+    if not modes.may_equal(logits.shape, [tokens.shape[0], n_expert]):
         raise ValueError(
             f"{_OP}: gate must return [tokens, {n_expert}], but returns {list(logits.shape)}"
         )
@@ -299,7 +299,7 @@ def _choose(
 @tracing.traced_whole
 def _add_shared(y: Tensor, shared: Tensor, mask: Tensor | None) -> Tensor:
     _checks.tensor(_OP, "the output of shared_expert", shared, dtypes.FLOAT)
-    if not _checks.may_equal(shared.shape, y.shape):
+    if not modes.may_equal(shared.shape, y.shape):
         raise ValueError(
             f"{_OP}: shared_expert must return [tokens, width], here {list(y.shape)}, "
             f"but returns {list(shared.shape)}"

@@ -69,7 +69,7 @@ def _join(op: str, outputs: list[Any], batches: list[Any]) -> Tensor:
         # The first one's dtype is the only one allowed for the others.
         allowed = (_checks.tensor(op, f"the output of experts[{i}]", outputs[i], allowed),)
         shape, expected = outputs[i].shape, [batches[i].shape[0], *outputs[busy[0]].shape[-1:]]
-        if len(shape) != 2 or not _checks.may_equal(shape, expected):
+        if len(shape) != 2 or not modes.may_equal(shape, expected):
             raise ValueError(
                 f"{op}: experts[{i}] must return [rows, width], here {expected}, "
                 f"but returns {list(shape)}"

@@ -65,7 +65,7 @@ def shaped_like(x: Tensor, y: Tensor, on_ranks: bool) -> Tensor:
 @tracing.traced_whole
 def flat_mask(x: Tensor, mask: Tensor) -> Tensor:
     _checks.tensor(_OP, "mask", mask, dtypes.BOOL)
-    if not _checks.may_equal(mask.shape, x.shape[:-1]):
+    if not modes.may_equal(mask.shape, x.shape[:-1]):
         raise ValueError(
             f"{_OP}: mask must have shape {list(x.shape[:-1])}, that of x without its last axis, "
             f"but has {list(mask.shape)}"

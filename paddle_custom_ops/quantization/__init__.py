@@ -1,7 +1,8 @@
-"""Group-wise quantization to 4-, 6-, 8- and 12-bit floats."""
+"""Quantizes, adapts, saves and loads whole models."""
 
+from ..formats.layers import QuantizedEmbedding, QuantizedLinear
+from . import rules  # noqa: F401
 from .checkpoints import read_checkpoint
-from .layers import QuantizedEmbedding, QuantizedLinear
 from .lora import add_lora
 from .models import quantize_model
 from .saving import load, save

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import _checks
+from ..formats.tensor import DTYPES
 from . import _files
-from .tensor import DTYPES
 
 _OP = "read_checkpoint"
 _METHODS = ("fp8", "mxfp8", "mxfp4", "compressed-tensors", "modelopt")

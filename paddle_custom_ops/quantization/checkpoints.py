@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from .._paddle import dtypes
-from . import _files, schemes
+from ..formats import schemes
+from ..formats.tensor import DTYPES, QuantizedTensor
+from . import _files
 from ._checkpoint_config import Config, read_config
 from ._files import Entry
-from .tensor import DTYPES, QuantizedTensor
 
 _OP = "read_checkpoint"
 _SINGLE_FILE = "model.safetensors"
@@ -245,7 +246,7 @@ def _read_weight(weight: _Weight, dtype: str) -> QuantizedTensor:
     layout, shape, group_size = weight.layout, weight.shape, weight.group_size
     shapes = schemes.stored_shapes(shape, layout.format, group_size, "planar")
     codes = _files.read_bytes(_OP, weight.codes, shapes["codes"])
-    if schemes.SCHEMES[layout.format].scale_dtype == "uint8":
+    if schemes.SCHEMES[layout.format].fields["scales"].dtype == "uint8":
         scales = _files.read_bytes(_OP, weight.scales, shapes["scales"])
     else:
         scales = paddle.to_tensor(_read_column(weight.scales, shapes["scales"][0]))

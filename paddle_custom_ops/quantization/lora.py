@@ -8,8 +8,8 @@ from typing import Any
 from paddle import Tensor, nn
 
 from .. import _checks
-from . import swap
-from .layers import QuantizedLinear
+from ..formats.layers import QuantizedLinear
+from . import replacement, sublayers
 
 _MAX_RANK = 2**16
 
@@ -61,8 +61,8 @@ def add_lora(
         raise _checks.wrong_type(op, "model", "a Layer", model)
     rank = _checks.integer(op, "rank", rank, 1, _MAX_RANK)
     alpha = _checks.float32(op, "alpha", alpha, _checks.FLOAT32_TINY)
-    slots = list(swap.slots(model))
-    names = set(swap.matching(op, "targets", slots, targets))
+    slots = list(sublayers.slots(model))
+    names = set(sublayers.matching(op, "targets", slots, targets))
     if not names:
         raise ValueError(f"{op}: targets must name at least one layer, but is empty")
     adapters = {}
@@ -73,7 +73,9 @@ def add_lora(
                 f"but {name!r} is a {type(layer).__name__} in a {type(parent).__name__}"
             )
         adapters[id(layer)] = LoRALinear(layer, rank, alpha / rank)
-    swap.install(model, {s.name: adapters[id(s.layer)] for s in slots if id(s.layer) in adapters})
+    replacement.install(
+        model, {s.name: adapters[id(s.layer)] for s in slots if id(s.layer) in adapters}
+    )
     trained = {
         f"{name}.{key}": parameter
         for name, layer in model.named_sublayers()

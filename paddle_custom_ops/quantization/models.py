@@ -10,12 +10,12 @@ from paddle import Tensor, nn
 
 from .. import _checks
 from .._paddle import dtypes
-from . import kinds, swap
-from .base import Weights, quantize_weight
-from .kinds import Kind
-from .schemes import DEFAULT_GROUP, GroupSize, resolve_group_size
-from .swap import Slot
-from .tensor import QuantizedTensor
+from ..formats.quantized_layer import ByRole, quantize_weight
+from ..formats.schemes import DEFAULT_GROUP, GroupSize, resolve_group_size
+from ..formats.tensor import QuantizedTensor
+from . import replacement, rules, sublayers
+from .rules import Rule
+from .sublayers import Slot
 
 _OP = "quantize_model"
 _ROUTER = "it is a router, or part of one"
@@ -67,42 +67,42 @@ def quantize_model(
         raise _checks.wrong_type(_OP, "model", "a Layer", model)
     _checks.one_of(_OP, "layers", layers, ("linear", "auto"))
     auto = layers == "auto"
-    if type(model) is nn.Linear or (auto and kinds.kind_of(model)):
+    if type(model) is nn.Linear or (auto and rules.rule_for(model)):
         raise ValueError(
             f"{_OP}: model is itself the layer to replace: put it in an nn.Sequential, or use "
             "QuantizedLinear(model)"
         )
     group_size = resolve_group_size(_OP, format, group_size)
-    slots = list(swap.slots(model))
-    routers = _within(slots, [s.name for s in slots if kinds.is_router(s.parent, s.key)])
-    skipped = _within(slots, swap.matching(_OP, "skip", slots, skip))
+    slots = list(sublayers.slots(model))
+    routers = _within(slots, [s.name for s in slots if rules.is_router(s.parent, s.key)])
+    skipped = _within(slots, sublayers.matching(_OP, "skip", slots, skip))
     chosen, left = _choose(model, slots, skipped, routers, auto)
     if not auto:
         _warn([s.name for s, _ in chosen if id(s.layer) in routers], left)
 
     saved = 0
     done: dict[int, QuantizedTensor] = {}
-    weights: dict[str, Weights] = {}
-    for slot, kind in chosen:
-        parameters = _parameters(slot.layer, kind)
+    weights: dict[str, ByRole] = {}
+    for slot, rule in chosen:
+        parameters = _parameters(slot.layer, rule)
         for role, weight in parameters.items():
             if id(weight) not in done:
                 where = f"{_OP}: in model's layer {slot.name!r}"
-                q = quantize_weight(where, role, weight, kind.transposed, format, group_size)
+                q = quantize_weight(where, role, weight, rule.transposed, format, group_size)
                 done[id(weight)] = q
                 saved += math.prod(weight.shape) * weight.element_size() - q.nbytes
         weights[slot.name] = {role: done[id(weight)] for role, weight in parameters.items()}
-    replacements = swap.replacements(_OP, model, weights)
+    replacements = replacement.replacements(_OP, model, weights)
     for layer in replacements.values():
         layer._has_float_weights = auto
-    swap.install(model, replacements)
+    replacement.install(model, replacements)
     result = BytesSaved(saved)
     result.left = left
     return result
 
 
-def _parameters(layer: nn.Layer, kind: Kind) -> dict[str, Tensor]:
-    return {role: getattr(layer, name) for name, role in kind.roles.items()}
+def _parameters(layer: nn.Layer, rule: Rule) -> dict[str, Tensor]:
+    return {role: getattr(layer, name) for name, role in rule.roles.items()}
 
 
 def _within(slots: list[Slot], names: list[str]) -> set[int]:
@@ -113,33 +113,33 @@ def _within(slots: list[Slot], names: list[str]) -> set[int]:
 
 def _choose(
     model: nn.Layer, slots: list[Slot], skipped: set[int], routers: set[int], auto: bool
-) -> tuple[list[tuple[Slot, Kind]], dict[str, str]]:
+) -> tuple[list[tuple[Slot, Rule]], dict[str, str]]:
     """The layers to replace, and the reasons for leaving the others that hold a matrix."""
     chosen, left = [], {}
     for slot in slots:
-        kind = kinds.kind_of(slot.layer)
+        rule = rules.rule_for(slot.layer)
         if id(slot.layer) in skipped:
             reason: str | None = "skip names it"
         elif auto and id(slot.layer) in routers:
             reason = _ROUTER
-        elif kind is None:
-            reason = kinds.UNKNOWN
+        elif rule is None:
+            reason = rules.UNKNOWN
         elif auto:
-            reason = kinds.obstacle(slot.layer, kind) or _weight_obstacle(slot.layer, kind)
+            reason = rules.obstacle(slot.layer, rule) or _weight_obstacle(slot.layer, rule)
         elif type(slot.layer) is nn.Linear:
-            reason = kinds.obstacle(slot.layer, kind)
+            reason = rules.obstacle(slot.layer, rule)
         else:
-            reason = _SUBCLASS if kind.original is nn.Linear else 'only layers="auto" takes it'
+            reason = _SUBCLASS if rule.original is nn.Linear else 'only layers="auto" takes it'
         if reason is None:
-            assert kind is not None
-            chosen.append((slot, kind))
+            assert rule is not None
+            chosen.append((slot, rule))
         elif _has_matrix(slot.layer):
             left[slot.name] = reason
 
     # Quantizing a weight that another layer keeps would untie the two, and cost memory.
     while ties := _broken_ties(model, slots, chosen):
         left.update(ties)
-        chosen = [(slot, kind) for slot, kind in chosen if slot.name not in ties]
+        chosen = [(slot, rule) for slot, rule in chosen if slot.name not in ties]
     return chosen, {slot.name: left[slot.name] for slot in slots if slot.name in left}
 
 
@@ -148,8 +148,8 @@ def _has_matrix(layer: nn.Layer) -> bool:
     return any(len(parameter.shape) >= 2 for parameter in parameters)
 
 
-def _weight_obstacle(layer: nn.Layer, kind: Kind) -> str | None:
-    for weight in _parameters(layer, kind).values():
+def _weight_obstacle(layer: nn.Layer, rule: Rule) -> str | None:
+    for weight in _parameters(layer, rule).values():
         if getattr(weight, "is_distributed", False):
             return "its weight is split over several processes"
         if (dtype := dtypes.name_of(weight.dtype)) not in dtypes.UP_TO_FLOAT32:
@@ -158,7 +158,7 @@ def _weight_obstacle(layer: nn.Layer, kind: Kind) -> str | None:
 
 
 def _broken_ties(
-    model: nn.Layer, slots: list[Slot], chosen: list[tuple[Slot, Kind]]
+    model: nn.Layer, slots: list[Slot], chosen: list[tuple[Slot, Rule]]
 ) -> dict[str, str]:
     """The chosen layers whose weight another layer holds too, and cannot take quantized."""
     replaced = {id(slot.layer) for slot, _ in chosen}
@@ -169,11 +169,11 @@ def _broken_ties(
         for tensor in [*layer._parameters.values(), *layer._buffers.values()]
     }
     ties, transposed = {}, dict[int, bool]()
-    for slot, kind in chosen:
-        for weight in _parameters(slot.layer, kind).values():
+    for slot, rule in chosen:
+        for weight in _parameters(slot.layer, rule).values():
             if id(weight) in holders:
                 ties[slot.name] = f"it shares its weight with {holders[id(weight)]}, which stays"
-            elif transposed.setdefault(id(weight), kind.transposed) != kind.transposed:
+            elif transposed.setdefault(id(weight), rule.transposed) != rule.transposed:
                 ties[slot.name] = "it shares its weight with a layer that reads it transposed"
     return ties
 

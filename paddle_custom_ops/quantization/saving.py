@@ -11,11 +11,11 @@ from paddle import Tensor, nn
 
 from .. import _checks
 from .._paddle import dtypes, memory
-from . import _files, _saved_folder, swap
+from ..formats.quantized_layer import QuantizedLayer
+from ..formats.tensor import QuantizedTensor
+from . import _files, _saved_folder, replacement, sublayers
 from ._files import Entry
 from ._saved_folder import SavedModel
-from .base import QuantizedLayer
-from .tensor import QuantizedTensor
 
 
 def save(model: nn.Layer, folder: str | os.PathLike[str]) -> None:
@@ -47,7 +47,7 @@ def save(model: nn.Layer, folder: str | os.PathLike[str]) -> None:
                 f"{op}: model's {name!r} must have values, but was made under LazyGuard"
             )
     layers: dict[str, dict[str, Any]] = {}
-    for name, weights in swap.quantized_weights(model).items():
+    for name, weights in replacement.quantized_weights(model).items():
         for role, q in weights.items():
             state = q.state_dict()
             layers.setdefault(name, {})[role] = {key: state[key] for key in _saved_folder.FIELDS}
@@ -71,7 +71,7 @@ def load(model: nn.Layer, folder: str | os.PathLike[str]) -> None:
     layers = _layers(model)
     entries = dict(saved.entries)
     weights = _take_weights(op, saved, entries, layers)
-    replacements = swap.replacements(op, model, weights)
+    replacements = replacement.replacements(op, model, weights)
     values = [
         (tensor, _files.read_tensor(op, entry, dtype, memory.place_of(tensor)))
         for tensor, entry, dtype in _match(op, _plain_tensors(layers | replacements), entries)
@@ -79,7 +79,7 @@ def load(model: nn.Layer, folder: str | os.PathLike[str]) -> None:
     # Nothing has changed so far, and nothing can fail from here on.
     for tensor, value in values:
         memory.adopt(tensor, value)
-    swap.install(model, replacements)
+    replacement.install(model, replacements)
 
 
 def _checked_model(op: str, model: nn.Layer) -> nn.Layer:
@@ -94,7 +94,7 @@ def _checked_model(op: str, model: nn.Layer) -> nn.Layer:
 
 
 def _layers(model: nn.Layer) -> dict[str, nn.Layer]:
-    return {"": model, **{slot.name: slot.layer for slot in swap.slots(model)}}
+    return {"": model, **{slot.name: slot.layer for slot in sublayers.slots(model)}}
 
 
 def _plain_tensors(layers: Mapping[str, nn.Layer]) -> dict[str, Tensor]:

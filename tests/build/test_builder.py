@@ -14,14 +14,13 @@ SUPPORTED = [60, 70, 75, 80, 86, 89, 90]
 
 def load(name):
     """By path: the checkout on sys.path would hide the installed package."""
-    spec = importlib.util.spec_from_file_location(name, ROOT / "builder" / f"{name}.py")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    spec = importlib.util.spec_from_file_location("builder", ROOT / "builder/__init__.py")
+    sys.modules.setdefault("builder", importlib.util.module_from_spec(spec))
+    return importlib.import_module(f"builder.{name}")
 
 
 cuda, find_paddle, ninja, rocm = map(load, ["cuda", "find_paddle", "ninja", "rocm"])
-cutlass, sources = map(load, ["cutlass", "sources"])
+cutlass, headers, sources = map(load, ["cutlass", "headers", "sources"])
 
 
 @pytest.mark.parametrize(
@@ -139,7 +138,9 @@ def test_sources_are_found_at_any_depth_and_hoppers_only_for_hopper(tmp_path):
 
 def test_only_the_listed_kernels_are_kept_from_fusing():
     assert sources.own_flags("csrc/moe/routing/top_k_gpu.cu", "nvcc") == ["-fmad=false"]
-    assert sources.own_flags("build/hipified/moe/routing/top_k_gpu.cu", "hipcc") == ["-ffp-contract=off"]
+    assert sources.own_flags("build/hipified/moe/routing/top_k_gpu.cu", "hipcc") == [
+        "-ffp-contract=off"
+    ]
     assert sources.own_flags("csrc/legacy/top_k_op.cc", "cxx") == []
     assert sources.own_flags("csrc/formats/dequantize_gpu.cu", "nvcc") == []
     for pattern in sources._UNFUSED:  # A file that was renamed would silently lose its flag.

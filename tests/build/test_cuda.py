@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -26,10 +27,16 @@ def source(tmp_path_factory):
     """The sources, with the small op of probe/ in place of all the others."""
     copy = copy_into(tmp_path_factory.mktemp("cuda"))
     for folder in (copy / "csrc").iterdir():
-        if folder.name not in ("binding", "core", "cpu", "gpu"):
+        if folder.name not in ("binding", "formats", "core", "cpu", "gpu"):
             shutil.rmtree(folder)
-    for unused in ("gpu/device_algorithms.cu", "binding/products.cc"):
-        (copy / "csrc" / unused).unlink()
+    bindings = ("description", "products", "quantized_tensor", "weight")
+    for unused in (
+        "gpu/device_algorithms.cu",
+        "formats/*.c[cu]",
+        *map("binding/{}.cc".format, bindings),
+    ):
+        for path in (copy / "csrc").glob(unused):
+            path.unlink()
     shutil.copytree(HERE / "probe", copy / "csrc/probe")
     (copy / "call.py").write_text(CALL)
     return copy
@@ -68,6 +75,7 @@ def test_the_bindings_compile_against_paddles_gpu_declarations():
         "-w",
         f"-I{include}",
         f"-I{include}/third_party",
+        f"-I{sysconfig.get_paths()['include']}",
     ]
     command += ["-Icsrc", "-DPADDLE_NO_PYTHON", "-DPCO_WITH_GPU", "-DPADDLE_WITH_CUDA"]
     headers = os.environ["NVIDIA_HEADERS"]

@@ -68,6 +68,8 @@ def test_the_kernels_are_clean(source):
     ],
 )
 def test_a_planted_fault_is_caught(source, fault, report):
-    with checkout.planted(source / "csrc/moe/capacity/limit_cpu.cc", "granted[row + e] = grant;", fault):
+    with checkout.planted(
+        source / "csrc/moe/capacity/limit_cpu.cc", "granted[row + e] = grant;", fault
+    ):
         build(source)
     assert report in run_tests(source, ["moe/test_capacity.py"], succeeds=False)

@@ -15,9 +15,13 @@ from paddle_custom_ops._paddle import ops
 from paddle_custom_ops._samples import HIDDEN, SAMPLES
 from paddle_custom_ops.integrations import incubate, paddlenlp
 from support import builtins_work, programs, tensor
+from support.checkout import ROOT
 from wrong_values import NINE_AXES, ones
 
-pytestmark = pytest.mark.filterwarnings("ignore:accelerate")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:accelerate"),
+    pytest.mark.usefixtures("either_way"),
+]
 
 both_modes = pytest.mark.parametrize("mode", ["dygraph", "static"])
 CALLS = [
@@ -113,19 +117,16 @@ def test_every_argument_of_every_public_function_has_wrong_values():
 
 
 def test_the_samples_call_every_registered_op(monkeypatch):
-    helpers = {"pco_copy", "pco_forward_only", "pco_link"}
-    only_in_saved_programs = {
-        "pco_moe_top_k",
-        "pco_quantize",
-        "pco_quantize_unfolded",
-        "pco_dequantize",
-        "pco_selective_dequantize",
-    }
-    called, run = helpers | only_in_saved_programs, ops.run_bare
-    monkeypatch.setattr(ops, "run_bare", lambda op, *rest: called.add(op) or run(op, *rest))
+    helpers = {"pco_forward_only", "pco_link"}
+    legacy = "".join(path.read_text() for path in ROOT.glob("csrc/legacy/*.cc"))
+    only_in_saved_programs = set(re.findall(r"PD_BUILD_OP\((\w+)\)", legacy))
+    called, run = set(), ops.call
+    monkeypatch.setattr(ops, "call", lambda op, *rest: called.add(op) or run(op, *rest))
     for sample in SAMPLES.values():
         sample.bind({})()
     protos = paddle.base.framework.get_all_op_protos()
+    assert not called & only_in_saved_programs
+    called |= helpers | only_in_saved_programs
     assert called == {proto.type for proto in protos if proto.type.startswith("pco_")}
 
 

@@ -12,6 +12,8 @@ from paddle_custom_ops._samples import SAMPLES
 from sample_functions import call_of
 from support import PADDLE_3, assert_same_bits, numpy, programs, reference, tensor
 
+pytestmark = pytest.mark.usefixtures("either_way")
+
 
 def assert_results(name, inputs):
     function, arrays, _ = call_of(name)

@@ -16,7 +16,9 @@ def large_buffers():
 
 @pytest.mark.parametrize("validate", [False, True])
 @pytest.mark.parametrize("name", SAMPLES)
-def test_an_op_waits_for_its_inputs_on_another_stream(gpu, large_buffers, name, validate):
+def test_an_op_waits_for_its_inputs_on_another_stream(
+    gpu, either_way, large_buffers, name, validate
+):
     if name.startswith(("grouped_matmul", "fused_experts")):
         require_tensor_cores()
     function, arrays, _ = call_of(name, validate)

@@ -204,6 +204,6 @@ def assert_close(actual, expected):
 
 def called_ops(function):
     """The names of our ops that `function()` runs."""
-    with mock.patch.object(ops, "run_bare", side_effect=ops.run_bare) as run:
+    with mock.patch.object(ops, "call", side_effect=ops.call) as run:
         function()
     return [call.args[0] for call in run.call_args_list]

@@ -44,7 +44,7 @@ def check(experts, is_fused=True, dtype="float32"):
     x = tensor(np.random.default_rng(0).standard_normal((N_TOKEN, HIDDEN)), dtype)
     routing = moe.route(paddle.zeros([N_TOKEN, N_EXPERT]), N_EXPERT)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_experts, "run_experts" if is_fused else "_fused_experts", None)
+        patch.setattr(_experts, "run_experts" if is_fused else "call_experts", None)
         found = _experts.run(experts, x, routing, True)
     expected = np.mean([expert(x).numpy() for expert in experts], axis=0)
     np.testing.assert_allclose(found.numpy(), expected, atol=1e-5)

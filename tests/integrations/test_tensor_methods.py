@@ -53,8 +53,9 @@ def patched():
         return call
 
     with pytest.MonkeyPatch.context() as monkeypatch:
-        for name in ("run_bare", "_append_to_legacy_program"):
+        for name in ("run_in_paddle", "_append_to_legacy_program"):
             monkeypatch.setattr(ops, name, spy(getattr(ops, name)))
+        monkeypatch.setattr(ops, "run_directly", lambda *_: None)
         tensor_methods.patch()
         try:
             yield names

@@ -177,8 +177,8 @@ def test_the_gate_sees_zeros_for_padding(training):
 
 
 def test_a_forward_pass_ranks_once_in_few_calls(monkeypatch):
-    called, run = [], ops.run_bare
-    monkeypatch.setattr(ops, "run_bare", lambda op, *rest: called.append(op) or run(op, *rest))
+    called, run = [], ops.call
+    monkeypatch.setattr(ops, "call", lambda op, *rest: called.append(op) or run(op, *rest))
     bare_layer(**OPTIONS)(paddle.randn([2, 3, 32]))
     assert called == [f"pco_moe_{op}" for op in ("route", "compact", "fused_experts", "gate_loss")]
 

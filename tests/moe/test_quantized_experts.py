@@ -7,7 +7,7 @@ import pytest
 import paddle_custom_ops as pco
 import support
 from paddle_custom_ops import moe
-from paddle_custom_ops.quantization.schemes import FORMATS, SCHEMES
+from paddle_custom_ops.formats.schemes import FORMATS, SCHEMES
 from support import assert_same_bits, bfloat16, experts, numpy, tensor
 from support.schemes import exact_weight
 from test_experts import LAYOUTS, make, nested

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import paddle_custom_ops as pco
-from paddle_custom_ops.quantization.schemes import FORMATS, SCHEMES
+from paddle_custom_ops.formats.schemes import FORMATS, SCHEMES
 from support import assert_same_bits, tensor, threads
 
 INSTRUCTIONS = ("newest", "avx2", "portable")

@@ -20,6 +20,7 @@ from safetensors.numpy import load_file, save_file
 import load_peak
 import paddle_custom_ops as pco
 import support
+from paddle_custom_ops.formats.schemes import FORMATS
 from paddle_custom_ops.quantization import (
     QuantizedLinear,
     _files,
@@ -28,7 +29,6 @@ from paddle_custom_ops.quantization import (
     quantize_model,
     save,
 )
-from paddle_custom_ops.quantization.schemes import FORMATS
 from support import assert_same_bits, bfloat16, numpy, programs, random_bits, tensor
 
 MANIFEST = "quantized_model.json"

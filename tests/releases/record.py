@@ -8,6 +8,7 @@ so do not change its calls. Add a new model for a new op.
 import functools
 import inspect
 import json
+import pickle
 import sys
 from pathlib import Path
 
@@ -210,11 +211,13 @@ def _drop_call_stacks(path):
 
 
 def _save_tensors(model, states_path, values_path):
-    """The states of quantized tensors, and their values."""
+    """The states of quantized tensors, the tensors as pickles, and their values."""
     weight = model.dense.gate_up_proj.detach()
     schemes = [["mxfp4"], ["mxfp8"], ["nvfp4"], ["fp8_e4m3", (4, 4)]]
     tensors = {scheme[0]: pco.quantize(weight, *scheme) for scheme in schemes}
     paddle.save({name: q.state_dict() for name, q in tensors.items()}, str(states_path))
+    if paddle.__version__ >= "3":  # Before that, no tensor could be pickled.
+        states_path.with_suffix(".pickle").write_bytes(pickle.dumps(tensors))
     np.savez(values_path, **{name: pco.dequantize(q).numpy() for name, q in tensors.items()})
 
 

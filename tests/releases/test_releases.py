@@ -1,6 +1,7 @@
 """Programs and files from each release work with this one. record.py wrote the files."""
 
 import json
+import pickle
 import re
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from support import PADDLE_VERSION, assert_same_bits, numpy, predictor, tensor
 
 HERE = Path(__file__).parent
 RELEASES = sorted(path.parent for path in HERE.glob("*/ops.json"))
+# Registered by a release, which never wrote them into a program.
+DELETED = {"pco_copy", "pco_quantize_unfolded"}
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 
 
@@ -88,20 +91,33 @@ def test_quantized_tensors_load(device, path):
         assert_same_bits(pco.dequantize(pco.QuantizedTensor.from_state_dict(state)), values[name])
 
 
+@each_of("tensors.pickle")
+def test_pickled_tensors_load(path):
+    if path.parent.name != f"paddle-{paddle.__version__}":
+        pytest.skip("the pickle holds a dtype of another Paddle")
+    values = np.load(path.with_name("tensors-values.npz"))
+    for name, q in pickle.loads(path.read_bytes()).items():
+        assert_same_bits(pco.dequantize(q), values[name])
+
+
 @pytest.mark.parametrize("version", ["2.6.2", "3.3.1"])
 def test_the_saved_programs_call_every_op(version):
     """Except for those that no release writes into a program."""
-    unsaved = {"pco_link", "pco_moe_step_bias", "pco_copy", "pco_quantize_unfolded"}
+    unsaved = {"pco_link", "pco_moe_step_bias", *DELETED}
     pinned = {op for release in RELEASES for op in json.loads((release / "ops.json").read_text())}
     ops = {op for op in pinned - unsaved if "_inplace" not in op}
     files = [f for end in ("json", "pdmodel") for f in HERE.glob(f"*/paddle-{version}/*.{end}")]
     called = re.findall(rb"pco_\w+", b" ".join(path.read_bytes() for path in files))
-    assert ops - {name.decode() for name in called} == set()
+    names = {name.decode() for name in called}
+    assert (ops - names, DELETED & names) == (set(), set())
 
 
 @each_release
 def test_registered_ops_keep_their_inputs_outputs_and_attributes(release):
     recorded, current = json.loads((release / "ops.json").read_text()), record.registered_ops()
+    recorded = {
+        name: op for name, op in recorded.items() if name.removesuffix("_grad") not in DELETED
+    }
     assert {name: current.get(name) for name in recorded} == recorded
 
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "cpu/threads.h"
-#include "gemm/product.h"
+#include "gemm/kernels.h"
 
-namespace pco::gemm {
+namespace pco::gemm::dense {
 namespace {
 
 // The rows of `b` that are read side by side. Their terms are summed before they join the running
@@ -15,45 +15,46 @@ constexpr int kStep = 8;
 constexpr int kColumnsTogether = 64;  // Threads share the columns in whole cache lines.
 
 // The terms are `span` rows apart.
-template <int kDepth, typename T, typename Sum>
-PCO_CPU_CLONES void add_terms(const T* a, const T* b, int64_t span, int64_t width, int n,
+template <int kTerms, typename T, typename Sum>
+PCO_CPU_CLONES void add_terms(const T* a, const T* b, int64_t span, int64_t ldb, int n,
                               Sum* __restrict sums) {
-  const int64_t pitch = span * width;
-  Sum factors[kDepth];
-  for (int k = 0; k < kDepth; ++k) factors[k] = static_cast<Sum>(a[k * span]);
+  const int64_t pitch = span * ldb;
+  Sum factors[kTerms];
+  for (int k = 0; k < kTerms; ++k) factors[k] = static_cast<Sum>(a[k * span]);
   for (int i = 0; i < n; ++i) {
     Sum sum = 0;
 #pragma GCC unroll 8
-    for (int k = 0; k < kDepth; ++k) sum += factors[k] * static_cast<Sum>(b[k * pitch + i]);
+    for (int k = 0; k < kTerms; ++k) sum += factors[k] * static_cast<Sum>(b[k * pitch + i]);
     sums[i] += sum;
   }
 }
 
 }  // namespace
 
-void multiply_few_rows(Cpu, const Product& product, int expert, Rows rows, int part, void* result) {
+void multiply_few_rows(Cpu, const Product& product, const CpuTask& task) {
   visit_float(product.type, [&](auto element) {
     using T = decltype(element);
-    const int64_t depth = product.depth, width = product.width(), span = depth / kStep;
+    const int64_t k = product.k, n = product.n, span = k / kStep;
+    const Rows rows = task.rows;
     const auto multiply_columns = [&](int64_t first_group, int64_t end_group) {
       const int64_t left = first_group * kColumnsTogether;
-      const int n = min(end_group * kColumnsTogether, width) - left;
-      const T* a = static_cast<const T*>(product.a) + rows.first * depth;
-      const T* b = product.b[part].of<T>(expert) + left;
-      auto* sums = static_cast<Accumulator<T>*>(result) + left;
-      for (int row = 0; row < rows.count; ++row) std::fill_n(sums + row * width, n, 0);
+      const int count = min(end_group * kColumnsTogether, n) - left;
+      const T* a = product.a_data<T>() + rows.first * k;
+      const T* b = product.b[task.part].elements().of<T>(task.expert) + left;
+      auto* sums = static_cast<Accumulator<T>*>(task.sums) + left;
+      for (int row = 0; row < rows.count; ++row) std::fill_n(sums + row * n, count, 0);
       const auto add_rows = [&](auto add, int64_t first, int64_t end) {
-        for (int64_t k = first; k < end; ++k) {
+        for (int64_t i = first; i < end; ++i) {
           for (int row = 0; row < rows.count; ++row)
-            add(a + row * depth + k, b + k * width, span, width, n, sums + row * width);
+            add(a + row * k + i, b + i * n, span, n, count, sums + row * n);
         }
       };
       add_rows(add_terms<kStep, T, Accumulator<T>>, 0, span);
-      add_rows(add_terms<1, T, Accumulator<T>>, span * kStep, depth);
+      add_rows(add_terms<1, T, Accumulator<T>>, span * kStep, k);
     };
-    cpu::parallel_for(ceil_div(width, kColumnsTogether), depth * kColumnsTogether * sizeof(T),
+    cpu::parallel_for(ceil_div(n, kColumnsTogether), k * kColumnsTogether * sizeof(T),
                       multiply_columns);
   });
 }
 
-}  // namespace pco::gemm
+}  // namespace pco::gemm::dense

@@ -5,14 +5,13 @@
 #include <cstring>
 
 #include "cpu/threads.h"
-#include "gemm/forced.h"
-#include "gemm/product.h"
+#include "gemm/kernels.h"
 
-namespace pco::gemm {
+namespace pco::gemm::dense {
 namespace {
 
 constexpr int kTileRows = 6;
-// A thread takes a block of the result, and packs as much depth as then fits into its L2 cache.
+// A thread takes a block of the result, and packs as much of K as then fits into its L2 cache.
 constexpr int64_t kBlockRows = 64 * kTileRows, kBlockColumns = 512, kPacked = 32 << 10;
 constexpr int kMaxPanel = 64, kMaxStep = 256;
 // Up to here it is cheaper to transpose the rows and the result than the weights.
@@ -32,11 +31,11 @@ struct Strided {
   Strided transposed() const { return {first, column_step, row_step}; }
 };
 
-// out [height, width] = left [height, depth] times right [depth, width].
+// out [M, N] = left [M, K] times right [K, N].
 struct Block {
   Strided<const float> left, right;
   Strided<float> out;
-  int64_t height, width, depth;
+  int64_t m, n, k;
 };
 
 // The code below is inlined into a function for each instruction set, and so compiled for it.
@@ -52,27 +51,26 @@ template <int kLanes, int kVectors>
 PCO_INLINED void multiply_tile(const Block& tile, bool adds) {
   using Vector = typename Simd<kLanes>::Vector;
   if constexpr (kVectors > 1) {
-    if (tile.width <= (kVectors - 1) * kLanes)
-      return multiply_tile<kLanes, kVectors - 1>(tile, adds);
+    if (tile.n <= (kVectors - 1) * kLanes) return multiply_tile<kLanes, kVectors - 1>(tile, adds);
   }
   const float* left[kTileRows];
-  for (int i = 0; i < kTileRows; ++i) left[i] = &tile.left(min<int>(i, tile.height - 1), 0);
+  for (int i = 0; i < kTileRows; ++i) left[i] = &tile.left(min<int>(i, tile.m - 1), 0);
   Vector sums[kTileRows][kVectors] = {};
-  for (int64_t k = 0; k < tile.depth; ++k) {
-    const Vector* right = reinterpret_cast<const Vector*>(tile.right.first) + k * kVectors;
+  for (int64_t i_k = 0; i_k < tile.k; ++i_k) {
+    const Vector* right = reinterpret_cast<const Vector*>(tile.right.first) + i_k * kVectors;
 #pragma GCC unroll 8
     for (int i = 0; i < kTileRows; ++i) {
 #pragma GCC unroll 8
       for (int j = 0; j < kVectors; ++j)
-        sums[i][j] += left[i][k * tile.left.column_step] * right[j];
+        sums[i][j] += left[i][i_k * tile.left.column_step] * right[j];
     }
   }
   Vector results[kTileRows][kVectors];  // If `sums` had an address, it would leave the registers.
 #pragma GCC unroll 32
   for (int i = 0; i < kTileRows * kVectors; ++i)
     results[i / kVectors][i % kVectors] = sums[i / kVectors][i % kVectors];
-  for (int i = 0; i < tile.height; ++i) {
-    if (tile.width == kVectors * kLanes && tile.out.column_step == 1) {
+  for (int i = 0; i < tile.m; ++i) {
+    if (tile.n == kVectors * kLanes && tile.out.column_step == 1) {
       for (int j = 0; j < kVectors; ++j) {
         float* out = &tile.out(i, j * kLanes);
         Vector sum = {};
@@ -81,7 +79,7 @@ PCO_INLINED void multiply_tile(const Block& tile, bool adds) {
         std::memcpy(out, &sum, sizeof(sum));
       }
     } else {
-      for (int j = 0; j < tile.width; ++j)
+      for (int j = 0; j < tile.n; ++j)
         tile.out(i, j) = (adds ? tile.out(i, j) : 0) + results[i][j / kLanes][j % kLanes];
     }
   }
@@ -89,40 +87,40 @@ PCO_INLINED void multiply_tile(const Block& tile, bool adds) {
 
 // Each panel's rows are padded with zeros to whole vectors. Both branches read in memory's order.
 template <int kLanes, int kPanel>
-PCO_INLINED void pack(Strided<const float> from, int64_t depth, int64_t width, float* packed) {
-  const int64_t n_whole = from.column_step == 1 ? width / kPanel * kPanel : 0;
-  for (int64_t k = 0; k < depth; ++k) {
+PCO_INLINED void pack(Strided<const float> from, int64_t k, int64_t n, float* packed) {
+  const int64_t n_whole = from.column_step == 1 ? n / kPanel * kPanel : 0;
+  for (int64_t i_k = 0; i_k < k; ++i_k) {
     for (int64_t j = 0; j < n_whole; j += kPanel)
-      std::memcpy(packed + j * depth + k * kPanel, &from(k, j), kPanel * sizeof(float));
+      std::memcpy(packed + j * k + i_k * kPanel, &from(i_k, j), kPanel * sizeof(float));
   }
-  const int64_t padded = ceil_div(width, kLanes) * kLanes;
+  const int64_t padded = ceil_div(n, kLanes) * kLanes;
   for (int64_t j = n_whole; j < padded; ++j) {
     const int64_t first = j / kPanel * kPanel, pitch = min<int64_t>(kPanel, padded - first);
-    float* to = packed + first * depth + j - first;
-    for (int64_t k = 0; k < depth; ++k) to[k * pitch] = j < width ? from(k, j) : 0;
+    float* to = packed + first * k + j - first;
+    for (int64_t i_k = 0; i_k < k; ++i_k) to[i_k * pitch] = j < n ? from(i_k, j) : 0;
   }
 }
 
 template <int kLanes, int kVectors>
 PCO_INLINED void multiply_block(const Block& block, int64_t step, float* packed) {
   constexpr int kPanel = kLanes * kVectors;
-  for (int64_t start = 0; start < block.depth; start += step) {
+  for (int64_t start = 0; start < block.k; start += step) {
     Block tile{};
-    tile.depth = min(step, block.depth - start);
-    pack<kLanes, kPanel>(block.right.from(start, 0), tile.depth, block.width, packed);
-    for (int64_t top = 0; top < block.height; top += kTileRows) {
-      tile.height = min<int64_t>(kTileRows, block.height - top);
+    tile.k = min(step, block.k - start);
+    pack<kLanes, kPanel>(block.right.from(start, 0), tile.k, block.n, packed);
+    for (int64_t top = 0; top < block.m; top += kTileRows) {
+      tile.m = min<int64_t>(kTileRows, block.m - top);
       tile.left = block.left.from(top, start);
       float gathered[kMaxStep][kTileRows];
       if (tile.left.column_step > 1) {  // Elements so far apart would push each other out of L1.
-        for (int k = 0; k < tile.depth; ++k) {
-          for (int i = 0; i < tile.height; ++i) gathered[k][i] = tile.left(i, k);
+        for (int i_k = 0; i_k < tile.k; ++i_k) {
+          for (int i = 0; i < tile.m; ++i) gathered[i_k][i] = tile.left(i, i_k);
         }
         tile.left = {gathered[0], 1, kTileRows};
       }
-      for (int64_t column = 0; column < block.width; column += kPanel) {
-        tile.width = min<int64_t>(kPanel, block.width - column);
-        tile.right.first = packed + column * tile.depth;
+      for (int64_t column = 0; column < block.n; column += kPanel) {
+        tile.n = min<int64_t>(kPanel, block.n - column);
+        tile.right.first = packed + column * tile.k;
         tile.out = block.out.from(top, column);
         multiply_tile<kLanes, kVectors>(tile, start > 0);
       }
@@ -160,37 +158,41 @@ int64_t share_of(int64_t size, int64_t n_share, int64_t unit, int64_t most) {
 
 }  // namespace
 
-bool multiplies_floats(Cpu) { return choose_kernel(); }
+bool beats_blas() { return choose_kernel(); }
 
-void multiply_floats(Cpu, Form form, const float* a, const float* b, int64_t n_row, int64_t depth,
-                     int64_t width, float* result) {
-  const Strided<const float> rows{a, depth, 1};
-  const Strided<float> out{result, width, 1};
-  Block all{rows, {b, width, 1}, out, n_row, width, depth};
-  if (form == Form::kWeightGrad) all = {rows.transposed(), all.right, out, depth, width, n_row};
-  if (form == Form::kTransposed) all.right = {b, 1, depth};
+void multiply_float32(Cpu, const Product& product, const CpuTask& task) {
+  const Form form = product.form;
+  const int64_t n_row = task.rows.count, lda = product.lda, n = product.n;
+  const int64_t first = task.rows.first + (form == Form::kTransposed ? task.part * product.m : 0);
+  const float* b = product.b[task.part].elements().of<float>(task.expert);
+  const Strided<const float> a{product.a_data<float>() + first * lda, lda, 1};
+  const Strided<float> out{static_cast<float*>(task.sums), n, 1};
+  Block all{a, {b, n, 1}, out, n_row, n, lda};
+  if (form == Form::kWeightGrad)
+    all = {a.transposed(), all.right.from(first, 0), out, lda, n, n_row};
+  if (form == Form::kTransposed) all.right = {b, 1, lda};
   if (form == Form::kTransposed && n_row <= kMaxSwappedRows)
-    all = {all.right.transposed(), rows.transposed(), out.transposed(), width, n_row, depth};
-  if (all.height == 0 || all.width == 0) return;
+    all = {all.right.transposed(), a.transposed(), out.transposed(), n, n_row, lda};
+  if (all.m == 0 || all.n == 0) return;
   const Kernel kernel = choose_kernel();
   // Only `step` affects the result, so only the blocks may depend on the number of threads.
   const int64_t step =
-      min<int64_t>(kPacked / share_of(all.width, 1, kMaxPanel, kBlockColumns), kMaxStep);
-  const int threads = cpu::threads_for(depth * width * sizeof(float));
-  const int64_t columns = share_of(all.width, threads, kMaxPanel, kBlockColumns);
-  const int64_t n_across = ceil_div(all.width, columns);
-  const int64_t height = share_of(all.height, ceil_div(threads, n_across), kTileRows, kBlockRows);
-  const int64_t n_block = ceil_div(all.height, height) * n_across;
-  const int64_t bytes = (height + columns) * all.depth * sizeof(float);
+      min<int64_t>(kPacked / share_of(all.n, 1, kMaxPanel, kBlockColumns), kMaxStep);
+  const int threads = cpu::threads_for(lda * n * sizeof(float));
+  const int64_t columns = share_of(all.n, threads, kMaxPanel, kBlockColumns);
+  const int64_t n_across = ceil_div(all.n, columns);
+  const int64_t rows = share_of(all.m, ceil_div(threads, n_across), kTileRows, kBlockRows);
+  const int64_t n_block = ceil_div(all.m, rows) * n_across;
+  const int64_t bytes = (rows + columns) * all.k * sizeof(float);
   cpu::parallel_for(n_block, bytes, [&](int64_t begin, int64_t end) {
     alignas(64) float packed[kPacked];
     for (int64_t i = begin; i < end; ++i) {
-      const int64_t row = i / n_across * height, column = i % n_across * columns;
+      const int64_t row = i / n_across * rows, column = i % n_across * columns;
       kernel({all.left.from(row, 0), all.right.from(0, column), all.out.from(row, column),
-              min(height, all.height - row), min(columns, all.width - column), all.depth},
+              min(rows, all.m - row), min(columns, all.n - column), all.k},
              step, packed);
     }
   });
 }
 
-}  // namespace pco::gemm
+}  // namespace pco::gemm::dense

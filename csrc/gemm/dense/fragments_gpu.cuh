@@ -7,23 +7,22 @@
 
 #include "gpu/vector_access.cuh"
 
-namespace pco::gemm {
+namespace pco::gemm::dense {
 
-// A warp's 16 rows of `a`, or 16 columns of `b`, over a slice of 32 bytes of the depth.
+// A warp's 16 rows of `a`, or 16 columns of `b`, over a slice of 32 bytes of K.
 struct Fragment {
   uint32_t words[4];
 };
 
 template <typename T>
-constexpr int kFragmentDepth = 32 / sizeof(T);
+constexpr int kFragmentK = 32 / sizeof(T);
 
-// `kSpan` rows of `a`, or columns of `b`, over `kDepth` elements of the depth. They are laid out
-// as in global memory, with the depth along the rows or down the columns.
-template <typename T, int kSpan, int kDepth, bool kDepthAlong, int kThreads>
-class alignas(128) Operand {
+// `kSpan` rows of `a`, or columns of `b`, over `kTileK` elements of K. They are laid out
+// as in global memory, with K along the rows or down the columns.
+template <typename T, int kSpan, int kTileK, bool kIsKMajor, int kThreads>
+class alignas(128) SharedTile {
   static constexpr int kSize = gpu::Vector<T>::kSize;
-  static constexpr int kRows = kDepthAlong ? kSpan : kDepth,
-                       kColumns = kDepthAlong ? kDepth : kSpan;
+  static constexpr int kRows = kIsKMajor ? kSpan : kTileK, kColumns = kIsKMajor ? kTileK : kSpan;
   static constexpr int kVectors = kColumns / kSize;
 
  public:
@@ -55,10 +54,10 @@ class alignas(128) Operand {
   // `b` in different orders.
   template <bool kIsA>
   __device__ Fragment fragment(int first, int slice) const {
-    const auto at = [&](int quarter, int along_span, int along_depth) {
+    const auto at = [&](int quarter, int along_span, int along_k) {
       const int i = first + (kIsA ? quarter % 2 : quarter / 2) * 8 + along_span;
-      const int k = (2 * slice + (kIsA ? quarter / 2 : quarter % 2)) * kSize + along_depth;
-      return kDepthAlong ? &data_[i][swizzled(along_span, k)] : &data_[k][swizzled(along_depth, i)];
+      const int k = (2 * slice + (kIsA ? quarter / 2 : quarter % 2)) * kSize + along_k;
+      return kIsKMajor ? &data_[i][swizzled(along_span, k)] : &data_[k][swizzled(along_k, i)];
     };
     const int lane = gpu::lane();
     Fragment loaded;
@@ -67,9 +66,8 @@ class alignas(128) Operand {
 #pragma unroll
       for (int q = 0; q < 4; ++q) loaded.words[q] = bit_cast<uint32_t>(*at(q, lane / 4, lane % 4));
     } else {
-      using Load =
-          std::conditional_t<kDepthAlong, cute::SM75_U32x4_LDSM_N, cute::SM75_U16x8_LDSM_T>;
-      const T* row = kDepthAlong ? at(lane / 8, lane % 8, 0) : at(lane / 8, 0, lane % 8);
+      using Load = std::conditional_t<kIsKMajor, cute::SM75_U32x4_LDSM_N, cute::SM75_U16x8_LDSM_T>;
+      const T* row = kIsKMajor ? at(lane / 8, lane % 8, 0) : at(lane / 8, 0, lane % 8);
       Load::copy(*reinterpret_cast<const cute::uint128_t*>(row), w0, w1, w2, w3);
     }
     return loaded;
@@ -77,14 +75,14 @@ class alignas(128) Operand {
 
  private:
   // Swaps the vectors of a row, so that the rows of a fragment lie in different banks. The pattern
-  // repeats after 8 rows, or after 4 for float32 with the depth down the columns. Padding the
+  // repeats after 8 rows, or after 4 for float32 with K down the columns. Padding the
   // rows instead makes cp.async a tenth slower.
   __device__ static int swizzled(uint32_t row, int column) {
     const uint32_t flips =
-        !kDepthAlong && sizeof(T) == 4 ? row % 4 * 2 : row % 8 / max(8 / kVectors, 1);
+        !kIsKMajor && sizeof(T) == 4 ? row % 4 * 2 : row % 8 / max(8 / kVectors, 1);
     return column ^ flips * kSize;
   }
-  static_assert(kThreads / kVectors % (!kDepthAlong && sizeof(T) == 4 ? 4 : 8) == 0);
+  static_assert(kThreads / kVectors % (!kIsKMajor && sizeof(T) == 4 ? 4 : 8) == 0);
 
   T data_[kRows][kColumns];
 };
@@ -144,4 +142,4 @@ __device__ inline void store_sums(const float (&sums)[8], T (*matrix)[kPitch], i
   }
 }
 
-}  // namespace pco::gemm
+}  // namespace pco::gemm::dense

@@ -1,14 +1,11 @@
-// Fills the stages of product_sm90.cu: by TMA, or for gathered rows by cp.async.
+// Fills the stages of wgmma_sm90.cu: by TMA, or for gathered rows by cp.async.
 #pragma once
 
-#include <cutlass/arch/barrier.h>
-
 #include <cute/arch/copy_sm80.hpp>
-#include <cute/arch/copy_sm90.hpp>
 
 #include "gemm/dense/stages_sm90.cuh"
 
-namespace pco::gemm::sm90 {
+namespace pco::gemm::dense {
 
 // TMA cannot gather rows, and one warp would be too slow. So each consumer warp copies its own 16
 // rows into a stage as soon as it has finished with that stage. A row without a token gets zeros:
@@ -17,7 +14,7 @@ class Gather {
  public:
   __device__ void copy_next(const Parameters& given, int n_row_tile, int stage, Shared& shared) {
     const Product& product = given.product;
-    const int n_vector = product.depth / 8, v = gpu::lane() % 8;
+    const int n_vector = product.k / 8, v = gpu::lane() % 8;
     if (index_ >= given.schedule.n_tile(n_row_tile)) return;
     if (done_ == 0) {
       const Rows rows = given.schedule.at(index_, n_row_tile).rows;
@@ -27,7 +24,7 @@ class Gather {
         starts_[i] = token < 0 ? kNoToken : static_cast<uint32_t>(token) * n_vector;
       }
     }
-    const uint4* from = static_cast<const uint4*>(product.a) + done_ + v;
+    const uint4* from = product.a_data<uint4>() + done_ + v;
     auto* to = reinterpret_cast<uint4(*)[8]>(shared.stages[stage].a);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -36,7 +33,7 @@ class Gather {
                                                          to[row(i)][v ^ row(i) % 8], exists);
     }
     cutlass::arch::cpasync_barrier_arrive_noinc(
-        reinterpret_cast<uint64_t*>(&shared.stage_full[stage]));
+        reinterpret_cast<uint64_t*>(&shared.ring.full[stage]));
     if ((done_ += 8) >= n_vector) done_ = 0, index_ += gridDim.x;
   }
 
@@ -54,14 +51,13 @@ class Gather {
 template <Form kForm>
 __device__ inline BoxAt box_of_a(const Product& product, const Tile& tile, int part, int step,
                                  int i) {
-  if (kForm == Form::kWeightGrad) return window(tile.depth, step, tile.rows.first + i * kBox);
-  const int first = tile.rows.first + part * static_cast<int>(product.epilogue.n_row);
+  if (kForm == Form::kWeightGrad) return window(tile.k_range, step, tile.rows.first + i * kBox);
+  const int first = tile.rows.first + part * product.m;
   return {step * kBox, first + i * kBox, 0};
 }
 
 template <Form kForm>
 __device__ inline void produce(const Parameters& given, Shared& shared) {
-  constexpr auto kCache = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
   const Product& product = given.product;
   const bool gathers = kForm == Form::kPlain && product.sources;
   const int n_row_tile = given.schedule.n_row_tile();
@@ -69,39 +65,35 @@ __device__ inline void produce(const Parameters& given, Shared& shared) {
   for (int index = blockIdx.x; index < given.schedule.n_tile(n_row_tile); index += gridDim.x) {
     const Tile tile = given.schedule.at(index, n_row_tile);
     const bool shares = given.schedule.at(index ^ 1, n_row_tile).expert == tile.expert;
-    const int matrices[2] = {static_cast<int>(product.b[0].index_of(tile.expert)),
-                             static_cast<int>(product.b[1].index_of(tile.expert))};
+    const int matrices[2] = {static_cast<int>(product.b[0].elements().index_of(tile.expert)),
+                             static_cast<int>(product.b[1].elements().index_of(tile.expert))};
     for (int part = 0; part < parts_summed<kForm>(product); ++part) {
-      for (int step = 0; step < steps_in(tile); ++step, at.advance()) {
+      for (int step = 0; step < steps_in(tile); ++step, at.advance(kStages)) {
         Stage& stage = shared.stages[at.stage];
-        ClusterTransactionBarrier& full = shared.stage_full[at.stage];
-        auto* arrived = reinterpret_cast<uint64_t*>(&full);
-        shared.stage_empty[at.stage].wait(at.lap ^ 1);
-        full.arrive_and_expect_tx(gathers ? sizeof(stage.b) : sizeof(stage));
+        shared.ring.wait_until_empty(at);
+        shared.ring.full[at.stage].arrive_and_expect_tx(gathers ? sizeof(stage.b) : sizeof(stage));
 #pragma unroll
         for (int i = 0; i < kWeightBoxes; ++i) {
-          auto [own_part, column] = weight_column(product, tile, kColumns, i * kBox);
+          auto [own_part, column] = weight_column(product, tile, kTileN, i * kBox);
           if (kForm == Form::kTransposed) own_part = part;
           const int matrix = own_part ? matrices[1] : matrices[0];
           const BoxAt box = kForm == Form::kPlain        ? BoxAt{column, step * kBox, matrix}
                             : kForm == Form::kTransposed ? BoxAt{step * kBox, column, matrix}
-                                                         : window(tile.depth, step, column);
-          const CUtensorMap* map = &given.b[own_part];
+                                                         : window(tile.k_range, step, column);
           if (!shares) {
-            cute::SM90_TMA_LOAD_3D::copy(map, arrived, kCache, &stage.b[i], box.x, box.y, box.z);
+            shared.ring.load(at.stage, given.b[own_part], box, &stage.b[i]);
           } else if (i / 2 == index % 2) {
-            cute::SM90_TMA_LOAD_MULTICAST_3D::copy(map, arrived, 0b11, kCache, &stage.b[i], box.x,
-                                                   box.y, box.z);
+            shared.ring.load(at.stage, given.b[own_part], box, &stage.b[i], /*blocks=*/0b11);
           }
         }
 #pragma unroll
         for (int i = 0; i < kConsumers && !gathers; ++i) {
           const BoxAt box = box_of_a<kForm>(product, tile, part, step, i);
-          cute::SM90_TMA_LOAD_3D::copy(&given.a, arrived, kCache, &stage.a[i], box.x, box.y, box.z);
+          shared.ring.load(at.stage, given.a, box, &stage.a[i]);
         }
       }
     }
   }
 }
 
-}  // namespace pco::gemm::sm90
+}  // namespace pco::gemm::dense

@@ -4,27 +4,27 @@
 //
 // A block takes one tile. All its threads copy the operands through a ring of stages with cp.async,
 // and then run the epilogue from the same shared memory.
-#include "gemm/kernels_gpu.cuh"
+#include "gemm/kernels.h"
 
 #ifdef PCO_NVIDIA
 
-#include "gemm/epilogue/rounded_gpu.cuh"
 #include "gemm/dense/fragments_gpu.cuh"
+#include "gemm/epilogue/rounded_gpu.cuh"
 
-namespace pco::gemm {
+namespace pco::gemm::dense {
 namespace {
 
 // `kStages` hide the memory's latency. GPUs with 99 KiB of shared memory may fit only the fewer.
 template <typename T>
 struct ManyRows {
-  static constexpr int kRows = Plan::kRows, kColumns = kWarpColumns<T>, kDepth = 128 / sizeof(T);
+  static constexpr int kTileM = kManyRows, kTileN = kWarpColumns<T>, kTileK = 128 / sizeof(T);
   static constexpr int kWarpsDown = 2, kWarpsAcross = 4, kStages = 3, kFewerStages = 2;
 };
 
 // In narrower tiles, the gate's and up's pieces of a row would be too short for the memory.
 template <typename T>
 struct FewRows {
-  static constexpr int kRows = Plan::kFewRows, kColumns = 128, kDepth = 128 / sizeof(T);
+  static constexpr int kTileM = kFewRows, kTileN = 128, kTileK = 128 / sizeof(T);
   static constexpr int kWarpsDown = 1, kWarpsAcross = 4, kStages = 5, kFewerStages = 3;
 };
 
@@ -32,19 +32,19 @@ template <typename T, Form kForm, typename Shape>
 struct Block : Shape {
   static constexpr int kThreads = Shape::kWarpsDown * Shape::kWarpsAcross * gpu::kWarp;
   // A warp's part of the tile, in fragments of 16 by 16.
-  static constexpr int kDown = Shape::kRows / Shape::kWarpsDown / 16;
-  static constexpr int kAcross = Shape::kColumns / Shape::kWarpsAcross / 16;
-  static constexpr int kSlices = Shape::kDepth / kFragmentDepth<T>;
+  static constexpr int kDown = Shape::kTileM / Shape::kWarpsDown / 16;
+  static constexpr int kAcross = Shape::kTileN / Shape::kWarpsAcross / 16;
+  static constexpr int kSlices = Shape::kTileK / kFragmentK<T>;
 
-  using A = Operand<T, Shape::kRows, Shape::kDepth, kForm != Form::kWeightGrad, kThreads>;
-  using B = Operand<T, Shape::kColumns, Shape::kDepth, kForm == Form::kTransposed, kThreads>;
+  using A = SharedTile<T, Shape::kTileM, Shape::kTileK, kForm != Form::kWeightGrad, kThreads>;
+  using B = SharedTile<T, Shape::kTileN, Shape::kTileK, kForm == Form::kTransposed, kThreads>;
 
   struct Stage {
     A a;
     B b;
   };
 
-  using ResultRow = T[Shape::kColumns + 8];  // Padded against bank conflicts.
+  using ResultRow = T[Shape::kTileN + 8];  // Padded against bank conflicts.
 };
 
 // Knows where a thread's vectors of both operands come from, and copies them one stage at a time.
@@ -52,9 +52,9 @@ template <typename T, Form kForm, typename Block>
 class Loader {
  public:
   __device__ Loader(const Product& product, const Tile& tile) : product_(product), tile_(tile) {
-    const auto [part, column] = weight_column(product, tile, Block::kColumns, B::column());
-    b_ = (part ? product.b[1] : product.b[0]).template of<T>(tile.expert);
-    second_b_ = product.b[1].template of<T>(tile.expert);
+    const auto [part, column] = weight_column(product, tile, Block::kTileN, B::column());
+    b_ = (part ? product.b[1].elements() : product.b[0].elements()).template of<T>(tile.expert);
+    second_b_ = product.b[1].elements().template of<T>(tile.expert);
     b_column_ = column;
     if constexpr (kForm != Form::kWeightGrad) {
 #pragma unroll
@@ -69,7 +69,7 @@ class Loader {
 
   __device__ int n_step() const {
     const int n_part = kForm == Form::kTransposed ? product_.n_part : 1;
-    return n_part * ((tile_.depth.count + Block::kDepth - 1) / Block::kDepth);
+    return n_part * ((tile_.k_range.count + Block::kTileK - 1) / Block::kTileK);
   }
 
   // After the last step it copies zeros.
@@ -77,10 +77,10 @@ class Loader {
   __device__ void copy_next(typename Block::Stage& stage) {
     if (kWithB) copy_b<kAligned>(stage);
     if (kWithA) copy_a<kAligned>(stage), cute::cp_async_fence();
-    done_ += Block::kDepth;
-    if (kForm == Form::kTransposed && done_ >= product_.depth && ++part_ < product_.n_part) {
+    done_ += Block::kTileK;
+    if (kForm == Form::kTransposed && done_ >= product_.k && ++part_ < product_.n_part) {
       done_ = 0;
-      a_ += product_.epilogue.n_row * product_.depth;
+      a_ += int64_t{product_.m} * product_.k;
       b_ = second_b_;
     }
   }
@@ -112,31 +112,31 @@ class Loader {
 
   template <bool kAligned>
   __device__ void copy_b(typename Block::Stage& stage) const {
-    const int first = tile_.depth.first + done_, left = tile_.depth.count - done_;
+    const int first = tile_.k_range.first + done_, left = tile_.k_range.count - done_;
     stage.b.template copy<kAligned>([&](int i) {
       if (kForm != Form::kTransposed) {
-        return span(b_, product_.width(), first + B::row(i), b_column_, B::row(i) < left);
+        return span(b_, product_.n, first + B::row(i), b_column_, B::row(i) < left);
       }
-      const int row = tile_.column * Block::kColumns + B::row(i);
-      return span(b_, product_.depth, row, first + B::column(), row < product_.epilogue.width);
+      const int row = tile_.column * Block::kTileN + B::row(i);
+      return span(b_, product_.k, row, first + B::column(), row < product_.n);
     });
   }
 
   template <bool kAligned>
   __device__ void copy_a(typename Block::Stage& stage) const {
-    const int first = tile_.depth.first + done_, left = tile_.depth.count - done_;
+    const int first = tile_.k_range.first + done_, left = tile_.k_range.count - done_;
     stage.a.template copy<kAligned>([&](int i) {
       if (kForm != Form::kWeightGrad) {
-        return span(a_, product_.depth, a_rows_[i], first + A::column(), a_rows_[i] >= 0);
+        return span(a_, product_.k, a_rows_[i], first + A::column(), a_rows_[i] >= 0);
       }
-      return span(a_, product_.depth, first + A::row(i), tile_.rows.first + A::column(),
+      return span(a_, product_.lda, first + A::row(i), tile_.rows.first + A::column(),
                   A::row(i) < left);
     });
   }
 
   const Product& product_;
   const Tile& tile_;
-  const T *a_ = static_cast<const T*>(product_.a), *b_, *second_b_;
+  const T *a_ = product_.a_data<T>(), *b_, *second_b_;
   int a_rows_[A::kCopies], b_column_, done_ = 0, part_ = 0;
 };
 
@@ -146,7 +146,7 @@ __global__ void __launch_bounds__(Own::kThreads)
 #if PCO_PTX >= 800
   // With few rows, the first stages of weights come before anything else, so that the memory does
   // not idle. The fence drops what the L1 cache may hold of an earlier plan.
-  constexpr bool kWeightsFirst = Shape::kRows == Plan::kFewRows;
+  constexpr bool kWeightsFirst = Shape::kTileM == kFewRows;
   constexpr int kStages = Shape::kStages, kFewerStages = Shape::kFewerStages;
   if (kWeightsFirst && product.follows_product) {
     __threadfence();
@@ -226,8 +226,8 @@ __global__ void __launch_bounds__(Own::kThreads)
     store_sums(sums[i][j], result, top + 16 * i, left + 16 * j);
   }
   __syncthreads();
-  const TileEpilogue<T, Shape::kColumns, Own::kThreads, false> epilogue(product.epilogue, tile,
-                                                                        threadIdx.x);
+  const TileEpilogue<T, Shape::kTileN, Own::kThreads, false> epilogue(product.epilogue, tile,
+                                                                      threadIdx.x);
   epilogue.template run<kForm>(
       [&](int row, int v) { return gpu::load_aligned(result[row] + v * gpu::Vector<T>::kSize); });
 #endif
@@ -239,25 +239,21 @@ void launch(Gpu device, const Product& product, const Plan& plan) {
   constexpr int kStageBytes = sizeof(typename Own::Stage);
   const bool has_room = Shape::kStages * kStageBytes <= gpu::max_shared_memory();
   const int n_stage = has_room ? Shape::kStages : Shape::kFewerStages;
-  const int bytes = max<int>(n_stage * kStageBytes, Shape::kRows * sizeof(typename Own::ResultRow));
-  const Schedule schedule(product, plan, Shape::kColumns);
+  const int bytes =
+      max<int>(n_stage * kStageBytes, Shape::kTileM * sizeof(typename Own::ResultRow));
+  const Schedule schedule(product, plan, Shape::kTileN);
   if (schedule.max_tiles() == 0) return;
   gpu::allow_shared_memory(product_kernel<T, kForm, Shape>, bytes);
   gpu::launch(device, {schedule.max_tiles(), Own::kThreads, bytes}, product_kernel<T, kForm, Shape>,
-              product, schedule, has_aligned_operands(product), n_stage);
+              product, schedule, has_aligned_rows(product), n_stage);
 }
 
 }  // namespace
 
-bool can_run_mma() {
-  return gpu::compiled_arch(reinterpret_cast<const void*>(
-             product_kernel<Float16, Form::kPlain, ManyRows<Float16>>)) >= 80;
-}
-
 void multiply_mma(Gpu device, const Product& product, const Plan& plan) {
   visit_up_to_float32(product.type, [&](auto element) {
     using T = decltype(element);
-    if (plan.tile_rows == Plan::kFewRows) {
+    if (plan.tile_m == kFewRows) {
       return launch<T, Form::kPlain, FewRows<T>>(device, product, plan);
     }
     visit_form(product.form, [&](auto form) {
@@ -266,13 +262,19 @@ void multiply_mma(Gpu device, const Product& product, const Plan& plan) {
   });
 }
 
-}  // namespace pco::gemm
+}  // namespace pco::gemm::dense
+
+pco::gemm::Arch pco::gemm::current_arch(Gpu) {
+  const auto kernel = dense::product_kernel<Float16, Form::kPlain, dense::ManyRows<Float16>>;
+  if (gpu::compiled_arch(reinterpret_cast<const void*>(kernel)) < 80) return Arch::kPortable;
+  return gpu::is_sm90() ? Arch::kHopper : Arch::kAmpere;
+}
 
 #else
 
-bool pco::gemm::can_run_mma() { return false; }
+pco::gemm::Arch pco::gemm::current_arch(Gpu) { return Arch::kPortable; }
 
-void pco::gemm::multiply_mma(Gpu, const Product&, const Plan&) {
+void pco::gemm::dense::multiply_mma(Gpu, const Product&, const Plan&) {
   throw DeviceError("this build has no tensor-core kernels");
 }
 

@@ -8,28 +8,17 @@
 //
 // Four stages are 5% to 10% faster than three, but leave room for only half of a result. So the
 // second consumer keeps its half in registers until the epilogue has finished the first.
-#include <cutlass/arch/barrier.h>
-#include <cutlass/arch/reg_reconfig.h>
-
-#include <cute/arch/copy_sm90.hpp>
-#include <cute/arch/mma_sm90_desc.hpp>
-#include <cute/arch/mma_sm90_gmma.hpp>
-
-#include "gemm/epilogue/rounded_gpu.cuh"
-#include "gemm/kernels_gpu.cuh"
 #include "gemm/dense/load_sm90.cuh"
+#include "gemm/epilogue/rounded_gpu.cuh"
 
-namespace pco::gemm {
+namespace pco::gemm::dense {
 namespace {
 
-using namespace sm90;
-
-using Sums = float[kColumns / 2];
+using Sums = float[kTileN / 2];
 
 template <typename T, Form kForm, size_t... kIndex>
 __device__ inline void multiply_stage(const Stage& stage, int consumer, bool is_first, Sums& sums,
                                       std::index_sequence<kIndex...>) {
-  namespace gmma = cute::SM90::GMMA;
   constexpr Major kA = kForm == Form::kWeightGrad ? Major::MN : Major::K;
   constexpr Major kB = kForm == Form::kTransposed ? Major::K : Major::MN;
   using Mma =
@@ -64,12 +53,12 @@ class Handover {
     if (kConsumer == 0) return store(rounded);
     flush();
 #pragma unroll
-    for (int i = 0; i < kColumns / 16; ++i) blocks_[i] = rounded(i);
+    for (int i = 0; i < kTileN / 16; ++i) blocks_[i] = rounded(i);
     is_held_ = true;
   }
 
   __device__ void flush_if_room() {
-    if (is_held_ && __all_sync(~0u, shared_.result_empty[kConsumer].test_wait(lap_))) flush();
+    if (is_held_ && __all_sync(~0u, shared_.result_empty[kConsumer].test_wait(phase_))) flush();
   }
 
   __device__ void flush() {
@@ -81,10 +70,10 @@ class Handover {
   // `block(i)` is this thread's part of 16 rows by the i-th 16 columns.
   template <typename Block>
   __device__ void store(Block block) {
-    shared_.result_empty[kConsumer].wait(lap_);
+    shared_.result_empty[kConsumer].wait(phase_);
     const uint32_t row = threadIdx.x % kWarpgroup / kWarp * 16 + threadIdx.x % 16;
 #pragma unroll
-    for (int i = 0; i < kColumns / 16; ++i) {
+    for (int i = 0; i < kTileN / 16; ++i) {
       const auto [words] = block(i);
       uint4& to = shared_.result[row][i / 4 * 8 + ((i % 4 * 2 + gpu::lane() / 16) ^ row % 8)];
       cute::SM90_U32x4_STSM_N::copy(words[0], words[1], words[2], words[3],
@@ -92,12 +81,12 @@ class Handover {
     }
     __syncwarp();
     if (gpu::lane() == 0) shared_.result_full.arrive();
-    lap_ ^= 1;
+    phase_ ^= 1;
   }
 
   Shared& shared_;
-  gpu::Vector<T> blocks_[kColumns / 16];
-  int lap_ = kConsumer == 0;  // At the start, the first consumer need not wait.
+  gpu::Vector<T> blocks_[kTileN / 16];
+  int phase_ = kConsumer == 0;  // At the start, the first consumer need not wait.
   bool is_held_ = false;
 };
 
@@ -112,7 +101,7 @@ __device__ inline void consume(const Parameters& given, Shared& shared) {
   }
   Handover<T, kConsumer> handover(shared);
   const auto release = [&](int stage) {
-    shared.stage_empty[stage].arrive(gpu::lane(), gpu::lane() < kCluster);
+    shared.ring.empty[stage].arrive(gpu::lane(), gpu::lane() < kCluster);
     if (gathers) gather.copy_next(given, n_row_tile, stage, shared);
   };
   int n_step, n_row;
@@ -127,20 +116,20 @@ __device__ inline void consume(const Parameters& given, Shared& shared) {
   Sums sums = {};
   for (int index = blockIdx.x; index < n_tile; index += gridDim.x) {
     if (kConsumer * kBox < n_row && n_step > 0) {
-      for (int step = 0; step < n_step; ++step, at.advance()) {
-        shared.stage_full[at.stage].wait(at.lap);
+      for (int step = 0; step < n_step; ++step, at.advance(kStages)) {
+        shared.ring.wait_until_full(at);
         multiply_stage<T, kForm>(shared.stages[at.stage], kConsumer, step == 0, sums,
-                                 std::make_index_sequence<kColumns / 2>());
+                                 std::make_index_sequence<kTileN / 2>());
         cute::warpgroup_wait<1>();
-        if (step > 0) release(at.previous_stage());
+        if (step > 0) release(stage_before(at));
         handover.flush_if_room();
       }
       look_up(index + gridDim.x);  // While the last stage is multiplied.
       cute::warpgroup_wait<0>();
-      release(at.previous_stage());
+      release(stage_before(at));
     } else {
-      for (int step = 0; step < n_step; ++step, at.advance()) {
-        shared.stage_full[at.stage].wait(at.lap);
+      for (int step = 0; step < n_step; ++step, at.advance(kStages)) {
+        shared.ring.wait_until_full(at);
         release(at.stage);
         handover.flush_if_room();
       }
@@ -160,11 +149,11 @@ __device__ inline void finish_tiles(const Parameters& given, Shared& shared) {
 #pragma unroll 1
     for (int half = 0; half < kConsumers; ++half) {
       tile.rows = {all.first + half * kBox, min(all.count - half * kBox, int{kBox})};
-      const TileEpilogue<T, kColumns, kEpilogueThreads, true> epilogue(given.product.epilogue, tile,
-                                                                       threadIdx.x - kWarp);
+      const TileEpilogue<T, kTileN, kEpilogueThreads, true> epilogue(given.product.epilogue, tile,
+                                                                     threadIdx.x - kWarp);
       epilogue.template run<kForm>(
           [&](int row, int v) {
-            const bool is_idle = kForm == Form::kWeightGrad && tile.depth.count == 0;
+            const bool is_idle = kForm == Form::kWeightGrad && tile.k_range.count == 0;
             return bit_cast<gpu::Vector<T>>(is_idle ? uint4{} : shared.result[row][v ^ (row & 7)]);
           },
           [&] { shared.result_full.wait(half); });
@@ -183,8 +172,8 @@ __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kCluster)
   if (threadIdx.x == 0) {
     const bool gathers = kForm == Form::kPlain && given.product.sources;
     for (int stage = 0; stage < kStages; ++stage) {
-      shared.stage_full[stage].init(gathers ? 1 + kConsumers * kWarpgroup : 1);
-      shared.stage_empty[stage].init(kCluster * kConsumers * kWarps);
+      shared.ring.init(stage, gathers ? 1 + kConsumers * kWarpgroup : 1,
+                       kCluster * kConsumers * kWarps);
     }
     shared.result_full.init(kWarps);
     for (ClusterBarrier& barrier : shared.result_empty) barrier.init(kEpilogueThreads / kWarp);
@@ -217,28 +206,26 @@ __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kCluster)
 }
 
 Parameters parameters_for(const Product& product, const Plan& plan) {
-  const int64_t n_row = product.epilogue.n_row;
-  Parameters given{{}, {}, product, Schedule(product, plan, kColumns)};
+  Parameters given{{}, {}, product, Schedule(product, plan, kTileN)};
   if (product.form == Form::kWeightGrad) {
-    given.a = map_windows(product.a, n_row, product.depth);
+    given.a = map_windows(product.a_data<char>(), product.k, product.lda);
   } else if (!product.sources) {
-    const int n_part = product.form == Form::kTransposed ? product.n_part : 1;
-    given.a = map_slices(static_cast<const char*>(product.a), 1, gpu::kVectorBytes, n_part * n_row,
-                         product.depth);
+    const int64_t n_part = product.form == Form::kTransposed ? product.n_part : 1;
+    given.a =
+        map_slices(product.a_data<char>(), 1, gpu::kVectorBytes, n_part * product.m, product.k);
   }
   for (int part = 0; part < product.n_part; ++part) {
-    const Matrices& b = product.b[part];
-    given.b[part] = product.form == Form::kPlain ? map_matrices(b, product.depth, product.width())
-                    : product.form == Form::kTransposed
-                        ? map_matrices(b, product.width(), product.depth)
-                        : map_windows(b.base, n_row, product.width());
+    const Arrays& b = product.b[part].elements();
+    given.b[part] = product.form == Form::kPlain        ? map_matrices(b, product.k, product.n)
+                    : product.form == Form::kTransposed ? map_matrices(b, product.n, product.k)
+                                                        : map_windows(b.base, product.k, product.n);
   }
   return given;
 }
 
 }  // namespace
 
-void multiply_sm90(Gpu device, const Product& product, const Plan& plan) {
+void multiply_wgmma(Gpu device, const Product& product, const Plan& plan) {
   const Parameters given = parameters_for(product, plan);
   const int64_t blocks =
       min<int64_t>(given.schedule.max_tiles(), gpu::multiprocessors() / kCluster * kCluster);
@@ -251,4 +238,4 @@ void multiply_sm90(Gpu device, const Product& product, const Plan& plan) {
   });
 }
 
-}  // namespace pco::gemm
+}  // namespace pco::gemm::dense

@@ -70,9 +70,9 @@ class RowEpilogue {
 
   void run() const {
     Sum dot = 0;
-    for (int column = 0; column < given_.width; column += kColumns) {
-      const int n = min(kColumns, given_.width - column);
-      T* out = given_.out.of<T>(work_.expert) + row_ * given_.width + column;
+    for (int column = 0; column < given_.n_out; column += kColumns) {
+      const int n = min(kColumns, given_.n_out - column);
+      T* out = given_.out.of<T>(work_.expert) + row_ * given_.n_out + column;
       if (!given_.gated) {
         write(column, n, out);
       } else if (work_.product.activates()) {
@@ -88,7 +88,7 @@ class RowEpilogue {
   using Sum = Accumulator<T>;
 
   const Sum* result(int part) const {
-    return static_cast<const Sum*>(work_.results[part]) + i_ * work_.product.width();
+    return static_cast<const Sum*>(work_.results[part]) + i_ * work_.product.n;
   }
 
   int step() const { return given_.order == Order::kInterleaved ? 2 : 1; }
@@ -155,7 +155,7 @@ void finish(Cpu, const Finish& work) {
   visit_float(work.product.type, [&](auto element) {
     using T = decltype(element);
     const int64_t row_bytes =
-        (work.product.epilogue.gated ? 5 : 2) * sizeof(T) * work.product.epilogue.width;
+        (work.product.epilogue.gated ? 5 : 2) * sizeof(T) * work.product.epilogue.n_out;
     cpu::parallel_for(work.rows.count, row_bytes, [&](int64_t first, int64_t end) {
       for (int64_t i = first; i < end; ++i) RowEpilogue<T>(work, i).run();
     });

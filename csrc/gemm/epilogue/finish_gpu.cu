@@ -1,6 +1,5 @@
 // The epilogue by itself, for a product that Paddle's BLAS has computed. Memory is the limit.
 #include "gemm/epilogue/rounded_gpu.cuh"
-#include "gemm/kernels_gpu.cuh"
 
 namespace pco::gemm {
 namespace {
@@ -12,7 +11,7 @@ __global__ void __launch_bounds__(kThreads) finish_kernel(Finish work, int n_col
   gpu::wait_for_previous_kernel();
   constexpr int kColumns = kWarpColumns<T>;
   const Product& product = work.product;
-  const int top = blockIdx.x / n_column * kRows, width = product.width();
+  const int top = blockIdx.x / n_column * kRows, n = product.n;
   const Tile tile{work.expert,
                   {work.rows.first + top, min(work.rows.count - top, int{kRows})},
                   static_cast<int>(blockIdx.x % n_column)};
@@ -20,7 +19,7 @@ __global__ void __launch_bounds__(kThreads) finish_kernel(Finish work, int n_col
   epilogue.template run<kForm>([&](int row, int v) {
     const auto [part, column] = weight_column(product, tile, kColumns, v * gpu::Vector<T>::kSize);
     const T* result = static_cast<const T*>(part ? work.results[1] : work.results[0]);
-    const gpu::Span<T> span{result + int64_t{top + row} * width + column, width - column};
+    const gpu::Span<T> span{result + int64_t{top + row} * n + column, n - column};
     gpu::Vector<T> vector[1];
     gpu::load<false>(vector, [&](int) { return span; });
     return vector[0];
@@ -29,14 +28,14 @@ __global__ void __launch_bounds__(kThreads) finish_kernel(Finish work, int n_col
 
 }  // namespace
 
-int dots_for(Gpu, FloatType type, int width) {
-  return ceil_div(int64_t{width} * size_of(type), gpu::kWarp * gpu::kVectorBytes);
+int dots_for(Gpu, FloatType type, int n_out) {
+  return ceil_div(int64_t{n_out} * size_of(type), gpu::kWarp * gpu::kVectorBytes);
 }
 
 void finish(Gpu device, const Finish& work) {
   const Product& product = work.product;
   const int n_column =
-      dots_for(device, product.type, product.epilogue.width * (product.activates() ? 2 : 1));
+      dots_for(device, product.type, product.epilogue.n_out * (product.activates() ? 2 : 1));
   const gpu::Grid grid{ceil_div(work.rows.count, kRows) * n_column, kThreads};
   visit_float(product.type, [&](auto element) {
     using T = decltype(element);

@@ -46,7 +46,7 @@ class TileEpilogue {
       const bool in_turns = work.order == Order::kInterleaved;
       offsets[0] = in_turns ? 2 * column : column;
       offsets[1] = offsets[0] + (in_turns ? kSize : work.up_offset);
-      counts[0] = (in_turns ? 2 : 1) * (work.width - column);
+      counts[0] = (in_turns ? 2 : 1) * (work.n_out - column);
       counts[1] = counts[0] - (in_turns ? kSize : 0);
     }
 
@@ -80,7 +80,7 @@ class TileEpilogue {
     return gpu::round_to<T>(sums);
   }
 
-  __device__ Vector load_bias(const Matrices& bias, int64_t offset, int64_t count) const {
+  __device__ Vector load_bias(const Arrays& bias, int64_t offset, int64_t count) const {
     Vector vector[1] = {};
     if (!bias.base) return vector[0];
     const T* data = bias.of<T>(tile_.expert) + offset;
@@ -88,21 +88,21 @@ class TileEpilogue {
     return vector[0];
   }
 
-  __device__ T* row_of(void* matrix, int row, int width) const {
-    return static_cast<T*>(matrix) + int64_t{tile_.rows.first + row} * width;
+  __device__ T* row_of(void* matrix, int row, int pitch) const {
+    return static_cast<T*>(matrix) + int64_t{tile_.rows.first + row} * pitch;
   }
 
   template <typename Source>
   __device__ void store(Source source) const {
     const int v = thread_ % kVectors, column = tile_.column * kColumns + v * kSize;
-    const int count = work_.width - column;
+    const int count = work_.n_out - column;
     if (count <= 0) return;
     const Vector bias = load_bias(work_.bias[0], column, count);
     T* out = work_.out.template of<T>(tile_.expert) + column;
 #pragma unroll 4
     for (int row = thread_ / kVectors; row < tile_.rows.count; row += kThreads / kVectors) {
       const Vector result = source(row, v);
-      gpu::store<kAligned>(row_of(out, row, work_.width),
+      gpu::store<kAligned>(row_of(out, row, work_.n_out),
                            work_.bias[0].base ? add(result, bias) : result, count);
     }
   }
@@ -111,7 +111,7 @@ class TileEpilogue {
   __device__ void activate_rows(Source source) const {
     constexpr int kLanes = kVectors / 2;
     const int v = thread_ % kLanes, column = tile_.column * (kColumns / 2) + v * kSize;
-    if (column >= work_.width) return;
+    if (column >= work_.n_out) return;
     const Pair at(work_, column);
     const bool in_turns = work_.order == Order::kInterleaved;
     const Vector bias[2] = {load_bias(work_.bias[0], at.offsets[0], at.counts[0]),
@@ -132,8 +132,8 @@ class TileEpilogue {
       for (int i = 0; i < kSize; ++i) {
         values[i] = activate<kKind>(get(pair[0], i), get(pair[1], i)).value;
       }
-      gpu::store<kAligned>(row_of(work_.out.base, row, work_.width) + column,
-                           gpu::round_to<T>(values), work_.width - column);
+      gpu::store<kAligned>(row_of(work_.out.base, row, work_.n_out) + column,
+                           gpu::round_to<T>(values), work_.n_out - column);
     }
   }
 
@@ -145,7 +145,7 @@ class TileEpilogue {
     constexpr int kOwn = kAligned ? 2 : 1, kLanes = kVectors / kOwn, kStep = kThreads / kLanes;
     constexpr int kGap = kLanes * kSize, kPrefetchedSteps = 3;
     const int lane = thread_ % kLanes, column = tile_.column * kColumns + lane * kSize;
-    const int n_row = tile_.rows.count, n_column = work_.width - column;
+    const int n_row = tile_.rows.count, n_column = work_.n_out - column;
     const Pair at(work_, column);
     const int gap = work_.order == Order::kInterleaved ? 2 * kGap : kGap;
     const int64_t to_up = at.offsets[1] - at.offsets[0];
@@ -192,7 +192,7 @@ class TileEpilogue {
       for (int own = 0; own < kOwn; ++own) load(next, has_next, own);
       prefetch(kPrefetchedSteps);
       T* grads_at = first_of(work_.projections_grad);
-      T* out = row_of(work_.out.base, row, work_.width) + column;
+      T* out = row_of(work_.out.base, row, work_.n_out) + column;
       Sum dot = 0;
       Vector next_grad = source(min(row, n_row - 1), lane);
 #pragma unroll

@@ -2,12 +2,12 @@
 #include <immintrin.h>
 
 #include "cpu/target.h"
-#include "gemm/quantized/product_cpu.h"
+#include "gemm/quantized/simd_cpu.h"
 
 PCO_BEGIN_TARGET("avx2,fma,f16c")
 #include "gemm/quantized/x86_cpu.h"
 
-namespace pco::quantization {
+namespace pco::gemm::quantized {
 namespace {
 
 struct Avx2 : X86 {
@@ -46,8 +46,8 @@ struct Avx2 : X86 {
 
 }  // namespace
 
-const CpuKernel kAvx2Kernel = {multiply_rows<Avx2>, Avx2::kXRows, 48};
+const IsaKernel kAvx2Kernel = {multiply_rows<Avx2>, Avx2::kXRows, 48};
 
-}  // namespace pco::quantization
+}  // namespace pco::gemm::quantized
 PCO_END_TARGET
 #endif

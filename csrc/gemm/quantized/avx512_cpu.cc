@@ -2,12 +2,12 @@
 #include <immintrin.h>
 
 #include "cpu/target.h"
-#include "gemm/quantized/product_cpu.h"
+#include "gemm/quantized/simd_cpu.h"
 
 PCO_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c")
 #include "gemm/quantized/x86_cpu.h"
 
-namespace pco::quantization {
+namespace pco::gemm::quantized {
 namespace {
 
 struct Avx512 : X86 {
@@ -37,8 +37,8 @@ struct Avx512 : X86 {
 
 }  // namespace
 
-const CpuKernel kAvx512Kernel = {multiply_rows<Avx512>, Avx512::kXRows, 128};
+const IsaKernel kAvx512Kernel = {multiply_rows<Avx512>, Avx512::kXRows, 128};
 
-}  // namespace pco::quantization
+}  // namespace pco::gemm::quantized
 PCO_END_TARGET
 #endif

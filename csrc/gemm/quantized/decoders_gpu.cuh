@@ -5,7 +5,7 @@
 
 #include "gemm/quantized/tiles_gpu.cuh"
 
-namespace pco::quantization {
+namespace pco::gemm::quantized {
 
 // Each digit of `selector` picks a byte of `low` and `high`. From 8 on, it picks that byte's sign.
 __device__ inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
@@ -35,15 +35,20 @@ __device__ inline uint32_t load_scales(ScaleType type, const uint8_t* row, uint3
   return stored;
 }
 
-template <typename T, int kBits>
-class Pairs {
+// The decoder for small floats.
+template <typename T, Element kElement>
+class FloatPairs {
+ public:
+  static constexpr int kBits = formats::kBitsOf<kElement>;
+
+ private:
   static constexpr bool kIsBFloat16 = std::is_same_v<T, BFloat16>;
   static constexpr int kMantissaBits = kIsBFloat16 ? 7 : 10, kBias = kIsBFloat16 ? 127 : 15;
   // The whole difference of the biases would overflow a scale. In bfloat16, a part of it is left
   // for the finished sums. In float16, 4-bit codes get a part in a multiplication of their own.
-  static constexpr int kGap = kBias - (kBits == 8 ? 7 : 1);
+  static constexpr int kGap = kBias - ((1 << (formats::kExponentBitsOf<kElement> - 1)) - 1);
   static constexpr int kForSums = kIsBFloat16 ? 48 : 0;
-  static constexpr int kForCodes = !kIsBFloat16 && kBits == 4 ? 12 : 0;
+  static constexpr int kForCodes = !kIsBFloat16 && kElement == Element::kE2M1 ? 12 : 0;
   static constexpr int kForScales = kGap - kForSums - kForCodes;
 
  public:
@@ -52,7 +57,7 @@ class Pairs {
   // From `load_scales`: the multipliers of the first and the second run.
   __device__ static uint32_t multipliers(ScaleType type, uint32_t stored) {
     if (type == ScaleType::kE4M3) {
-      const uint32_t tiny = move_fields<8>(pick_bytes(stored, 0, pair_of_bytes(0, 1)));
+      const uint32_t tiny = move_fields<Element::kE4M3>(pick_bytes(stored, 0, pair_of_bytes(0, 1)));
       const uint32_t nans = pick_bytes((stored & 0x7f7f) + 0x0101, 0, 0x9988);
       return multiply(multiply(tiny, power_of_two(kBias - 7)), power_of_two(kForScales)) | nans;
     }
@@ -67,7 +72,7 @@ class Pairs {
     return both;
   }
 
-  // One of those in both halves.
+  // The multiplier of one run, in both halves of a word.
   __device__ static uint32_t of_run(uint32_t multipliers, int run) {
     uint32_t both;
     if (run == 0) {
@@ -90,8 +95,8 @@ class Pairs {
   // Eight codes are two words, or in 4 bits the first alone.
   __device__ static uint32_t decode(uint32_t first, uint32_t second, uint32_t selector,
                                     uint32_t multiplier) {
-    uint32_t pair = move_fields<kBits>(kBits == 8 ? pick_bytes(first, second, selector)
-                                                  : pick_bytes(first << 4, first, selector));
+    uint32_t pair = move_fields<kElement>(kBits == 8 ? pick_bytes(first, second, selector)
+                                                     : pick_bytes(first << 4, first, selector));
     if (kForCodes) pair = multiply(pair, power_of_two(kForCodes));
     return multiply(pair, multiplier);
   }
@@ -102,9 +107,10 @@ class Pairs {
   }
 
   // From two sign-extended bytes, whose top bits are the codes.
-  template <int kCodeBits>
+  template <Element kCode>
   __device__ static uint32_t move_fields(uint32_t bytes) {
-    constexpr int kShift = kMantissaBits - (kCodeBits == 8 ? 3 : 5);
+    constexpr int kCodeBits = formats::kBitsOf<kCode>;
+    constexpr int kShift = kMantissaBits - 7 + formats::kExponentBitsOf<kCode>;
     constexpr uint32_t kMagnitude = low_bits(kCodeBits - 1) << (8 - kCodeBits);
     return bytes << kShift & (0x8000 | kMagnitude << kShift) * 0x10001u;
   }
@@ -120,25 +126,21 @@ class Pairs {
   }
 };
 
-// Calls `function` with the type as a compile-time constant.
-#pragma nv_exec_check_disable
+// Calls `function` with a value of the 16-bit type, and the decoder of the product's `b`.
 template <typename Function>
-PCO_HOST_DEVICE void visit_scale_type(ScaleType type, Function function) {
-  using S = ScaleType;
-  if (type == S::kFloat32) return function(std::integral_constant<S, S::kFloat32>{});
-  if (type == S::kE8M0) return function(std::integral_constant<S, S::kE8M0>{});
-  function(std::integral_constant<S, S::kE4M3>{});
-}
-
-// Calls `function` with a value of the 16-bit type, and the codes' width as a constant.
-template <typename Function>
-void visit_pairs(const GpuProduct& product, Function function) {
+void visit_decoder(const Product& product, Function function) {
   visit_bool(product.type == FloatType::kBFloat16, [&](auto is_bfloat16) {
-    visit_bool(product.weights[0].format.bits() == 8, [&](auto is_wide) {
-      function(std::conditional_t<decltype(is_bfloat16)::value, BFloat16, Float16>{},
-               std::integral_constant<int, decltype(is_wide)::value ? 8 : 4>{});
-    });
+    using T = std::conditional_t<decltype(is_bfloat16)::value, BFloat16, Float16>;
+    switch (product.b[0].element) {
+      case Element::kE2M1:
+        return function(T{}, FloatPairs<T, Element::kE2M1>{});
+      case Element::kE4M3:
+      case Element::kE4M3Full:  // The decoder reads e4m3's NaN as a number anyway.
+        return function(T{}, FloatPairs<T, Element::kE4M3>{});
+      default:
+        throw DeviceError("tensor cores have no decoder for these codes");
+    }
   });
 }
 
-}  // namespace pco::quantization
+}  // namespace pco::gemm::quantized

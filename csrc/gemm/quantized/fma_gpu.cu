@@ -3,25 +3,25 @@
 //
 // A warp takes a few rows of the weights. Its lanes share their runs, and each run of `a` that a
 // lane loads meets all those rows.
-#include "gpu/warp.cuh"
 #include "formats/codes_gpu.cuh"
 #include "gemm/quantized/tiles_gpu.cuh"
+#include "gpu/warp.cuh"
 
-namespace pco::quantization {
+namespace pco::gemm::quantized {
 namespace {
 
-constexpr int kWarps = 4, kWarpColumns = 4, kColumns = kWarps * kWarpColumns;
+constexpr int kWarps = 4, kWarpColumns = 4, kTileN = kWarps * kWarpColumns;
 
 __device__ inline float scale_at(ScaleType type, const uint8_t* row, uint32_t group) {
   if (type == ScaleType::kFloat32) return reinterpret_cast<const float*>(row)[group];
   return decode_scale(type, row[group]);
 }
 
-template <typename T, int kBits, int kRows>
+template <typename T, int kBits, int kTileM>
 __global__ void __launch_bounds__(kWarps* gpu::kWarp)
     fma_kernel(const PCO_GRID_CONSTANT Tiled work, Codec codec) {
   gpu::wait_for_previous_kernel();
-  using Run = Codes<kBits, kRun>;
+  using Run = formats::Codes<kBits, kRun>;
   struct alignas(Run::kWidest) Aligned : Run {};
   const Tile tile = work.tile(blockIdx.x);
   if (tile.rows.count == 0) return;
@@ -32,70 +32,72 @@ __global__ void __launch_bounds__(kWarps* gpu::kWarp)
 #pragma unroll
   for (int i = 0; i < kWarpColumns; ++i) {
     const auto from = work.source(tile, left + i);
-    code_rows[i] = reinterpret_cast<const Aligned*>(from.weights.codes_of(tile.expert, from.row));
+    code_rows[i] =
+        reinterpret_cast<const Aligned*>(from.b.elements().template of<uint8_t>(tile.expert) +
+                                         from.row * (int64_t{work.k} * kBits / 8));
     scale_rows[i] = work.scales_of(tile, from);
   }
-  const T* inputs[kRows];
+  const T* inputs[kTileM];
 #pragma unroll
-  for (int j = 0; j < kRows; ++j) inputs[j] = work.template input<T>(tile, j);
+  for (int j = 0; j < kTileM; ++j) inputs[j] = work.template input<T>(tile, j);
 
-  float sums[kRows][kWarpColumns] = {};
-#pragma unroll kRows == 1 ? 2 : 1
-  for (uint32_t run = gpu::lane(); run < work.depth / kRun; run += gpu::kWarp) {
+  float sums[kTileM][kWarpColumns] = {};
+#pragma unroll kTileM == 1 ? 2 : 1
+  for (uint32_t run = gpu::lane(); run < work.k / kRun; run += gpu::kWarp) {
     Aligned codes[kWarpColumns];
-    float scales[kWarpColumns], x[kRows][kRun];
+    float scales[kWarpColumns], x[kTileM][kRun];
     const uint32_t group = work.group_size.divide_small(run * kRun);
 #pragma unroll
     for (int i = 0; i < kWarpColumns; ++i) codes[i] = code_rows[i][run];
 #pragma unroll
     for (int i = 0; i < kWarpColumns; ++i)
-      scales[i] = scale_at(work.weights[0].scale_type, scale_rows[i], group);
+      scales[i] = scale_at(work.b[0].scale_type, scale_rows[i], group);
     constexpr int kSize = gpu::Vector<T>::kSize;
 #pragma unroll
-    for (int n = 0; n < kRows * kRun; n += kSize) {
+    for (int n = 0; n < kTileM * kRun; n += kSize) {
       const gpu::Vector<T> vector = gpu::load_aligned(inputs[n / kRun] + run * kRun + n % kRun);
 #pragma unroll
       for (int k = 0; k < kSize; ++k) x[n / kRun][n % kRun + k] = static_cast<float>(vector.get(k));
     }
 #pragma unroll
     for (int i = 0; i < kWarpColumns; ++i) {
-      float terms[kRows] = {};
+      float terms[kTileM] = {};
 #pragma unroll
       for (int k = 0; k < kRun; ++k) {
         const float value = codec.decode<kBits, false>(codes[i].top(k));
 #pragma unroll
-        for (int j = 0; j < kRows; ++j) terms[j] += value * x[j][k];
+        for (int j = 0; j < kTileM; ++j) terms[j] += value * x[j][k];
       }
 #pragma unroll
-      for (int j = 0; j < kRows; ++j) sums[j][i] += terms[j] * scales[i];
+      for (int j = 0; j < kTileM; ++j) sums[j][i] += terms[j] * scales[i];
     }
   }
 
-  __shared__ float results[kRows][kColumns];
+  __shared__ float results[kTileM][kTileN];
 #pragma unroll
-  for (int n = 0; n < kRows * kWarpColumns; ++n) {
+  for (int n = 0; n < kTileM * kWarpColumns; ++n) {
     const float sum = gpu::warp_sum(sums[n / kWarpColumns][n % kWarpColumns]);
     if (gpu::lane() == 0) results[n / kWarpColumns][left + n % kWarpColumns] = sum;
   }
   __syncthreads();
-  work.template finish<T>(tile, 1, threadIdx.x, blockDim.x,
-                          [](int row, int column) { return results[row][column]; });
+  finish_sums<T>(work, tile, 1, threadIdx.x, blockDim.x,
+                 [](int row, int column) { return results[row][column]; });
 }
 
 }  // namespace
 
-void multiply_fma(Gpu device, const GpuProduct& product) {
-  const Tiled work(product, kColumns);
-  const Format& format = product.weights[0].format;
+void multiply_fma(Gpu device, const Product& product, const Plan& plan) {
+  const Tiled work(product, plan, kTileN);
+  const Codec codec(product.b[0].element);
   visit_up_to_float32(product.type, [&](auto element) {
-    visit_bits(format, [&](auto bits) {
+    visit_bits(codec.encoding, [&](auto bits) {
       using T = decltype(element);
       constexpr int kBits = decltype(bits)::value;
       gpu::launch(device, {work.n_tile(), kWarps * gpu::kWarp},
-                  product.plan.tile_rows == 1 ? fma_kernel<T, kBits, 1> : fma_kernel<T, kBits, 4>,
-                  work, Codec(format));
+                  plan.tile_m == 1 ? fma_kernel<T, kBits, 1> : fma_kernel<T, kBits, 4>, work,
+                  codec);
     });
   });
 }
 
-}  // namespace pco::quantization
+}  // namespace pco::gemm::quantized

@@ -14,14 +14,14 @@
 //   widen                   a part's float16s as floats
 #pragma once
 
-#include "gemm/quantized/product_cpu.h"
+#include "gemm/quantized/simd_cpu.h"
 
-namespace pco::quantization {
+namespace pco::gemm::quantized {
 namespace {
 
 // A decoder prepares each group's scale, and then gives the scaled values of a part.
 template <typename Isa>
-struct Fp4Decoder {
+struct E2M1Decoder {
   static constexpr int kBits = 4;
   static constexpr float kFactor = Isa::kFp4Factor;  // For the finished sum.
   using Scale = decltype(Isa::fp4_table(1.0f));
@@ -34,10 +34,10 @@ struct Fp4Decoder {
 
 // Moves a code's fields to those of a float16, which the CPU can convert. The two exponents have
 // different biases, and kFactor makes up for that.
-template <typename Isa, int kIndex>
+template <typename Isa, Element kElement>
 struct HalfDecoder {
-  static constexpr Format kFormat = kFormats[kIndex].format;
-  static constexpr int kBits = kFormat.bits(), kExponent = kFormat.exponent_bits;
+  static constexpr formats::Encoding kEncoding = formats::encoding_of(kElement);
+  static constexpr int kBits = kEncoding.bits(), kExponent = kEncoding.exponent_bits;
   static constexpr float kFactor = 1 << (16 - (1 << (kExponent - 1)));
   using Scale = float;
   using Shorts = typename Isa::Shorts;
@@ -45,19 +45,19 @@ struct HalfDecoder {
   static Scale prepare(float scale) { return scale; }
 
   static auto decode(const uint8_t* run, int part, Scale scale) {
-    constexpr int16_t kStep = 1 << (10 - kFormat.mantissa_bits), kTopExponent = 0x7c00;
+    constexpr int16_t kStep = 1 << (10 - kEncoding.mantissa_bits), kTopExponent = 0x7c00;
     const Shorts fields = Isa::template unpack<kBits, 5 - kExponent>(run, part);
-    if constexpr (kExponent == 4 && kFormat.reserved_codes == 1) {
+    if constexpr (kExponent == 4 && kEncoding.reserved_codes == 1) {
       // Bit 14 is a copy of the sign, and adding a step flips it only for NaN. So the XOR clears it
       // for a number, and sets it for NaN.
       return Isa::widen(fields ^ ((fields + kStep) & 0x4000), part) * scale;
     } else if constexpr (kExponent < 5) {
-      static_assert(kFormat.reserved_codes == 0);
+      static_assert(kEncoding.reserved_codes == 0);
       constexpr auto kMask = static_cast<int16_t>(0x8000 | low_bits(10 + kExponent));
       return Isa::widen(fields & kMask, part) * scale;
     } else {
       const auto is_top = (fields & kTopExponent) == kTopExponent;
-      if constexpr (kFormat.reserved_codes > 0) {
+      if constexpr (kEncoding.reserved_codes > 0) {
         return Isa::widen(is_top ? ~Shorts{} : fields, part) * scale;  // All ones is NaN.
       } else {  // A float16 cannot hold these values, so half of each is added to itself.
         const Shorts halved = is_top ? fields ^ 0x400 : fields;
@@ -82,15 +82,15 @@ struct Kernel {
   template <int kXRows, bool kScalesSums = false>
   static void multiply_tiles(const PackedProduct& product, int first, int end, int x_row) {
     constexpr int kRows = Isa::weight_rows(kXRows);
-    const Weights& weights = product.weights;
-    const uint8_t* all_codes = weights.codes_of(product.expert, 0);
-    const uint8_t* all_scales = weights.scales_of(product.expert, 0);
-    const int64_t scale_pitch = int64_t{weights.row_groups} * size_of(weights.scale_type);
+    const Operand& b = product.b;
+    const uint8_t* all_codes = b.elements().of<uint8_t>(product.expert);
+    const uint8_t* all_scales = b.scales().of<uint8_t>(product.expert);
+    const int64_t scale_pitch = int64_t{b.row_groups} * size_of(b.scale_type);
     const float* byte_scales = product.byte_scales;
     const Fp4Table* fp4_tables = product.fp4_tables;
-    const int64_t n_run = weights.depth / kRun;
-    const int group_runs = kGroupRuns ? kGroupRuns : weights.group_size / kRun;
-    float* result = product.result + int64_t{x_row} * weights.n_row;
+    const int64_t n_run = product.k / kRun;
+    const int group_runs = kGroupRuns ? kGroupRuns : b.group_size / kRun;
+    float* result = product.result + int64_t{x_row} * product.n;
 
     for (int row = first; row < end; row += kRows) {
       const uint8_t *codes[kRows], *scales[kRows];
@@ -100,7 +100,7 @@ struct Kernel {
         scales[r] = all_scales + product.block_rows.divide(own) * scale_pitch;
       }
       const uintptr_t ahead = reinterpret_cast<uintptr_t>(codes[kRows - 1]) + kPrefetchBytes;
-      const auto* x = reinterpret_cast<const Floats*>(product.x + int64_t{x_row} * weights.depth);
+      const auto* x = reinterpret_cast<const Floats*>(product.x + int64_t{x_row} * product.k);
       Floats sums[kRows][kXRows][kParts] = {};
 
       for (int64_t group = 0, run = 0; run < n_run; ++group) {
@@ -147,7 +147,7 @@ struct Kernel {
       for (int r = 0; r < kRows; ++r) {
 #pragma GCC unroll 16
         for (int m = 0; m < kXRows; ++m) {
-          result[int64_t{m} * weights.n_row + min(row + r, end - 1)] =
+          result[int64_t{m} * product.n + min(row + r, end - 1)] =
               Isa::sum(sums[r][m]) * Decoder::kFactor;
         }
       }
@@ -169,7 +169,8 @@ struct Kernel {
     if constexpr (kGroupRuns != 1) {
       if (product.n_row == 1) return multiply_tiles<1, true>(product, first, end, 0);
     }
-    const int64_t group_bytes = max<int64_t>(product.weights.row_bytes(), 1) * kRowsTogether;
+    const int64_t group_bytes =
+        max<int64_t>(int64_t{product.k} / kRun * kRunBytes, 1) * kRowsTogether;
     const int block = ceil_div(kBlockBytes, group_bytes) * kRowsTogether;
     for (int row = first; row < end; row += block) {
       for (int x_row = 0; x_row < product.n_row; x_row += Isa::kXRows) {
@@ -179,28 +180,26 @@ struct Kernel {
   }
 };
 
-// Finds the weight's format in kFormats, from kIndex on, and runs its kernel.
-template <typename Isa, int kIndex = 0>
+// Finds the weight's codes in kEncodings, from kIndex on, and runs the kernel with their decoder.
+template <typename Isa, size_t kIndex = 0>
 void multiply_rows(const PackedProduct& product, int first, int end) {
-  const Weights& weights = product.weights;
-  constexpr Format kFormat = kFormats[kIndex].format;
-  if constexpr (kIndex + 1 < sizeof(kFormats) / sizeof(kFormats[0])) {
-    if (std::memcmp(&weights.format, &kFormat, sizeof(Format)) != 0) {
-      return multiply_rows<Isa, kIndex + 1>(product, first, end);
-    }
+  constexpr Element kElement = formats::kEncodings[kIndex].element;
+  if constexpr (kIndex + 1 < std::size(formats::kEncodings)) {
+    if (product.b.element != kElement) return multiply_rows<Isa, kIndex + 1>(product, first, end);
   }
-  using Decoder =
-      std::conditional_t<kFormat.bits() == 4, Fp4Decoder<Isa>, HalfDecoder<Isa, kIndex>>;
-  if constexpr (kFormat.bits() == 4) {
-    if (product.byte_scales && weights.group_size == kRun) {
+  if constexpr (kElement == Element::kE2M1) {
+    using Decoder = E2M1Decoder<Isa>;
+    if (product.byte_scales && product.b.group_size == kRun) {
       return Kernel<Isa, Decoder, 1>::multiply(product, first, end);
     }
-    if (product.byte_scales && weights.group_size == 2 * kRun && weights.depth % (2 * kRun) == 0) {
+    if (product.byte_scales && product.b.group_size == 2 * kRun && product.k % (2 * kRun) == 0) {
       return Kernel<Isa, Decoder, 2>::multiply(product, first, end);
     }
+    Kernel<Isa, Decoder, 0>::multiply(product, first, end);
+  } else {
+    Kernel<Isa, HalfDecoder<Isa, kElement>, 0>::multiply(product, first, end);
   }
-  Kernel<Isa, Decoder, 0>::multiply(product, first, end);
 }
 
 }  // namespace
-}  // namespace pco::quantization
+}  // namespace pco::gemm::quantized

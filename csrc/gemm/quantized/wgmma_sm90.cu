@@ -3,27 +3,17 @@
 //
 // A producer warpgroup fills a ring of stages: `a` and the codes by TMA, and the scales as ready
 // multipliers. Two consumer warpgroups take 64 of the tile's columns each. If there are too few
-// tiles for the GPU, the blocks of a cluster share a tile's depth, and add up their sums in order.
-#include <cutlass/arch/barrier.h>
-#include <cutlass/arch/reg_reconfig.h>
-
-#include <cute/arch/copy_sm90.hpp>
-#include <cute/arch/mma_sm90.hpp>
-
-#include "gemm/sm90/tensor_maps_sm90.cuh"
-#include "gemm/quantized/tiles_gpu.cuh"
+// tiles for the GPU, the blocks of a cluster share a range of K, and add up their sums in order.
 #include "gemm/quantized/decoders_gpu.cuh"
+#include "gemm/quantized/tiles_gpu.cuh"
+#include "gemm/sm90/pipeline_sm90.cuh"
 
-namespace pco::quantization {
+namespace pco::gemm::quantized {
 namespace {
 
-namespace gmma = cute::SM90::GMMA;
-using gemm::kBox;
-
-constexpr int kWarpgroup = 128, kConsumers = 2, kThreads = (kConsumers + 1) * kWarpgroup;
-constexpr int kConsumerThreads = kConsumers * kWarpgroup, kColumns = kConsumers * kBox;
+constexpr int kConsumerThreads = kConsumers * kWarpgroup, kTileN = kConsumers * kBox;
 constexpr int kMaxSplit = 4, kMaxStages = 8;
-constexpr int kMinSplitDepth = 512;  // A shorter share is not worth the sum across blocks.
+constexpr int kMinSplitK = 512;  // A shorter share is not worth the sum across blocks.
 
 __device__ inline void sync_consumers() { cutlass::arch::NamedBarrier::sync(kConsumerThreads, 0); }
 
@@ -33,12 +23,12 @@ struct Parameters {
   int n_split, n_stage;
 };
 
-template <int kBits, int kRows>
+template <int kBits, int kTileM>
 struct Shared {
-  static constexpr int kMaxBlocks =
-      kRows <= 64 ? 2 : 1;  // On a multiprocessor, by their registers.
-  static constexpr int kDepth = kRows == 256 ? kBox : 2 * kBox;
-  static constexpr int kRowVectors = kDepth * kBits / 128, kScales = kDepth / kScaledColumns;
+  // The blocks whose registers fit on a multiprocessor.
+  static constexpr int kMaxBlocks = kTileM <= 64 ? 2 : 1;
+  static constexpr int kTileK = kTileM == 256 ? kBox : 2 * kBox;
+  static constexpr int kRowVectors = kTileK * kBits / 128, kScales = kTileK / kScaledColumns;
 
   struct alignas(4 * kScales) Multipliers {
     uint32_t pairs[kScales];
@@ -46,49 +36,46 @@ struct Shared {
 
   // TMA swizzles the rows of `a` and `codes`: vector v of the i-th 128 bytes lies at v ^ i.
   struct alignas(1024) Stage {
-    uint16_t a[kDepth / kBox][kRows][kBox];
-    uint4 codes[kColumns][kRowVectors];
-    Multipliers multipliers[kColumns];
+    uint16_t a[kTileK / kBox][kTileM][kBox];
+    uint4 codes[kTileN][kRowVectors];
+    Multipliers multipliers[kTileN];
   };
 
-  cutlass::arch::ClusterTransactionBarrier full[kMaxStages];
-  cutlass::arch::ClusterBarrier empty[kMaxStages];
+  Ring<kMaxStages> ring;
   union {
-    Stage stages[kMaxStages];         // Only `Parameters::n_stage` of them are allocated.
-    float sums[kRows][kColumns + 4];  // Padded against bank conflicts.
+    Stage stages[kMaxStages];        // Only `Parameters::n_stage` of them are allocated.
+    float sums[kTileM][kTileN + 4];  // Padded against bank conflicts.
   };
 };
 
-template <typename T, int kBits, int kRows>
+template <typename T, typename Decoder, int kTileM>
 __device__ inline void produce(const Parameters& given, const Tile& tile,
-                               Shared<kBits, kRows>& shared, int n_step) {
-  using Own = Shared<kBits, kRows>;
+                               Shared<Decoder::kBits, kTileM>& shared, int n_step) {
+  using Own = Shared<Decoder::kBits, kTileM>;
   const auto& work = given.work;
   const Tiled::Source boxes[] = {work.source(tile, 0), work.source(tile, kBox)};
-  const int matrices[] = {static_cast<int>(boxes[0].weights.codes.index_of(tile.expert)),
-                          static_cast<int>(boxes[1].weights.codes.index_of(tile.expert))};
+  const int matrices[] = {static_cast<int>(boxes[0].b.elements().index_of(tile.expert)),
+                          static_cast<int>(boxes[1].b.elements().index_of(tile.expert))};
   const auto copy = [&](int step, int stage) {
-    constexpr auto kCache = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
     auto& to = shared.stages[stage];
-    auto* arrived = reinterpret_cast<uint64_t*>(&shared.full[stage]);
-    const int start = tile.depth.first + step * Own::kDepth;
-    shared.full[stage].arrive_and_expect_tx(sizeof(to.a) + sizeof(to.codes));
+    const int start = tile.k_range.first + step * Own::kTileK;
+    shared.ring.full[stage].arrive_and_expect_tx(sizeof(to.a) + sizeof(to.codes));
 #pragma unroll
     for (int i = 0; i < kConsumers; ++i) {
-      cute::SM90_TMA_LOAD_3D::copy(&given.codes[boxes[i].part], arrived, kCache, to.codes[i * kBox],
-                                   start / 16 * kBits, boxes[i].row, matrices[i]);
+      shared.ring.load(stage, given.codes[boxes[i].part],
+                       {start / 16 * Decoder::kBits, boxes[i].row, matrices[i]},
+                       to.codes[i * kBox]);
     }
 #pragma unroll
-    for (int i = 0; i < Own::kDepth / kBox; ++i) {
-      cute::SM90_TMA_LOAD_3D::copy(&given.a, arrived, kCache, to.a[i], start + i * kBox,
-                                   tile.rows.first, 0);
+    for (int i = 0; i < Own::kTileK / kBox; ++i) {
+      shared.ring.load(stage, given.a, {start + i * kBox, tile.rows.first, 0}, to.a[i]);
     }
   };
 
   // Neighbouring threads convert the scales of one column, which they load a stage ahead.
   constexpr int kCount = Own::kScales;
   const int slot = threadIdx.x % kCount;
-  const auto column = [](int i) { return i * (kColumns / kCount) + threadIdx.x / kCount; };
+  const auto column = [](int i) { return i * (kTileN / kCount) + threadIdx.x / kCount; };
   const uint8_t* scales[kCount];
 #pragma unroll
   for (int i = 0; i < kCount; ++i) scales[i] = work.scales_of(tile, work.source(tile, column(i)));
@@ -101,53 +88,53 @@ __device__ inline void produce(const Parameters& given, const Tile& tile,
     constexpr ScaleType kScale = decltype(scale_type)::value;
     uint32_t stored[kCount];
     const auto load = [&](int step) {
-      const int start = tile.depth.first + step * Own::kDepth + slot * kScaledColumns;
+      const int start = tile.k_range.first + step * Own::kTileK + slot * kScaledColumns;
 #pragma unroll
       for (int i = 0; i < kCount; ++i)
-        stored[i] = load_scales(kScale, scales[i], min(start, work.depth - 1), work.group_size);
+        stored[i] = load_scales(kScale, scales[i], min(start, work.k - 1), work.group_size);
     };
     load(0);
-    for (int step = 0, stage = 0, lap = 0; step < n_step; ++step) {
+    Cursor at;
+    for (int step = 0; step < n_step; ++step, at.advance(given.n_stage)) {
       uint32_t pairs[kCount];
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) pairs[i] = Pairs<T, kBits>::multipliers(kScale, stored[i]);
+      for (int i = 0; i < kCount; ++i) pairs[i] = Decoder::multipliers(kScale, stored[i]);
       load(step + 1);
       if (step >= given.n_stage) {
-        shared.empty[stage].wait(lap ^ 1);
-        if (threadIdx.x == 0) copy(step, stage);
+        shared.ring.wait_until_empty(at);
+        if (threadIdx.x == 0) copy(step, at.stage);
       }
 #pragma unroll
       for (int i = 0; i < kCount; ++i)
-        shared.stages[stage].multipliers[column(i)].pairs[slot] = pairs[i];
-      shared.full[stage].arrive();
-      if (++stage == given.n_stage) stage = 0, lap ^= 1;
+        shared.stages[at.stage].multipliers[column(i)].pairs[slot] = pairs[i];
+      shared.ring.full[at.stage].arrive();
     }
   };
-  visit_scale_type(work.weights[0].scale_type, convert_all);
+  visit_scale_type(work.b[0].scale_type, convert_all);
 }
 
-template <typename T, int kRows>
+template <typename T, int kTileM>
 using Mma =
     decltype(gmma::rs_op_selector<
              std::conditional_t<std::is_same_v<T, BFloat16>, cute::bfloat16_t, cute::half_t>,
              std::conditional_t<std::is_same_v<T, BFloat16>, cute::bfloat16_t, cute::half_t>, float,
-             cute::Shape<cute::_64, cute::Int<kRows>, cute::_16>>());
+             cute::Shape<cute::_64, cute::Int<kTileM>, cute::_16>>());
 
-template <typename T, int kBits, int kRows, size_t... kIndex>
-__device__ inline void consume(Shared<kBits, kRows>& shared, int n_step, int n_stage,
+template <typename T, typename Decoder, int kTileM, size_t... kIndex>
+__device__ inline void consume(Shared<Decoder::kBits, kTileM>& shared, int n_step, int n_stage,
                                std::index_sequence<kIndex...>) {
-  using Own = Shared<kBits, kRows>;
-  using Decoder = Pairs<T, kBits>;
-  constexpr int kRuns = Own::kDepth / kRun / 2;  // In each half of a stage.
+  using Own = Shared<Decoder::kBits, kTileM>;
+  constexpr int kRuns = Own::kTileK / kRun / 2;  // In each half of a stage.
   const uint32_t column = (threadIdx.x - kWarpgroup) / gpu::kWarp * 16 + gpu::lane() / 4;
   const uint32_t flips = column * Own::kRowVectors / 8 % Own::kRowVectors;
   const uint32_t selector = Decoder::selector(gpu::lane() % 4);
-  float sums[kRows / 2] = {};
+  float sums[kTileM / 2] = {};
   uint32_t fragments[2][kRuns][4];  // One half is decoded while the other is multiplied.
-  for (int step = 0, stage = 0, lap = 0, previous = 0; step < n_step; ++step) {
-    const auto& own = shared.stages[stage];
-    const uint64_t a = gemm::describe<gmma::Major::K>(own.a, 0);
-    shared.full[stage].wait(lap);
+  Cursor at;
+  for (int step = 0, previous = 0; step < n_step; ++step, at.advance(n_stage)) {
+    const auto& own = shared.stages[at.stage];
+    const uint64_t a = describe<gmma::Major::K>(own.a, 0);
+    shared.ring.wait_until_full(at);
     const typename Own::Multipliers multipliers[] = {own.multipliers[column],
                                                      own.multipliers[column + 8]};
 #pragma unroll
@@ -155,7 +142,7 @@ __device__ inline void consume(Shared<kBits, kRows>& shared, int n_step, int n_s
 #pragma unroll
       for (int n = 0; n < 4 * kRuns; ++n) {
         const int run = half * kRuns + n / 4, lower = n % 2,
-                  word = (2 * run + n / 2 % 2) * kBits / 4;
+                  word = (2 * run + n / 2 % 2) * Decoder::kBits / 4;
         const auto [words] =
             bit_cast<gpu::Vector<T>>(own.codes[column + 8 * lower][word / 4 ^ flips]);
         uint32_t& pair = fragments[half][n / 4][n % 4];
@@ -169,36 +156,34 @@ __device__ inline void consume(Shared<kBits, kRows>& shared, int n_step, int n_s
       for (int i = 0; i < kRuns; ++i) {
         const int run = half * kRuns + i;
         const auto& [a0, a1, a2, a3] = fragments[half][i];
-        Mma<T, kRows>::fma(a0, a1, a2, a3,
-                           a + (run / 4 * sizeof(own.a[0]) + run % 4 * 2 * kRun) / 16,
-                           sums[kIndex]...);
+        Mma<T, kTileM>::fma(a0, a1, a2, a3,
+                            a + (run / 4 * sizeof(own.a[0]) + run % 4 * 2 * kRun) / 16,
+                            sums[kIndex]...);
       }
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<1>();
-      if (half == 0 && step > 0) shared.empty[previous].arrive();
+      if (half == 0 && step > 0) shared.ring.empty[previous].arrive();
     }
-    previous = stage;
-    if (++stage == n_stage) stage = 0, lap ^= 1;
+    previous = at.stage;
   }
   cute::warpgroup_wait<0>();
   (cute::warpgroup_fence_operand(sums[kIndex]), ...);
   sync_consumers();  // The sums replace the stages.
 #pragma unroll
-  for (int i = 0; i < kRows / 2; ++i) {
+  for (int i = 0; i < kTileM / 2; ++i) {
     shared.sums[i / 4 * 8 + gpu::lane() % 4 * 2 + i % 2][column + i / 2 % 2 * 8] = sums[i];
   }
 }
 
-template <typename T, int kBits, int kRows>
+template <typename T, typename Decoder, int kTileM>
 __device__ inline void finish(const Parameters& given, const Tile& tile,
-                              Shared<kBits, kRows>& shared) {
-  constexpr float kFactor = Pairs<T, kBits>::kSumFactor;
+                              Shared<Decoder::kBits, kTileM>& shared) {
+  constexpr float kFactor = Decoder::kSumFactor;
   const int n_split = given.n_split, thread = threadIdx.x - kWarpgroup;
   if (n_split == 1) {
     sync_consumers();
-    return given.work.template finish<T>(
-        tile, kFactor, thread, kConsumerThreads,
-        [&](int row, int column) { return shared.sums[row][column]; });
+    return finish_sums<T>(given.work, tile, kFactor, thread, kConsumerThreads,
+                          [&](int row, int column) { return shared.sums[row][column]; });
   }
   const auto sum_of_blocks = [&](int row, int column) {
     float sum = 0;
@@ -210,21 +195,20 @@ __device__ inline void finish(const Parameters& given, const Tile& tile,
     return sum;
   };
   cute::cluster_sync();
-  given.work.template finish<T>(tile, kFactor, blockIdx.x % n_split * kConsumerThreads + thread,
-                                n_split * kConsumerThreads, sum_of_blocks);
+  finish_sums<T>(given.work, tile, kFactor, blockIdx.x % n_split * kConsumerThreads + thread,
+                 n_split * kConsumerThreads, sum_of_blocks);
   __syncwarp();
   cute::cluster_sync();  // The other blocks may still read this one's sums.
 }
 
-template <typename T, int kBits, int kRows>
-__global__ void __launch_bounds__(kThreads, Shared<kBits, kRows>::kMaxBlocks)
+template <typename T, typename Decoder, int kTileM>
+__global__ void __launch_bounds__(kThreads, Shared<Decoder::kBits, kTileM>::kMaxBlocks)
     product_kernel(const __grid_constant__ Parameters given) {
-  using Own = Shared<kBits, kRows>;
+  using Own = Shared<Decoder::kBits, kTileM>;
   extern __shared__ __align__(1024) uint4 memory[];
   Own& shared = *reinterpret_cast<Own*>(memory);
   if (threadIdx.x < kMaxStages) {
-    shared.full[threadIdx.x].init(1 + kWarpgroup);
-    shared.empty[threadIdx.x].init(kConsumerThreads);
+    shared.ring.init(threadIdx.x, 1 + kWarpgroup, kConsumerThreads);
     cutlass::arch::fence_barrier_init();
   }
   if (threadIdx.x == gpu::kWarp) {
@@ -236,38 +220,36 @@ __global__ void __launch_bounds__(kThreads, Shared<kBits, kRows>::kMaxBlocks)
   const int n_split = given.n_split, split = blockIdx.x % n_split;
   Tile tile = given.work.tile(blockIdx.x / n_split);
   if (tile.rows.count == 0) return;
-  const int all_steps = (given.work.depth + Own::kDepth - 1) / Own::kDepth;
+  const int all_steps = (given.work.k + Own::kTileK - 1) / Own::kTileK;
   const int first = all_steps * split / n_split, n_step = all_steps * (split + 1) / n_split - first;
-  tile.depth.first = first * Own::kDepth;
+  tile.k_range.first = first * Own::kTileK;
   // The shuffle shows the compiler that a warp does not diverge here.
   if (gpu::shuffle(threadIdx.x / kWarpgroup, 0) == 0) {
     cutlass::arch::warpgroup_reg_dealloc<48>();
-    produce<T>(given, tile, shared, n_step);
+    produce<T, Decoder>(given, tile, shared, n_step);
     __syncwarp();
-    for (int i = 0; i < 2 && n_split > 1; ++i) cute::cluster_sync();  // Those of `finish`.
+    for (int i = 0; i < 2 && n_split > 1; ++i) cute::cluster_sync();  // To match those in `finish`.
   } else {
     cutlass::arch::warpgroup_reg_alloc<Own::kMaxBlocks == 2 ? 96 : 224>();
-    consume<T>(shared, n_step, given.n_stage, std::make_index_sequence<kRows / 2>());
-    finish<T>(given, tile, shared);
+    consume<T, Decoder>(shared, n_step, given.n_stage, std::make_index_sequence<kTileM / 2>());
+    finish<T, Decoder>(given, tile, shared);
   }
 }
 
-template <typename T, int kBits, int kRows>
-void launch(Gpu device, const GpuProduct& product) {
-  using Own = Shared<kBits, kRows>;
-  Parameters given{{}, {}, Tiled(product, kColumns)};
-  given.a = gemm::map_slices(static_cast<const char*>(product.a), 1, gpu::kVectorBytes,
-                             product.epilogue.n_row, product.depth, kRows);
+template <typename T, typename Decoder, int kTileM>
+void launch(Gpu device, const Product& product, const Plan& plan) {
+  using Own = Shared<Decoder::kBits, kTileM>;
+  Parameters given{{}, {}, Tiled(product, plan, kTileN)};
+  given.a = map_slices(product.a_data<char>(), 1, gpu::kVectorBytes, product.m, product.k, kTileM);
   for (int part = 0; part < product.n_part; ++part) {
-    const Weights& weights = product.weights[part];
+    const Arrays& codes = product.b[part].elements();
     given.codes[part] =
-        gemm::map_slices(weights.codes.base, weights.codes.max_index + 1,
-                         max<int64_t>(weights.codes.step, gpu::kVectorBytes), weights.n_row,
-                         weights.row_bytes() / 2, kBox, Own::kRowVectors * 8);
+        map_slices(codes.base, codes.max_index + 1, max<int64_t>(codes.step, gpu::kVectorBytes),
+                   product.n, row_bytes(product) / 2, kBox, Own::kRowVectors * 8);
   }
   const int64_t n_tile = given.work.n_tile(), n_processor = gpu::multiprocessors();
   // With a block on each multiprocessor, clusters of more than two do not all fit at once.
-  const int max_split = min<int>(2 * Own::kMaxBlocks, product.depth / kMinSplitDepth);
+  const int max_split = min<int>(2 * Own::kMaxBlocks, product.k / kMinSplitK);
   given.n_split = 1;
   while (gpu::kLaunchesClusters && 2 * given.n_split <= max_split &&
          2 * given.n_split * n_tile <= n_processor) {
@@ -279,27 +261,28 @@ void launch(Gpu device, const GpuProduct& product) {
   const int room = (gpu::max_shared_memory() - (n_block - 1) * gpu::kReservedSharedBytes) / n_block;
   given.n_stage = min((room - kHeader) / kStage, kMaxStages);
   const int bytes = kHeader + max<int>(given.n_stage * kStage, sizeof(Own::sums));
-  gpu::allow_shared_memory(product_kernel<T, kBits, kRows>, gpu::max_shared_memory());
+  gpu::allow_shared_memory(product_kernel<T, Decoder, kTileM>, gpu::max_shared_memory());
   gpu::launch(device, {n_tile * given.n_split, kThreads, bytes, given.n_split},
-              product_kernel<T, kBits, kRows>, given);
+              product_kernel<T, Decoder, kTileM>, given);
 }
 
 }  // namespace
 
-void multiply_sm90(Gpu device, GpuProduct product) {
+void multiply_wgmma(Gpu device, const Product& product, const Plan& given) {
+  Plan plan = given;
   // Shorter tiles decode the weights more often, but that is better than idle multiprocessors.
-  while (!product.plan.tiles && product.plan.tile_rows > 64 &&
-         4 * Tiled(product, kColumns).n_tile() <= gpu::multiprocessors()) {
-    product.plan.tile_rows /= 2;
+  while (!plan.tiles && plan.tile_m > 64 &&
+         4 * Tiled(product, plan, kTileN).n_tile() <= gpu::multiprocessors()) {
+    plan.tile_m /= 2;
   }
-  visit_pairs(product, [&](auto element, auto bits) {
+  visit_decoder(product, [&](auto element, auto decoder) {
     using T = decltype(element);
-    constexpr int kBits = decltype(bits)::value;
-    if (product.plan.tile_rows == 32) return launch<T, kBits, 32>(device, product);
-    if (product.plan.tile_rows == 64) return launch<T, kBits, 64>(device, product);
-    if (product.plan.tile_rows == 128) return launch<T, kBits, 128>(device, product);
-    launch<T, kBits, 256>(device, product);
+    using Decoder = decltype(decoder);
+    if (plan.tile_m == 32) return launch<T, Decoder, 32>(device, product, plan);
+    if (plan.tile_m == 64) return launch<T, Decoder, 64>(device, product, plan);
+    if (plan.tile_m == 128) return launch<T, Decoder, 128>(device, product, plan);
+    launch<T, Decoder, 256>(device, product, plan);
   });
 }
 
-}  // namespace pco::quantization
+}  // namespace pco::gemm::quantized

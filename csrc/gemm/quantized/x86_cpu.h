@@ -5,7 +5,7 @@
 
 #include "gemm/quantized/kernel_cpu.h"
 
-namespace pco::quantization {
+namespace pco::gemm::quantized {
 namespace {
 
 // For codes that straddle bytes. Each half of a vector is loaded with the bytes of eight codes. A
@@ -54,4 +54,4 @@ struct X86 {
 };
 
 }  // namespace
-}  // namespace pco::quantization
+}  // namespace pco::gemm::quantized

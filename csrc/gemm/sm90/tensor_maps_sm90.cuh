@@ -8,7 +8,7 @@
 #include <cute/arch/mma_sm90_desc.hpp>
 #include <cute/arch/mma_sm90_gmma.hpp>
 
-#include "gemm/product.h"
+#include "gemm/kernels.h"
 #include "gpu/launch.cuh"
 
 namespace pco::gemm {
@@ -49,7 +49,7 @@ inline CUtensorMap map_slices(const char* base, uint64_t n_slice, uint64_t step,
 }
 
 // An expert's matrix is slice `index_of(expert)`.
-inline CUtensorMap map_matrices(const Matrices& matrices, int n_row, int width) {
+inline CUtensorMap map_matrices(const Arrays& matrices, int n_row, int width) {
   return map_slices(matrices.base, matrices.max_index + 1, matrices.step, n_row, width);
 }
 
@@ -58,15 +58,16 @@ inline CUtensorMap map_windows(const void* matrix, int64_t n_row, int64_t width)
   return map_slices(static_cast<const char*>(matrix), n_row, 2 * width, kBox, width);
 }
 
-// In such a map, the i-th 64 of these rows, from this column on. If fewer are left, they come last.
+// For a map of windows: the box with the i-th 64 of `rows`, from `column` on. If fewer than 64 are
+// left, the box begins with zeros.
 __device__ inline BoxAt window(Rows rows, int i, int column) {
   return {column, min(rows.count - (i + 1) * kBox, 0), rows.first + i * kBox};
 }
 
 using cute::SM90::GMMA::Major;
 
-// For wgmma: the k-th 16 elements of the depth of adjacent boxes in shared memory. `kMajor` is
-// their contiguous axis.
+// For wgmma: the descriptor of the k-th 16 elements along K of adjacent boxes in shared memory.
+// `kMajor` is their contiguous axis.
 template <Major kMajor>
 __device__ inline uint64_t describe(const void* boxes, int k) {
   constexpr int kRowBytes = 2 * kBox;

@@ -1,6 +1,6 @@
 #include "binding/register.h"
-#include "moe/checks.h"
 #include "moe/capacity/indices.h"
+#include "moe/checks.h"
 
 namespace pco::moe {
 namespace {

@@ -1,6 +1,6 @@
 // limit_by_capacity is a scan down each expert's column of requests.
-#include "moe/ranking/column_scan_gpu.cuh"
 #include "moe/capacity/limit.h"
+#include "moe/ranking/column_scan_gpu.cuh"
 
 namespace pco::moe {
 namespace {

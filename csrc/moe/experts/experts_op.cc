@@ -5,22 +5,21 @@
 namespace pco::moe {
 namespace {
 
-Shapes shapes_for(const ExpertSizes& found, bool keep) {
+Shapes shapes_for(const CheckedExperts<Shape>& found, bool keep) {
   return {{found.n_token, found.out}, {keep ? found.n_row : 0, max(2 * found.width, kUnknown)}};
 }
 
 Shapes experts_shapes(const Shapes& operands, const Shape& counts, const Shape& rows,
                       const Shape& sources, const ByRole& sizes, const ByRole&, const std::string&,
                       bool, bool keep) {
-  return shapes_for(check_shapes({operands, sizes}, counts, rows, sources), keep);
+  return shapes_for({{operands, sizes}, counts, rows, sources}, keep);
 }
 
-Shapes quantized_shapes(const Shapes& operands, const Shapes& stored, const Shape& counts,
+Shapes quantized_shapes(const Shapes& operands, const Shapes& fields, const Shape& counts,
                         const Shape& rows, const Shape& sources, const ByRole& sizes, const ByRole&,
                         const std::string&, bool, bool keep, const std::string& gate_up,
                         const std::string& down) {
-  return shapes_for(check_shapes({operands, sizes, stored, gate_up, down}, counts, rows, sources),
-                    keep);
+  return shapes_for({{operands, sizes, fields, gate_up, down}, counts, rows, sources}, keep);
 }
 
 Dtypes experts_dtypes(const Dtypes& operands, DataType, DataType, DataType) {
@@ -32,40 +31,24 @@ Dtypes quantized_dtypes(const Dtypes& operands, const Dtypes&, DataType, DataTyp
 }
 
 template <typename Body>
-void run(const Call& call, Body body) {
-  kExperts.run({{"x", call.operands.x()},
-                {"routing.weights", call.operands.weights()},
+Tensors run(const Call& call, Body body) {
+  Tensors results;
+  kExperts.run({{"x", call.inputs.x()},
+                {"routing.weights", call.inputs.routing_weights()},
                 {"routing.counts", call.counts},
                 {"routing.rows", call.rows},
                 {"routing.sources", call.sources}},
-               [&](auto device) {
-                 Shapes shapes;
-                 body(device, check_shapes(call.operands.shapes(shapes), call.counts.shape(),
-                                           call.rows.shape(), call.sources.shape()));
-               });
+               [&](auto device) { results = body(Experts(device, call)); });
+  return results;
 }
 
 Tensors run_forward(const Call& call, bool keep) {
-  const Tensor& x = call.operands.x();
-  Tensor out, projections;
-  run(call, [&](auto device, const ExpertSizes& found) {
-    projections = allocate({keep ? found.n_row : 0, 2 * found.width}, x.dtype(), x.place());
-    out = Experts(device, call, found, /*only_forward=*/true).forward(projections);
-  });
-  return {out, projections};
+  return run(call, [&](auto&& experts) { return experts.forward(keep); });
 }
 
 Tensors run_backward(const Call& call, const Tensor& projections, const Tensor& grad,
                      const ByRole& wanted) {
-  const Tensor& x = call.operands.x();
-  Tensors grads;
-  run(call, [&](auto device, const ExpertSizes& found) {
-    kExperts.check_gradient(grad, {found.n_token, found.out}, x.dtype());
-    kExperts.check_placement({{"x", x}, {"the output gradient", grad}});
-    Experts(device, call, found, /*only_forward=*/false)
-        .backward(projections, grad, call.operands.gradients(wanted, grads));
-  });
-  return grads;
+  return run(call, [&](auto&& experts) { return experts.backward(projections, grad, wanted); });
 }
 
 Tensors forward(const Tensors& operands, const Tensor& counts, const Tensor& rows,
@@ -82,22 +65,22 @@ Tensors backward(const Tensors& operands, const Tensor& counts, const Tensor& ro
   return run_backward(call, projections, grad, wanted);
 }
 
-Tensors quantized_forward(const Tensors& operands, const Tensors& stored, const Tensor& counts,
+Tensors quantized_forward(const Tensors& operands, const Tensors& fields, const Tensor& counts,
                           const Tensor& rows, const Tensor& sources, const ByRole& sizes,
                           const ByRole&, const std::string& activation, bool interleaved, bool keep,
                           const std::string& gate_up, const std::string& down) {
   const Call call{
-      {operands, sizes, stored, gate_up, down}, counts, rows, sources, activation, interleaved};
+      {operands, sizes, fields, gate_up, down}, counts, rows, sources, activation, interleaved};
   return run_forward(call, keep);
 }
 
-Tensors quantized_backward(const Tensors& operands, const Tensors& stored, const Tensor& counts,
+Tensors quantized_backward(const Tensors& operands, const Tensors& fields, const Tensor& counts,
                            const Tensor& rows, const Tensor& sources, const Tensor& projections,
                            const Tensor& grad, const ByRole& sizes, const ByRole& wanted,
                            const std::string& activation, bool interleaved, bool,
                            const std::string& gate_up, const std::string& down) {
   const Call call{
-      {operands, sizes, stored, gate_up, down}, counts, rows, sources, activation, interleaved};
+      {operands, sizes, fields, gate_up, down}, counts, rows, sources, activation, interleaved};
   return run_backward(call, projections, grad, wanted);
 }
 

@@ -1,9 +1,9 @@
 // grouped_matmul. Its operands are x, and then the weights: stacked, or one for each expert. They
 // come as one list, because a grad op with a list among several outputs fails in static programs.
 // Quantized weights have no gradient, and an op of their own.
+#include "binding/products.h"
 #include "binding/register.h"
 #include "moe/checks.h"
-#include "moe/weights.h"
 
 namespace pco::moe {
 namespace {
@@ -15,27 +15,40 @@ constexpr Op kGrouped("grouped_matmul");
 // For x and for the weights: whether the backward pass is to compute its gradient.
 using Wanted = std::vector<int>;
 
-Shape output_shape(const Shape& x, GivenWeight<Shape> weight, const Shape& counts) {
+template <typename T>
+Weight<T> float_weight(const std::vector<T>& operands, const Wanted& wanted) {
+  if (operands.size() < 2 || wanted.size() != 2) kGrouped.fail("x and weight must be given");
+  return {kGrouped, "weight", Span(operands).after(1)};
+}
+
+template <typename T>
+Weight<T> quantized_weight(const std::vector<T>& fields, const std::string& description) {
+  if (description.empty()) kGrouped.fail("weight must be quantized");
+  return {kGrouped, "weight", fields, description};
+}
+
+template <typename T>
+Shape check_shapes(const Shape& x, Weight<T>& weight, const Shape& counts) {
   if (x.size() != 2 || x[0] > gemm::kMaxSize || x[1] > gemm::kMaxSize) {
     kGrouped.fail("x must have shape [rows, K], each at most 2^30, but has ", x);
   }
   if (counts.size() != 1 || counts[0] > kMaxCountedExperts) {
     kGrouped.fail("counts must have shape [experts], with at most 2^24, but has ", counts);
   }
-  const Shape matrix =
-      check_weight(kGrouped, "weight", weight, counts[0], {x[1], kUnknown}, "K", "N");
-  kGrouped.check_size("the result for this x and weight", {x[0], matrix[1]});
-  return {x[0], matrix[1]};
+  weight.check(counts[0], {x[1], kUnknown}, {"K", "N"});
+  kGrouped.check_size("the result for this x and weight", {x[0], weight.shape[1]});
+  return {x[0], weight.shape[1]};
 }
 
 Shapes grouped_shapes(const Shapes& operands, const Shape& counts, const Wanted& wanted, bool) {
-  if (operands.size() < 2 || wanted.size() != 2) kGrouped.fail("x and weight must be given");
-  return {output_shape(operands[0], {stack_of(operands, 1)}, counts)};
+  Weight<Shape> weight = float_weight(operands, wanted);
+  return {check_shapes(operands[0], weight, counts)};
 }
 
-Shapes quantized_shapes(const Shape& x, const Shapes& stored, const Shape& counts,
+Shapes quantized_shapes(const Shape& x, const Shapes& fields, const Shape& counts,
                         const std::string& description, bool) {
-  return {output_shape(x, {stack_of(stored), &description}, counts)};
+  Weight<Shape> weight = quantized_weight(fields, description);
+  return {check_shapes(x, weight, counts)};
 }
 
 Dtypes grouped_dtypes(const Dtypes& operands, DataType) { return {operands.at(0)}; }
@@ -47,23 +60,22 @@ gemm::Groups groups_of(const Tensor& x, const Tensor& counts) {
 }
 
 template <typename Device>
-void multiply(WeightProducts<Device>& products, Form form, const Tensor& a,
-              GivenWeight<Tensor> given, Tensor& out) {
-  products.multiply(products.product(form, a, {}, out), products.weight("weight", given));
+Tensor multiply(Products<Device>& products, Form form, const Tensor& a,
+                const Weight<Tensor>& weight) {
+  Tensor out = products.multiply(a, products.with(form, weight));
   products.zero_rest(out);
+  return out;
 }
 
-Tensors forward_with(const Tensor& x, GivenWeight<Tensor> weight, const Tensor& counts,
-                     const Shape& shape, bool validate) {
+Tensors forward_with(const Tensor& x, Weight<Tensor> weight, const Tensor& counts, bool validate) {
+  check_shapes(x.shape(), weight, counts.shape());
   Tensor out;
   kGrouped.run({{"x", x}, {"counts", counts}}, [&](auto device) {
     const gemm::Groups groups = groups_of(x, counts);
-    out = allocate(shape, x.dtype(), x.place());
     const int64_t bad =
         kGrouped.find_invalid(device, validate, x.place(), [&](FirstInvalid invalid) {
-          WeightProducts<decltype(device)> products(kGrouped, device, {"x", x}, groups,
-                                                    /*only_plain=*/true, invalid);
-          multiply(products, Form::kPlain, x, weight, out);
+          Products products(kGrouped, device, {"x", x}, groups, invalid);
+          out = multiply(products, Form::kPlain, x, weight);
         });
     if (bad < 0) return;
     const int64_t count = fetch(device, groups.counts, bad);
@@ -76,50 +88,41 @@ Tensors forward_with(const Tensor& x, GivenWeight<Tensor> weight, const Tensor& 
 
 Tensors forward(const Tensors& operands, const Tensor& counts, const Wanted& wanted,
                 bool validate) {
-  const Shape shape = grouped_shapes(shapes_of(operands), counts.shape(), wanted, validate)[0];
-  return forward_with(operands[0], {stack_of(operands, 1)}, counts, shape, validate);
+  return forward_with(operands[0], float_weight(operands, wanted), counts, validate);
 }
 
-Tensors quantized_forward(const Tensor& x, const Tensors& stored, const Tensor& counts,
+Tensors quantized_forward(const Tensor& x, const Tensors& fields, const Tensor& counts,
                           const std::string& description, bool validate) {
-  const Shapes shapes =
-      quantized_shapes(x.shape(), shapes_of(stored), counts.shape(), description, validate);
-  return forward_with(x, {stack_of(stored), &description}, counts, shapes[0], validate);
+  return forward_with(x, quantized_weight(fields, description), counts, validate);
 }
 
-// Fills the gradients of x and the weights that are not empty.
-void backward_with(const Tensor& x, GivenWeight<Tensor> weight, const Tensor& counts,
-                   const Shape& shape, const Tensor& grad, Tensors& grads) {
+// The gradient of x, and then those of a float weight. One that is not wanted is empty.
+Tensors backward_with(const Tensor& x, Weight<Tensor> weight, const Tensor& counts,
+                      const Tensor& grad, const Wanted& wanted) {
+  const Shape shape = check_shapes(x.shape(), weight, counts.shape());
+  Tensors grads;
   kGrouped.run({{"x", x}, {"the output gradient", grad}}, [&](auto device) {
     kGrouped.check_gradient(grad, shape, x.dtype());
-    WeightProducts<decltype(device)> products(kGrouped, device, {"x", x}, groups_of(x, counts),
-                                              /*only_plain=*/false);
-    if (grads[0].numel() > 0) multiply(products, Form::kTransposed, grad, weight, grads[0]);
-    if (grads.size() > 1 && grads[1].numel() > 0)
-      products.weight_grad(x, data_of(grad), stack_of(grads, 1));
+    Products products(kGrouped, device, {"x", x}, groups_of(x, counts));
+    grads.push_back(wanted[0] ? multiply(products, Form::kTransposed, grad, weight)
+                              : allocate({0}, x.dtype(), x.place()));
+    if (weight.quantized) return;
+    for (const Tensor& own : weight.tensors) {
+      grads.push_back(allocate(wanted[1] ? own.shape() : Shape{0}, x.dtype(), x.place()));
+    }
+    if (grads[1].numel() > 0) products.weight_grad(x, data_of(grad), Span(grads).after(1));
   });
+  return grads;
 }
 
 Tensors backward(const Tensors& operands, const Tensor& counts, const Tensor& grad,
-                 const Wanted& wanted, bool validate) {
-  const Shapes shapes = shapes_of(operands);
-  const Shape shape = grouped_shapes(shapes, counts.shape(), wanted, validate)[0];
-  const Tensor& x = operands[0];
-  Tensors grads;
-  for (size_t i = 0; i < shapes.size(); ++i) {
-    grads.push_back(allocate(wanted[i > 0] ? shapes[i] : Shape{0}, x.dtype(), x.place()));
-  }
-  backward_with(x, {stack_of(operands, 1)}, counts, shape, grad, grads);
-  return grads;
+                 const Wanted& wanted, bool) {
+  return backward_with(operands[0], float_weight(operands, wanted), counts, grad, wanted);
 }
 
-Tensors quantized_backward(const Tensor& x, const Tensors& stored, const Tensor& counts,
-                           const Tensor& grad, const std::string& description, bool validate) {
-  const Shapes shapes =
-      quantized_shapes(x.shape(), shapes_of(stored), counts.shape(), description, validate);
-  Tensors grads{allocate(x.shape(), x.dtype(), x.place())};
-  backward_with(x, {stack_of(stored), &description}, counts, shapes[0], grad, grads);
-  return grads;
+Tensors quantized_backward(const Tensor& x, const Tensors& fields, const Tensor& counts,
+                           const Tensor& grad, const std::string& description, bool) {
+  return backward_with(x, quantized_weight(fields, description), counts, grad, {true, false});
 }
 
 }  // namespace

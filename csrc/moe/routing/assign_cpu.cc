@@ -1,8 +1,8 @@
 #include <numeric>
 
 #include "cpu/for_each.h"
-#include "moe/routing/assign.h"
 #include "moe/ranking/rank_cpu.h"
+#include "moe/routing/assign.h"
 
 namespace pco::moe {
 

@@ -1,6 +1,6 @@
 #include "gpu/for_each.cuh"
-#include "moe/routing/assign.h"
 #include "moe/ranking/rank_gpu.cuh"
+#include "moe/routing/assign.h"
 
 namespace pco::moe {
 namespace {

@@ -1,7 +1,7 @@
 // One launch: every block works out all the experts' first rows for itself, in shared memory, which
 // takes less time than a second launch would. Latency is the limit.
-#include "moe/routing/compact.h"
 #include "moe/ranking/rank_tiles_gpu.cuh"
+#include "moe/routing/compact.h"
 
 namespace pco::moe {
 namespace {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "binding/register.h"
-#include "moe/routing/assign.h"
 #include "moe/checks.h"
+#include "moe/routing/assign.h"
 #include "moe/routing/top_k.h"
 
 namespace pco::moe {

@@ -8,7 +8,8 @@ import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
 
-from ... import moe, number_count
+from ... import moe
+from ...moe.indices import number_count
 from ...moe.tokens import as_rows, shaped_like
 from . import _experts
 

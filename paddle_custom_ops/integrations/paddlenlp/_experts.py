@@ -6,18 +6,20 @@ That must be quick for hundreds of experts, so the loops over them are left to `
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
-from itertools import repeat
-from operator import attrgetter, contains, itemgetter
+from itertools import chain, compress, repeat
+from operator import contains, is_not, itemgetter
 from typing import Any
 
 from paddle import Tensor, nn
 
-from ..._paddle import modes, tracing
-from ...moe._weights import quantized
-from ...moe.experts import _fused_experts
+from ..._paddle import modes, ops, tracing
+from ...formats.arguments import Weight, as_weight
+from ...formats.layers import QuantizedLinear
+from ...moe._weights import OMITTED, read
+from ...moe.experts import call_experts
 from ...moe.runner import run_experts
-from ...quantization.layers import QuantizedLinear
 from ._fingerprints import design_of
 
 # By the name of the class, which is Paddle's or one of the two packages'.
@@ -29,6 +31,8 @@ _ACTIVATIONS = {
     "NewGELUActivation": "geglu_tanh",
 }
 _HOOKS = itemgetter("_forward_pre_hooks"), itemgetter("_forward_post_hooks")
+
+Members = dict[str, Any]  # What `vars` gives for a layer.
 
 
 @tracing.traced_inside
@@ -44,11 +48,10 @@ def run(experts: nn.LayerList, tokens: Tensor, routing: Sequence[Tensor], run_id
         (busy,) = sizes.nonzero()
         if 0 < len(busy) < len(layers):
             layers, counts = [layers[i] for i in busy], Tensor(sizes[busy], counts.place)
-    if operands := _operands(layers):
-        try:
-            return _fused_experts(tokens, weights, counts, rows, sources, *operands, False)
-        except (TypeError, ValueError):
-            pass  # The experts differ in their shapes, dtypes or formats.
+    # It raises if the experts differ in their shapes or dtypes.
+    with contextlib.suppress(TypeError, ValueError):
+        if found := _weights_of(layers):
+            return call_experts(tokens, (weights, counts, rows, sources), *found, False)
     return run_experts("accelerate", experts, tokens, routing, run_idle)
 
 
@@ -74,53 +77,76 @@ def _projections(expert: nn.Layer) -> tuple[str, ...] | None:
     return None
 
 
-def _operands(experts: list[nn.Layer]) -> tuple[Any, Any, Any, Any, str] | None:
-    """The matrices, biases and activation for `_fused_experts`, or None if it does not serve."""
+def _weights_of(experts: list[nn.Layer]) -> tuple[list[Weight], list[list[Tensor]], str] | None:
+    """The matrices, biases and activation for `call_experts`, or None if it does not serve."""
     first = experts[0]
     if design_of(type(first).forward) != "gated mlp" or vars(first).get("moe_dropout_prob"):
         return None
-    names, activation = _projections(first), activation_of(first)
-    children = list(map(attrgetter("_sub_layers"), experts))
-    if not (names and activation and _are_alike(experts)) or len(set(map(tuple, children))) > 1:
+    names, activation, members = _projections(first), activation_of(first), _members(experts)
+    if not (names and activation and members):
         return None
-    columns = {name: list(map(itemgetter(name), children)) for name in children[0]}
-    if not all(map(_are_alike, columns.values())):
+    children = _column(members, "_sub_layers")
+    if not _all_equal(list(map(len, children))):
         return None
-    matrices = [_matrices(columns[name]) for name in names]
-    biases = [_biases(columns[name]) for name in names]
-    if not all(matrices) or any(0 < len(column) < len(experts) for column in biases):
+    # For each sublayer of an expert, that sublayer's members in all the experts.
+    columns = {name: _members(list(map(dict.get, children, repeat(name)))) for name in children[0]}
+    if not all(columns.values()):
         return None
-    if len(names) == 3:
-        if len(biases[0]) != len(biases[1]):
-            return None
-        matrices[:2], biases[:2] = [list(zip(*matrices[:2]))], [list(zip(*biases[:2]))]
-    return matrices[0], matrices[1], biases[0] or None, biases[1] or None, activation
-
-
-def _are_alike(layers: list[nn.Layer]) -> bool:
-    """Whether they have one class, and calling each runs just that class's `forward`."""
-    members = list(map(vars, layers))
-    return (
-        len(set(map(type, layers))) == 1
-        and type(layers[0]).__call__ is nn.Layer.__call__
-        and not any(any(map(hooks, members)) for hooks in _HOOKS)
-        and not any(map(contains, members, repeat("forward")))
+    matrices = [_matrices(type(children[0][name]), columns[name]) for name in names]
+    biases = [_parameters(columns[name], "bias") for name in names]
+    if not all(weight.tensors for weight in matrices):
+        return None
+    if any(0 < len(column) < len(experts) for column in biases):
+        return None
+    if len(names) == 2:
+        return [matrices[0], OMITTED, matrices[1]], [biases[0], [], biases[1]], activation
+    are_paired = (
+        len(biases[0]) == len(biases[1]) and matrices[0].description == matrices[1].description
     )
+    return (matrices, biases, activation) if are_paired else None
 
 
-def _matrices(layers: list[Any]) -> list[Any]:
-    """Empty unless the layers compute a plain product."""
-    forward = type(layers[0]).forward
-    if forward is QuantizedLinear.forward:
-        return [quantized(layer._stored("weight")) for layer in layers]
-    if forward is not nn.Linear.forward:
+def _column(members: list[Members], key: str) -> list[Any]:
+    return list(map(itemgetter(key), members))
+
+
+def _all_equal(values: list[Any]) -> bool:
+    return values.count(values[0]) == len(values)
+
+
+def _members(layers: list[Any]) -> list[Members]:
+    """Each layer's `vars`. Empty unless they have one class, and run only its `forward`."""
+    if not _all_equal(list(map(type, layers))) or type(layers[0]).__call__ is not nn.Layer.__call__:
         return []
-    weights = [layer._parameters.get("weight") for layer in layers]
+    members = list(map(vars, layers))
+    has_hooks = any(any(map(hooks, members)) for hooks in _HOOKS)
+    return [] if has_hooks or any(map(contains, members, repeat("forward"))) else members
+
+
+def _matrices(cls: Any, members: list[Members]) -> Weight:
+    """`OMITTED` unless the layers compute a plain product."""
+    if cls.forward is QuantizedLinear.forward:
+        return _quantized_matrices(members)
+    weights = _parameters(members, "weight") if cls.forward is nn.Linear.forward else []
     # The op would gather the shards of a distributed weight.
-    is_plain = isinstance(weights[0], Tensor) and not weights[0].is_dist()
-    return weights if is_plain or not modes.in_dynamic_mode() else []
+    if len(weights) < len(members) or (modes.in_dynamic_mode() and weights[0].is_dist()):
+        return OMITTED
+    return read("accelerate", "weight", weights)
 
 
-def _biases(layers: list[nn.Layer]) -> list[Tensor]:
-    biases = [layer._parameters.get("bias") for layer in layers]
-    return [bias for bias in biases if bias is not None]
+def _quantized_matrices(members: list[Members]) -> Weight:
+    names, buffers = members[0]["_buffer_names"]["weight"], _column(members, "_buffers")
+    descriptions = _column(members, "_descriptions")
+    if not _all_equal(descriptions):
+        return OMITTED
+    first = list(map(buffers[0].get, names)), *descriptions[0]["weight"], "planar"
+    fields = list(chain.from_iterable(map(itemgetter(*filter(None, names)), buffers)))
+    if ops.may_need_gradient(fields):
+        fields = list(map(ops.detached, fields))
+    return Weight(fields, as_weight("accelerate", "weight", first).description)
+
+
+def _parameters(members: list[Members], name: str) -> list[Tensor]:
+    """Of those layers that have it."""
+    found = list(map(dict.get, _column(members, "_parameters"), repeat(name)))
+    return list(compress(found, map(is_not, found, repeat(None))))

@@ -17,9 +17,9 @@ from paddle.base.framework import EagerParamBase
 
 from ... import _checks, quantization
 from ..._paddle import dtypes
+from ...formats.quantized_layer import QuantizedLayer
+from ...formats.tensor import dtype_name
 from ...quantization import _files
-from ...quantization.base import QuantizedLayer
-from ...quantization.tensor import dtype_name
 from . import _stock
 
 _Model = TypeVar("_Model", bound=nn.Layer)

@@ -1,0 +1,37 @@
+// All that is known of a quantized tensor without its data: its scheme, its shape and its groups,
+// and so the shape and dtype of each tensor that it stores.
+#pragma once
+
+#include "binding/op.h"
+#include "formats/layout.h"
+
+namespace pco {
+
+using formats::Field;
+using formats::kFieldCount;
+
+// Its leading sizes may be unknown. Messages call the tensor `name`.
+class Description : public formats::Geometry {
+ public:
+  Description(const Op&, const char* name, const std::string& format, const std::string& layout,
+              int64_t block_rows, int64_t group_size, Shape);
+
+  // Ops take it as one attribute: the format, the layout, the rows and the columns that share a
+  // scale, and then the shape, as in "nvfp4 planar 1 16 8 64 256". Saved programs hold such texts.
+  static Description parse(const Op&, const char* name, const std::string& text);
+
+  // A field that is not stored has no rows. The outer scales are one for each matrix.
+  Shape shape_of(Field) const;
+
+  Shape shape;
+
+ protected:
+  // Call it after changing `shape`.
+  void update_sizes();
+};
+
+inline DataType dtype_of(const formats::Scheme& scheme, Field field) {
+  return scheme.is_float32(field) ? DataType::FLOAT32 : DataType::UINT8;
+}
+
+}  // namespace pco

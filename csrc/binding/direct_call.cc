@@ -1,0 +1,218 @@
+#include "binding/direct_call.h"
+
+#include <unordered_map>
+
+#include "binding/tensors.h"
+#include "paddle/phi/core/dense_tensor.h"
+
+// Paddle exports these. Its header for them would bring in all of pybind11.
+namespace paddle::pybind {
+bool PyCheckTensor(PyObject*);
+Tensor& CastPyArg2Tensor(PyObject*, Py_ssize_t position);
+PyObject* ToPyObject(const Tensor&, bool none_if_uninitialized);
+void EnableTensorOperantsToPhiMode();
+void ThrowExceptionToPython(std::exception_ptr);
+}  // namespace paddle::pybind
+
+namespace pco {
+namespace {
+
+using Context = paddle::CustomOpKernelContext;
+using Info = paddle::OpMetaInfoHelper;
+
+// Each `read` converts a Python object of exactly the right type, and says whether it could.
+bool read(PyObject* object, bool& value) {
+  value = object == Py_True;
+  return PyBool_Check(object);
+}
+
+bool read(PyObject* object, int64_t& value) {
+  int overflow = 1;
+  if (PyLong_CheckExact(object)) value = PyLong_AsLongLongAndOverflow(object, &overflow);
+  return !overflow;
+}
+
+bool read(PyObject* object, int& value) {
+  int64_t wide;
+  return read(object, wide) && (value = wide) == wide;
+}
+
+bool read(PyObject* object, float& value) {
+  return PyFloat_CheckExact(object) && (value = PyFloat_AsDouble(object), true);
+}
+
+bool read(PyObject* object, std::string& value) {
+  PyObject* bytes = PyUnicode_CheckExact(object) ? PyUnicode_AsUTF8String(object) : nullptr;
+  if (!bytes) return PyErr_Clear(), false;
+  value.assign(PyBytes_AsString(bytes), PyBytes_Size(bytes));
+  Py_DECREF(bytes);
+  return true;
+}
+
+template <typename T>
+bool read(PyObject* object, std::vector<T>& values) {
+  if (!PyList_CheckExact(object)) return false;
+  values.resize(PyList_Size(object));
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (!read(PyList_GetItem(object, i), values[i])) return false;
+  }
+  return true;
+}
+
+template <typename T>
+bool add_attribute(PyObject* object, Context& context) {
+  T value;
+  return read(object, value) && (context.EmplaceBackAttr(std::move(value)), true);
+}
+
+// Reading the flag also gives a new tensor the autograd state that Paddle expects it to have.
+bool stops_gradient(PyObject* tensor) {
+  static PyObject* const name = PyUnicode_InternFromString("stop_gradient");
+  PyObject* flag = PyObject_GetAttr(tensor, name);
+  if (!flag) return PyErr_Clear(), false;
+  Py_DECREF(flag);
+  return flag == Py_True;
+}
+
+bool is_row_major(const phi::DenseTensorMeta& meta) {
+  if (meta.strides.size() != meta.dims.size()) return false;
+  int64_t stride = 1;
+  for (int axis = meta.dims.size() - 1; axis >= 0; stride *= meta.dims[axis--]) {
+    if (meta.strides[axis] != stride) return false;
+  }
+  return true;
+}
+
+// The tensor's memory, without its name and history. Null if the call needs Paddle.
+std::shared_ptr<phi::TensorBase> plain_input(PyObject* object, bool is_grad_enabled) {
+  if (!paddle::pybind::PyCheckTensor(object)) return nullptr;
+  const Tensor& tensor = paddle::pybind::CastPyArg2Tensor(object, 0);
+  const phi::DenseTensor* dense = dense_with_data(tensor);
+  const bool is_plain = dense && is_row_major(dense->meta());
+  return is_plain && (!is_grad_enabled || stops_gradient(object)) ? tensor.impl() : nullptr;
+}
+
+// What `PD_BUILD_OP` has registered, in the form that a call needs.
+class Signature {
+ public:
+  explicit Signature(const paddle::OpMetaInfo& info) : info_(info) {
+    static const std::unordered_map<std::string, AddAttribute> kByType = {
+        {"bool", add_attribute<bool>},
+        {"float", add_attribute<float>},
+        {"int64_t", add_attribute<int64_t>},
+        {"std::string", add_attribute<std::string>},
+        {"std::vector<int>", add_attribute<std::vector<int>>},
+        {"std::vector<int64_t>", add_attribute<std::vector<int64_t>>},
+        {"std::vector<float>", add_attribute<std::vector<float>>}};
+    for (const std::string& input : Info::GetInputs(info)) {
+      inputs_.push_back({input.find(paddle::kTensorVectorSuffix) != input.npos,
+                         input.find(paddle::kOptionalSuffix) != input.npos});
+    }
+    for (const std::string& attribute : Info::GetAttrs(info)) {
+      attributes_.push_back(kByType.at(attribute.substr(attribute.find(": ") + 2)));
+    }
+  }
+
+  // Null if there is no such op. The GIL guards the cache.
+  static const Signature* of(const std::string& name) {
+    static std::unordered_map<std::string, Signature> known;
+    if (const auto found = known.find(name); found != known.end()) return &found->second;
+    const auto& all = paddle::OpMetaInfoMap::Instance().GetMap();
+    const auto found = all.find(name);
+    return found == all.end() ? nullptr : &known.emplace(name, found->second[0]).first->second;
+  }
+
+  // Whether the arguments allow a direct call.
+  bool fill(Context& context, PyObject* call, bool is_grad_enabled) const {
+    if (size_t(PyTuple_Size(call)) != 1 + inputs_.size() + attributes_.size()) return false;
+    Py_ssize_t next = 1;
+    for (const Input input : inputs_) {
+      PyObject* object = PyTuple_GetItem(call, next++);
+      if (object == Py_None && input.is_optional) {
+        context.EmplaceBackInput(Tensor());
+      } else if (!input.is_list) {
+        auto memory = plain_input(object, is_grad_enabled);
+        if (!memory) return false;
+        context.EmplaceBackInput(Tensor(std::move(memory)));
+      } else {
+        if (!PyList_CheckExact(object) || PyList_Size(object) == 0) return false;
+        Tensors list(PyList_Size(object));
+        for (size_t i = 0; i < list.size(); ++i) {
+          list[i].set_impl(plain_input(PyList_GetItem(object, i), is_grad_enabled));
+          if (!list[i].impl()) return false;
+        }
+        context.EmplaceBackInputs(list);
+      }
+    }
+    for (const AddAttribute add : attributes_) {
+      if (!add(PyTuple_GetItem(call, next++), context)) return false;
+    }
+    return true;
+  }
+
+  // The steps of Paddle's own call, less those for gradients.
+  void run(Context& context) const {
+    const auto &inputs = Info::GetInputs(info_), &outputs = Info::GetOutputs(info_);
+    const auto& in_place = Info::GetInplaceMap(info_);
+    context.ConstructInplaceIndex(inputs, outputs, in_place);
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      context.EmplaceBackOutput(Tensor(std::make_shared<phi::DenseTensor>()));
+    }
+    context.UpdatePlainOutputs(inputs, outputs, in_place);
+    Info::GetKernelFn(info_)(&context);
+    context.AssignInplaceOutputs();
+    for (const auto& [input, output] : context.GetInplaceIndexMap()) {
+      context.MutableInputAt(context.InputRangeAt(input).first).bump_inplace_version();
+    }
+  }
+
+ private:
+  using AddAttribute = bool (*)(PyObject*, Context&);
+  struct Input {
+    bool is_list, is_optional;
+  };
+
+  const paddle::OpMetaInfo info_;
+  std::vector<Input> inputs_;
+  std::vector<AddAttribute> attributes_;
+};
+
+// Lets other Python threads run for a scope.
+class ReleasedGil {
+ public:
+  ~ReleasedGil() { PyEval_RestoreThread(state_); }
+
+ private:
+  PyThreadState* state_ = PyEval_SaveThread();
+};
+
+PyObject* as_list(const Tensors& tensors) {
+  PyObject* list = PyList_New(tensors.size());
+  for (size_t i = 0; list && i < tensors.size(); ++i) {
+    PyObject* tensor = paddle::pybind::ToPyObject(tensors[i], false);
+    stops_gradient(tensor);
+    PyList_SetItem(list, i, tensor);
+  }
+  return list;
+}
+
+}  // namespace
+
+PyObject* call_directly(PyObject* call, bool is_grad_enabled) try {
+  std::string name;
+  const bool has_name = PyTuple_Size(call) > 0 && read(PyTuple_GetItem(call, 0), name);
+  const Signature* op = has_name ? Signature::of(name) : nullptr;
+  Context context;
+  if (!op || !op->fill(context, call, is_grad_enabled)) return Py_BuildValue("");
+  paddle::pybind::EnableTensorOperantsToPhiMode();
+  {
+    const ReleasedGil released;
+    op->run(context);
+  }
+  return as_list(*context.AllMutableOutput());
+} catch (const std::exception&) {
+  paddle::pybind::ThrowExceptionToPython(std::current_exception());
+  return nullptr;
+}
+
+}  // namespace pco

@@ -1,0 +1,15 @@
+// Calls a registered op from Python without Paddle's dispatcher, which copies its whole table of
+// custom ops in every call.
+#pragma once
+
+#define Py_LIMITED_API 0x03090000  // So that the library serves every supported Python.
+#include <Python.h>
+
+namespace pco {
+
+// `call` is a tuple of the op's name, its inputs and its attributes. Returns the list of outputs,
+// or None, having done nothing, if the call needs Paddle: when a gradient is to be recorded, a
+// tensor is empty, strided or distributed, or an argument is not of the op's own type.
+PyObject* call_directly(PyObject* call, bool is_grad_enabled);
+
+}  // namespace pco

@@ -1,0 +1,175 @@
+// A row for each kernel. The first that serves a product runs it.
+#include "gemm/dispatch.h"
+
+namespace pco::gemm {
+namespace {
+
+using E = Element;
+using quantized::kRun;
+
+constexpr EnumSet<Form> kPlain = {Form::kPlain},
+                        kAllForms = {Form::kPlain, Form::kTransposed, Form::kWeightGrad};
+constexpr EnumSet<E> k16Bits = {E::kFloat16, E::kBFloat16},
+                     kUpToFloat32 = {E::kFloat16, E::kBFloat16, E::kFloat32},
+                     kFloats = {E::kFloat16, E::kBFloat16, E::kFloat32, E::kFloat64},
+                     kSmallFloats = {E::kE4M3, E::kE5M2, E::kE4M3Full, E::kE5M2Full,
+                                     E::kE4M7, E::kE3M2, E::kE2M3,     E::kE2M1};
+constexpr int kVectorBytes = 16;
+
+bool is_served(const Serves& serves, const Product& product, int64_t n_row) {
+  return serves.forms.contains(product.form) && serves.a.contains(product.a.element) &&
+         serves.b.contains(product.b[0].element) && n_row <= serves.max_rows &&
+         (!serves.fits || serves.fits(product, n_row));
+}
+
+// Whether each tensor starts at a multiple of `bytes`. The slices of one tensor need not.
+bool are_tensors_aligned(const Arrays& arrays, int bytes) {
+  return (arrays.index ? arrays : Arrays{arrays.base}).are_aligned(bytes);
+}
+
+// Whether the rows of a quantized `b` are whole runs without gaps, with their scales beside them.
+bool has_whole_runs(const Product& product, int64_t = 0) {
+  for (int part = 0; part < product.n_part; ++part) {
+    const Operand& b = product.b[part];
+    const int scale_alignment = b.scale_type == ScaleType::kE4M3 ? 2 : size_of(b.scale_type);
+    const bool fits = b.stored.contains(formats::kScales) &&
+                      formats::kTunedFields.contains(b.stored) && b.outer_rows > 0 &&
+                      (product.k | b.group_size) % kRun == 0 && b.elements().base &&
+                      are_tensors_aligned(b.elements(), kVectorBytes) &&
+                      are_tensors_aligned(b.scales(), scale_alignment);
+    if (!fits) return false;
+  }
+  return true;
+}
+
+constexpr CpuKernel kCpuKernels[] = {
+    {quantized::multiply_simd,
+     {kPlain, kUpToFloat32, kSmallFloats, kMaxSize,
+      [](const Product& product, int64_t n_row) {
+        return has_whole_runs(product) && quantized::beats_blas(n_row);
+      }},
+     quantized::scratch_bytes},
+    {dense::multiply_few_rows, {kPlain, kFloats, kFloats, 8}},
+    {dense::multiply_float32,
+     {kAllForms,
+      {E::kFloat32},
+      {E::kFloat32},
+      kMaxSize,
+      [](const Product&, int64_t) { return dense::beats_blas(); }}},
+};
+
+#ifdef PCO_WITH_GPU
+// The codes that decoders_gpu.cuh turns into the operands of tensor cores.
+constexpr EnumSet<E> kPairCodes = {E::kE4M3, E::kE4M3Full, E::kE2M1};
+
+// Without groups, Paddle's BLAS is as fast as the dense kernels.
+bool is_grouped(const Product& product, int64_t) { return product.n_expert > 0; }
+
+bool fits_quantized_mma(const Product& product, int64_t = 0) {
+  const Operand& b = product.b[0];
+  return has_whole_runs(product) && product.k % quantized::kScaledColumns == 0 &&
+         (b.scale_type == ScaleType::kE4M3 || b.group_size % quantized::kScaledColumns == 0);
+}
+
+// The rows that a tile should hold. Experts' rows vary, and one that has more than a tile has its
+// weights decoded again, so this is half as much again as the mean.
+int64_t busy_rows(const Product& product) {
+  if (product.n_expert == 0) return product.m;
+  return ceil_div(int64_t{3} * product.m, int64_t{2} * product.n_expert);
+}
+
+// The least power of two that holds those rows, within these bounds.
+template <int kLeast, int kMost>
+int tile_from(const Product& product) {
+  const int64_t rows = max<int64_t>(busy_rows(product), 1);
+  return clamp<int64_t>(int64_t{1} << bit_width(rows - 1), kLeast, kMost);
+}
+
+#ifdef PCO_WITH_SM90
+// Whether Hopper's copy engine can address the matrices of `b`.
+bool fits_tensor_maps(const Product& product) {
+  const auto fit = [](const Arrays& b) { return b.max_index < INT32_MAX && b.step >> 40 == 0; };
+  return fit(product.b[0].elements()) && fit(product.b[1].elements());
+}
+
+bool fits_quantized_wgmma(const Product& product, int64_t) {
+  return busy_rows(product) > 16 && fits_quantized_mma(product) && fits_tensor_maps(product);
+}
+
+bool fits_dense_wgmma(const Product& product, int64_t) {
+  const Epilogue& epilogue = product.epilogue;
+  const int64_t n_row = product.form == Form::kWeightGrad ? product.k : product.m;
+  const int64_t n_gathered = product.sources ? product.n_token * (product.k / 8) : 1;
+  return product.n_expert > 0 && n_gathered > 0 && n_gathered <= UINT32_MAX && product.lda > 0 &&
+         epilogue.n_out % 8 == 0 && n_row > 0 && n_row < kMaxSize / 2 &&
+         dense::has_aligned_rows(product) && fits_tensor_maps(product) &&
+         epilogue.out.are_aligned(kVectorBytes) && epilogue.bias[0].are_aligned(kVectorBytes) &&
+         epilogue.bias[1].are_aligned(kVectorBytes) &&
+         Arrays::at(epilogue.projections).are_aligned(kVectorBytes);
+}
+#endif
+
+// The limits on the rows were measured on an H100. Past that of a quantized kernel, it is faster to
+// dequantize first. Up to that of the first dense row, reading the weights is all that counts.
+// clang-format off
+constexpr GpuKernel kGpuKernels[] = {
+#ifdef PCO_WITH_SM90
+    {quantized::multiply_wgmma, Arch::kHopper,
+     {kPlain, k16Bits, kPairCodes, 768, fits_quantized_wgmma},
+     /*gathers=*/false, tile_from<32, 256>},
+#endif
+    {quantized::multiply_mma, Arch::kAmpere,
+     {kPlain, k16Bits, kPairCodes, 64, fits_quantized_mma},
+     /*gathers=*/true, tile_from<8, 16>},
+    {quantized::multiply_fma, Arch::kPortable,
+     {kPlain, kUpToFloat32, kSmallFloats, 12, has_whole_runs},
+     /*gathers=*/true, [](const Product& product) { return busy_rows(product) > 1 ? 4 : 1; }},
+    {dense::multiply_mma, Arch::kAmpere,
+     {kPlain, kUpToFloat32, kUpToFloat32, 8, is_grouped},
+     /*gathers=*/true, [](const Product&) { return dense::kFewRows; }},
+#ifdef PCO_WITH_SM90
+    {dense::multiply_wgmma, Arch::kHopper,
+     {kAllForms, k16Bits, k16Bits, kMaxSize, fits_dense_wgmma},
+     /*gathers=*/true, [](const Product&) { return dense::kManyRows; }},
+#endif
+    {dense::multiply_mma, Arch::kAmpere,
+     {kAllForms, kUpToFloat32, kUpToFloat32, kMaxSize, is_grouped},
+     /*gathers=*/true, [](const Product&) { return dense::kManyRows; }},
+};
+// clang-format on
+#endif
+
+}  // namespace
+
+bool dense::has_aligned_rows(const Product& product) {
+  const int vector = kVectorBytes / size_of(product.type);
+  const int b_columns = product.form == Form::kTransposed ? product.k : product.epilogue.n_out;
+  return product.lda % vector == 0 && b_columns % vector == 0 &&
+         product.a.elements().are_aligned(kVectorBytes) &&
+         product.b[0].elements().are_aligned(kVectorBytes) &&
+         product.b[1].elements().are_aligned(kVectorBytes);
+}
+
+const CpuKernel* choose_kernel(Cpu, const Product& product, int64_t n_row) {
+  for (const CpuKernel& kernel : kCpuKernels) {
+    if (is_served(kernel.serves, product, n_row)) return &kernel;
+  }
+  return nullptr;
+}
+
+#ifdef PCO_WITH_GPU
+const GpuKernel* choose_kernel(Gpu device, const Product& product) {
+  const Arch limit = is_forced("blas")     ? Arch::kPortable
+                     : is_forced("ampere") ? Arch::kAmpere
+                                           : Arch::kHopper;
+  const Arch arch = min(current_arch(device), limit);
+  const int64_t mean_rows = ceil_div(product.m, max(product.n_expert, 1));
+  for (const GpuKernel& kernel : kGpuKernels) {
+    if (kernel.arch > arch || (product.sources && !kernel.gathers)) continue;
+    if (is_served(kernel.serves, product, mean_rows)) return &kernel;
+  }
+  return nullptr;
+}
+#endif
+
+}  // namespace pco::gemm

@@ -1,0 +1,53 @@
+// The epilogue of the quantized kernels. Their tiles have few rows, and their float32 sums still
+// lack the outer scale, so it works on single sums and rounds only once.
+#pragma once
+
+#include "gemm/schedule_gpu.cuh"
+
+namespace pco::gemm {
+
+// Applies the outer scale, the bias and any activation to `sum(row, column) * factor`, and writes
+// the tile's rows. `n_thread` threads share them, at least one for each column.
+template <typename T, typename Tiled, typename Sum>
+__device__ inline void finish_sums(const Tiled& work, const Tile& tile, float factor, int thread,
+                                   int n_thread, Sum sum) {
+  const Epilogue& epilogue = work.epilogue;
+  const int n_own = work.out_columns.value();
+  const int first = work.out_columns.divide_small(thread),
+            step = work.out_columns.divide_small(n_thread);
+  const int own = thread - first * n_own, out_column = tile.column * n_own + own;
+  if (out_column >= epilogue.n_out || first >= min(step, tile.rows.count)) return;
+  const auto column_of = [&](int column) {
+    const auto from = work.source(tile, column);
+    const Arrays& biases = epilogue.bias[from.part];
+    const float scale = from.b.outer_scale(tile.expert, from.row);
+    const float bias = biases.base ? static_cast<float>(biases.of<T>(tile.expert)[from.row]) : 0;
+    return [=](int row) { return sum(row, column) * factor * scale + bias; };
+  };
+  T* out = epilogue.out.of<T>(0) + int64_t{tile.rows.first} * epilogue.n_out + out_column;
+  if (!epilogue.gated) {
+    const auto value = column_of(own);
+#pragma unroll 4
+    for (int row = first; row < tile.rows.count; row += step) {
+      out[int64_t{row} * epilogue.n_out] = static_cast<T>(value(row));
+    }
+    return;
+  }
+  const bool interleaved = epilogue.order == Order::kInterleaved;
+  const auto gate_of = column_of(interleaved ? 2 * own : own);
+  const auto up_of = column_of(interleaved ? 2 * own + 1 : own + n_own);
+  T* kept = static_cast<T*>(epilogue.projections) + int64_t{tile.rows.first} * epilogue.pitch +
+            (interleaved ? 2 : 1) * out_column;
+  visit_activation(epilogue.activation, [&](auto kind) {
+    for (int row = first; row < tile.rows.count; row += step) {
+      const float gate = gate_of(row), up = up_of(row);
+      out[int64_t{row} * epilogue.n_out] =
+          static_cast<T>(activate<decltype(kind)::value>(gate, up).value);
+      if (!epilogue.projections) continue;
+      kept[int64_t{row} * epilogue.pitch] = static_cast<T>(gate);
+      kept[int64_t{row} * epilogue.pitch + epilogue.up_offset] = static_cast<T>(up);
+    }
+  });
+}
+
+}  // namespace pco::gemm

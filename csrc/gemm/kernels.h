@@ -1,0 +1,70 @@
+// The kernels of a product. The tables in dispatch.cc say what each one serves.
+#pragma once
+
+#include <cstdlib>
+#include <string_view>
+
+#include "gemm/product.h"
+
+namespace pco::gemm {
+
+// For tests and benchmarks: PCO_PRODUCTS names the code of an older GPU or CPU to run on a newer
+// one.
+inline bool is_forced(std::string_view name) {
+  const char* value = std::getenv("PCO_PRODUCTS");
+  return value && name == value;
+}
+
+// The newest kernels that both this build and the current GPU have.
+enum class Arch { kPortable, kAmpere, kHopper };
+Arch current_arch(Gpu);
+
+// A GPU kernel computes a whole product, with its epilogue.
+using GpuFunction = void(Gpu, const Product&, const Plan&);
+
+// A CPU kernel computes one expert's sums for one part of `b`.
+struct CpuTask {
+  int expert;
+  Rows rows;
+  int part;
+  void* sums;  // Of Accumulator<T>: [rows, N], or for kWeightGrad [lda, N].
+  void* scratch;
+};
+using CpuFunction = void(Cpu, const Product&, const CpuTask&);
+
+namespace dense {
+
+constexpr int kManyRows = 128, kFewRows = 16;  // The values of `Plan::tile_m`.
+
+// Whether all rows of the operands start at multiples of 16 bytes.
+bool has_aligned_rows(const Product&);
+
+GpuFunction multiply_mma, multiply_wgmma;
+CpuFunction multiply_few_rows, multiply_float32;
+
+// Whether `multiply_float32` is faster than Paddle's BLAS on this CPU.
+bool beats_blas();
+
+}  // namespace dense
+
+// These kernels decode `b` in registers, and so never write it out as floats.
+namespace quantized {
+
+// They take a row's codes in runs of this many, each of which has one scale.
+constexpr int kRun = 16;
+// On tensor cores, the scales of this many columns are fetched at once: one, or NVFP4's two.
+constexpr int kScaledColumns = 2 * kRun;
+
+inline int64_t row_bytes(const Product& product) {
+  return int64_t{product.k} * formats::encoding_of(product.b[0].element).bits() / 8;
+}
+
+GpuFunction multiply_fma, multiply_mma, multiply_wgmma;
+CpuFunction multiply_simd;
+
+// Whether `multiply_simd` is faster on this CPU than dequantizing for Paddle's BLAS.
+bool beats_blas(int64_t n_row);
+int64_t scratch_bytes(const Product&, int64_t n_row);
+
+}  // namespace quantized
+}  // namespace pco::gemm

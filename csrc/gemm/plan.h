@@ -1,0 +1,75 @@
+// The rows of a grouped product come in groups, one for each expert. A plan says where each group
+// lies, and is made on the device, so that nothing waits for the counts.
+#pragma once
+
+#include "core/numbers.h"
+
+namespace pco::gemm {
+
+struct Rows {
+  int first, count;
+};
+
+constexpr int64_t kNoCapacity = -1;
+
+// Which rows belong to which expert. With a capacity, each expert owns that many rows and uses
+// the first of them. Without one, each expert's rows follow the previous one's.
+struct Groups {
+  Integers counts;
+  int n_expert;
+  int64_t n_row;
+  int64_t capacity;
+
+  // Clamps a wrong count, so that it cannot lead out of the matrix.
+  PCO_HOST_DEVICE int64_t cut(int64_t count) const {
+    return clamp<int64_t>(count, 0, capacity == kNoCapacity ? n_row : capacity);
+  }
+
+  // `earlier` is the sum of the earlier experts' counts, after `cut`.
+  PCO_HOST_DEVICE Rows rows(int expert, int64_t count, int64_t earlier) const {
+    const int64_t first = capacity == kNoCapacity ? min(earlier, n_row) : expert * capacity;
+    return {static_cast<int>(first), static_cast<int>(min(cut(count), n_row - first))};
+  }
+
+  // Without a capacity: the rows that follow the last expert's.
+  PCO_HOST_DEVICE Rows rest(int64_t n_used) const {
+    const int end = min(n_used, n_row);
+    return {end, static_cast<int>(n_row - end)};
+  }
+};
+
+// Some of an expert's rows, which one block multiplies.
+struct alignas(16) RowTile {
+  int expert;
+  Rows rows;
+};
+
+// Where each expert's rows lie, and the tiles that they are cut into. The arrays are on the device.
+struct Plan {
+  Plan() = default;  // For a product without groups.
+
+  Plan(const Groups& groups, int tile_m, Arena& arena)
+      : n_expert(groups.n_expert),
+        tile_m(tile_m),
+        max_tiles(ceil_div(min(groups.n_row, groups.n_row / tile_m + n_expert), 2) * 2),
+        n_tile(arena.take<int>(1)),
+        tiles(arena.take<RowTile>(max_tiles)),
+        rows(arena.take<Rows>(n_expert + 1)) {}
+
+  int n_expert;
+  int tile_m;
+  int64_t max_tiles;
+  int* n_tile;  // Even. The last tile may have no rows.
+  RowTile* tiles;
+  Rows* rows;  // Each expert's, and then those that follow the last expert's.
+};
+
+// Reports the first expert whose count does not fit. The CPU makes no tiles.
+void plan(Cpu, const Groups&, const Plan&, FirstInvalid);
+void plan(Gpu, const Groups&, const Plan&, FirstInvalid);
+
+// Zeroes the rows that follow the last expert's.
+void zero_rest(Cpu, const Plan&, void* matrix, int64_t n_row, int64_t row_bytes);
+void zero_rest(Gpu, const Plan&, void* matrix, int64_t n_row, int64_t row_bytes);
+
+}  // namespace pco::gemm

@@ -1,0 +1,160 @@
+// Chooses the instruction set, prepares `x`, and shares the weight's rows among threads.
+#include "gemm/quantized/simd_cpu.h"
+
+#include "cpu/threads.h"
+#include "formats/layout.h"
+#include "gemm/quantized/kernel_cpu.h"
+
+namespace pco::gemm::quantized {
+namespace {
+
+using formats::code_at;
+
+// One lane at a time, for any CPU. On x86 it is slower than dequantizing: each `fma` is a call.
+struct Portable {
+  using Floats = float;
+  using Shorts = int16_t;
+  static constexpr int kLanes = 1, kXRows = 1;
+  static constexpr int weight_rows(int) { return 1; }
+
+  static float fma(float a, float b, float c) { return std::fma(a, b, c); }
+
+  static float sum(float* lanes) {
+    for (int half = kRun / 2; half > 0; half /= 2) {
+      for (int i = 0; i < half; ++i) lanes[i] += lanes[i + half];
+    }
+    return lanes[0];
+  }
+
+  static constexpr float kFp4Factor = 1;
+  static float fp4_table(float scale) { return scale; }
+  static float fp4_table(const Fp4Table& table) { return table.scale(); }
+
+  static float fp4(const uint8_t* run, int lane, float scale) {
+    return kFp4.values[code_at(run, column_of(lane, 4), 4) >> 28] * scale;
+  }
+
+  template <int kBits, int kTop>
+  static Shorts unpack(const uint8_t* run, int lane) {
+    return static_cast<int32_t>(code_at(run, lane, kBits)) >> (16 + kTop);
+  }
+
+  static float widen(Shorts half, int) { return static_cast<float>(bit_cast<Float16>(half)); }
+};
+
+constexpr IsaKernel kPortableKernel = {multiply_rows<Portable>, Portable::kXRows, 1};
+
+const IsaKernel& choose_isa() {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && !is_forced("portable")) {
+    return __builtin_cpu_supports("avx512bw") && !is_forced("avx2") ? kAvx512Kernel : kAvx2Kernel;
+  }
+#endif
+  return kPortableKernel;
+}
+
+// What each value of a one-byte scale stands for.
+struct ByteScales {
+  float values[256];
+  Fp4Table fp4_tables[256];
+
+  explicit ByteScales(ScaleType type) {
+    for (int byte = 0; byte < 256; ++byte) {
+      values[byte] = decode_scale(type, byte);
+      fp4_tables[byte] = kFp4;
+      for (float& value : fp4_tables[byte].values) value *= values[byte];
+    }
+  }
+};
+
+const ByteScales* byte_scales(ScaleType type) {
+  static const ByteScales e8m0(ScaleType::kE8M0), e4m3(ScaleType::kE4M3);
+  return type == ScaleType::kFloat32 ? nullptr : type == ScaleType::kE8M0 ? &e8m0 : &e4m3;
+}
+
+template <typename T, int kBits>
+PCO_CPU_CLONES void pack_row(const T* row, int k, int tile_rows, float* __restrict packed) {
+  for (int column = 0; column < k; column += kRun, packed += tile_rows * kRun) {
+#pragma GCC unroll 16
+    for (int lane = 0; lane < kRun; ++lane) {
+      packed[lane] = static_cast<float>(row[column + column_of(lane, kBits)]);
+    }
+  }
+}
+
+// Writes some rows of `a` as PackedProduct describes them.
+void pack(const Product& product, Rows rows, int x_rows, float* packed) {
+  const int64_t k = product.k;
+  visit_up_to_float32(product.type, [&](auto element) {
+    using T = decltype(element);
+    const bool has_nibbles = formats::encoding_of(product.b[0].element).bits() == 4;
+    const auto pack_one = has_nibbles ? pack_row<T, 4> : pack_row<T, 8>;
+    cpu::parallel_for(rows.count, k * sizeof(float), [&](int first, int end) {
+      for (int row = first; row < end; ++row) {
+        const int top = row - row % x_rows;
+        pack_one(product.a_data<T>() + (rows.first + row) * k, k, min(x_rows, rows.count - top),
+                 packed + top * k + (row - top) * kRun);
+      }
+    });
+  });
+}
+
+void apply_outer_scales(const PackedProduct& product, int first, int end) {
+  const Operand& b = product.b;
+  while (first < end) {
+    const float scale = b.outer_scale(product.expert, first);
+    const int count = min(b.outer_rows - first % b.outer_rows, end - first);
+    for (int64_t row = 0; row < product.n_row; ++row) {
+      float* sums = product.result + row * product.n + first;
+      for (int i = 0; i < count; ++i) sums[i] *= scale;
+    }
+    first += count;
+  }
+}
+
+constexpr int kAlignment = 64;  // Of the widest vector.
+
+}  // namespace
+
+bool beats_blas(int64_t n_row) {
+  if (is_forced("avx2") || is_forced("portable")) return true;
+  if (is_forced("blas")) return false;
+  const IsaKernel& kernel = choose_isa();
+#ifdef __x86_64__
+  if (&kernel == &kPortableKernel) return false;
+  // Paddle's BLAS is MKL, which runs at full speed only on Intel's CPUs. On others it never wins.
+  if (!__builtin_cpu_is("intel")) return true;
+#endif
+  return n_row <= kernel.max_rows;
+}
+
+int64_t scratch_bytes(const Product& product, int64_t n_row) {
+  return n_row * product.k * sizeof(float) + kAlignment;
+}
+
+void multiply_simd(Cpu, const Product& product, const CpuTask& task) {
+  const Operand& b = product.b[task.part];
+  const IsaKernel& kernel = choose_isa();
+  const intptr_t scratch = reinterpret_cast<intptr_t>(task.scratch);
+  auto* x = reinterpret_cast<float*>(ceil_div(scratch, kAlignment) * kAlignment);
+  pack(product, task.rows, kernel.x_rows, x);
+  const ByteScales* scales = byte_scales(b.scale_type);
+  const PackedProduct packed = {b,
+                                product.n,
+                                product.k,
+                                task.expert,
+                                Divisor(b.block_rows),
+                                x,
+                                task.rows.count,
+                                scales ? scales->values : nullptr,
+                                scales ? scales->fp4_tables : nullptr,
+                                static_cast<float*>(task.sums)};
+  const int64_t bytes = kRowsTogether * row_bytes(product) * task.rows.count;
+  cpu::parallel_for(ceil_div(product.n, kRowsTogether), bytes, [&](int first, int end) {
+    first *= kRowsTogether, end = min(end * kRowsTogether, product.n);
+    kernel.multiply(packed, first, end);
+    if (b.stored.contains(formats::kOuterScales)) apply_outer_scales(packed, first, end);
+  });
+}
+
+}  // namespace pco::gemm::quantized

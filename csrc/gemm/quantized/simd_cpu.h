@@ -1,0 +1,48 @@
+// What simd_cpu.cc hands to the kernel, which is compiled once for each instruction set.
+#pragma once
+
+#include "core/broadcast.h"
+#include "gemm/kernels.h"
+
+namespace pco::gemm::quantized {
+
+// The value of each e2m1 code, times a scale.
+struct alignas(64) Fp4Table {
+  float values[16];
+
+  float scale() const { return values[2]; }
+};
+
+constexpr Fp4Table kFp4 = {{0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0f, -0.5, -1, -1.5, -2, -3, -4, -6}};
+
+struct PackedProduct {
+  Operand b;
+  int n, k;
+  int expert;
+  Divisor block_rows;
+  // Float32, in tiles of the kernel's `x_rows` rows. The last tile may have fewer. Each tile is
+  // [K / kRun, its rows, kRun], and the columns of a run are in the order of `column_of`.
+  const float* x;
+  int n_row;
+  const float* byte_scales;    // The value of each byte, or null if the scales are float32.
+  const Fp4Table* fp4_tables;  // Likewise. A lookup is quicker than scaling kFp4 for each run.
+  float* result;
+};
+
+// The column of a run that a lane holds. A run of 4-bit codes is two words, and repeating them
+// across a vector gives the first to the even lanes and the second to the odd ones.
+constexpr int column_of(int lane, int bits) { return bits == 4 ? lane / 2 + lane % 2 * 8 : lane; }
+
+// Threads and blocks take weight rows in multiples of this: whole tiles, and a cache line of
+// results.
+constexpr int kRowsTogether = 16;
+
+struct IsaKernel {
+  void (*multiply)(const PackedProduct&, int first, int end);  // For these rows of the weight.
+  int x_rows;
+  int max_rows;  // With more rows of `x`, a BLAS that runs at full speed repays dequantizing.
+};
+
+extern const IsaKernel kAvx512Kernel, kAvx2Kernel;
+
+}  // namespace pco::gemm::quantized
