@@ -47,9 +47,12 @@ const phi::DenseTensor* dense_with_data(const Tensor& tensor) {
 Tensor allocate(const Shape& shape, DataType dtype, const paddle::Place& place) {
   // Paddle 2.6 takes an output without memory for a missing one.
   if (count_of(shape) == 0) return reshaped(allocate({1}, dtype, place), shape);
-  auto dense = std::make_shared<phi::DenseTensor>(std::shared_ptr<phi::Allocation>(), phi::DenseTensorMeta(dtype, common::make_ddim(shape)));
-  void* data = paddle::experimental::DeviceContextPool::Instance().Get(place)->Alloc(dense.get(), dtype);
-  if (place.GetType() == phi::AllocationType::CPU) prefer_huge_pages(data, dense->numel() * phi::SizeOf(dtype));
+  auto dense = std::make_shared<phi::DenseTensor>(
+      std::shared_ptr<phi::Allocation>(), phi::DenseTensorMeta(dtype, common::make_ddim(shape)));
+  void* data =
+      paddle::experimental::DeviceContextPool::Instance().Get(place)->Alloc(dense.get(), dtype);
+  if (place.GetType() == phi::AllocationType::CPU)
+    prefer_huge_pages(data, dense->numel() * phi::SizeOf(dtype));
   return Tensor(std::move(dense));
 }
 

@@ -8,12 +8,12 @@ from paddle.base import core
 from . import dtypes
 from .modes import TRACER
 
-_OFF = core.AmpLevel.O0
+_OFF = int(core.AmpLevel.O0)  # Comparing the members themselves takes a microsecond.
 _MATMUL = {"matmul", "matmul_v2"}  # Its names in `auto_cast`'s lists.
 
 
 def is_on() -> bool:
-    return bool(TRACER._amp_level != _OFF)
+    return int(TRACER._amp_level) != _OFF
 
 
 def cast_as_for_matmul(tensors: list[Tensor]) -> list[Tensor]:

@@ -9,7 +9,8 @@ from paddle import Tensor
 
 from .. import _checks
 from .._paddle import ops
-from .schemes import GroupSize, block_of, stored_fields
+from .._paddle.dtypes import FLOAT32
+from .schemes import SCHEMES, GroupSize, block_of, stored_fields
 from .tensor import FIELDS, Flat, check_scheme
 
 
@@ -46,25 +47,26 @@ def as_weight(op: str, name: str, flat: Flat) -> Weight:
     except TypeError:  # It may come from the cache, whose message does not name the argument.
         description, expected = _describe(op, name, format, group_size, layout, *shape)
     tensors = []
-    for tensor, (field, dtype) in zip(given, expected):
-        if dtype and tensor is not None:
+    for tensor, (field, dtype, is_stored) in zip(given, expected):
+        if tensor is not None or not tensors:  # The codes come first, and are never optional.
             _checks.tensor(op, field, tensor, dtype)
             tensors.append(tensor if tensor.stop_gradient else ops.detached(tensor))
-        elif dtype or tensor is not None:
-            wanted = "given" if dtype else "None"
+        if (tensor is None) == is_stored:
+            wanted = "given" if is_stored else "None"
             raise ValueError(f"{op}: {field} must be {wanted} for {format} in the {layout} layout")
     return Weight(tensors, description)
 
 
 def _describe(
     op: str, name: str, format: str, group_size: GroupSize, layout: str, *shape: int
-) -> tuple[str, list[tuple[str, tuple[str, ...]]]]:
-    """The description, and for each of `FIELDS` its name in messages and its dtype, if stored."""
+) -> tuple[str, list[tuple[str, tuple[str, ...], bool]]]:
+    """The description, and the full name, dtype and presence of each of `FIELDS`."""
     block = block_of(check_scheme(op, format, group_size, layout, f"{name}."))
     # The TypeError for a size that SOT has left open makes it fix that size and try again.
     sizes = [_checks.integer(op, f"{name}.shape", size, -1) for size in shape]
-    dtypes = {field.name: (field.dtype,) for field in stored_fields(format, layout)}
-    expected = [(f"{name}.{field}", dtypes.get(field, ())) for field in FIELDS]
+    dtypes = {field.name: (field.dtype,) for field in SCHEMES[format].fields.values()}
+    stored = [field.name for field in stored_fields(format, layout)]
+    expected = [(f"{name}.{f}", dtypes.get(f, FLOAT32), f in stored) for f in FIELDS]
     return " ".join(map(str, [format, layout, *block, *sizes])), expected
 
 

@@ -229,6 +229,12 @@ def test_only_a_cuda_build_fetches_cutlass(tmp_path, name, variable, fetches):
     assert printed.decode().strip() == str([cutlass.REQUIREMENT] * fetches)
 
 
+def test_missing_python_headers_name_the_package_to_install(monkeypatch, tmp_path):
+    monkeypatch.setattr(headers.sysconfig, "get_paths", lambda: {"include": str(tmp_path)})
+    with pytest.raises(SystemExit, match=r"has no Python.h. Install python3.\d+-dev"):
+        headers.of_python()
+
+
 def test_a_copy_of_cutlass_is_used_or_refused(monkeypatch, tmp_path):
     monkeypatch.setenv("CUTLASS_PATH", str(tmp_path))
     with pytest.raises(SystemExit, match=r"has no include/cute.*pip install"):

@@ -47,6 +47,20 @@ def source(tmp_path):
     return copy_into(tmp_path)
 
 
+def test_a_second_install_compiles_nothing(environment, source):
+    """The first has a temporary Paddle to build against, and the second the one that it brought."""
+
+    def objects():
+        return {path: path.stat().st_mtime_ns for path in source.glob("build/objects-*/*.o")}
+
+    environment.check_install(source)
+    before = objects()
+    environment.pip("install", "-e", source)
+    assert len(before) > 50
+    assert objects() == before
+    assert "All ops work." in environment.python("-m", "paddle_custom_ops")
+
+
 def test_from_git(environment, source):
     """pip clones it, and then installs that folder."""
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]

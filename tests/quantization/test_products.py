@@ -10,7 +10,7 @@ import pytest
 import paddle_custom_ops as pco
 import support
 from paddle_custom_ops.formats.schemes import FORMATS, SCHEMES
-from support import PADDLE_3, assert_same_bits, bfloat16, experts, numpy, tensor
+from support import assert_same_bits, bfloat16, experts, numpy, tensor
 from support.schemes import exact_weight
 
 DTYPES = [np.float32, np.float16, bfloat16]
@@ -112,12 +112,8 @@ def test_bias_and_gradients(device, rng, shape, rows, dtype):
     x, grad64 = x.astype(np.float64), grad.astype(np.float64)
     np.testing.assert_allclose(numpy(out).astype(np.float64), x @ weight.T + bias, 2**-7, 2**-6)
     expected = grad64 @ weight, grad64.sum(tuple(range(len(rows))))
-    truncates = not PADDLE_3 and device == "cpu" and dtype == bfloat16  # See paddle-quirks.md.
     for result, right in zip(paddle.grad(out, inputs, tensor(grad)), expected):
-        if truncates:
-            np.testing.assert_allclose(numpy(result).astype(np.float64), right, 2**-7)
-        else:
-            np.testing.assert_array_equal(numpy(result), right.astype(dtype), strict=True)
+        np.testing.assert_array_equal(numpy(result), right.astype(dtype), strict=True)
 
 
 @pytest.mark.parametrize("of", ["x", "bias", "both"])
