@@ -65,7 +65,7 @@ def works() -> Iterator[Work]:
     arrays = [noise(shape, dtype, scale=shape[1] ** -0.5) for shape in shapes]
     stacks = [to_paddle(array, grad=True) for array in arrays]
     experts = nn.LayerList(map(Expert, *arrays))
-    _fingerprints._DESIGN_OF[_fingerprints.fingerprint(Expert.forward)] = "gated mlp"
+    _fingerprints.DESIGNS[_fingerprints.fingerprint(Expert.forward)] = "gated mlp"
     listed = partial(_step, partial(_experts.run, experts, run_idle=True), experts.parameters())
     stacked = partial(_step, lambda x, routing: moe.fused_experts(x, routing, *stacks), stacks)
 

@@ -15,7 +15,7 @@ from paddle import Tensor
 from paddle.base import framework
 from paddle.base.dygraph.base import in_to_static_mode
 
-from ._paddle.dtypes import BY_IDENTITY, FLOAT, name_of
+from ._paddle.dtypes import FLOAT, name_of, of_eager
 from ._paddle.modes import SYMBOL_TYPES, TENSOR_TYPES, in_dynamic_mode, is_grad_enabled
 
 INT64_MAX = 2**63 - 1
@@ -49,11 +49,11 @@ def _check_fits_mode(op: str, name: str, value: Tensor) -> None:
 
 def tensor(op: str, name: str, value: Tensor, allowed: tuple[str, ...]) -> str:
     """Return the name of the dtype, which must be one of `allowed`."""
+    dtype = of_eager(value)
     # The second test is `not in_dynamic_mode()`, without the cost of a call.
-    if type(value) is not Tensor or framework._dygraph_tracer_ is None:
+    if dtype is None or framework._dygraph_tracer_ is None:
         _check_fits_mode(op, name, value)
-    member = value.dtype
-    dtype = BY_IDENTITY.get(id(member)) or name_of(member)
+        dtype = name_of(value.dtype)
     if dtype not in allowed:
         raise TypeError(f"{op}: {name} must be {' or '.join(allowed)}, but is {dtype}")
     return dtype

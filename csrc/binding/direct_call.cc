@@ -17,6 +17,7 @@ void ThrowExceptionToPython(std::exception_ptr);
 namespace pco {
 namespace {
 
+using namespace paddle::pybind;
 using Context = paddle::CustomOpKernelContext;
 using Info = paddle::OpMetaInfoHelper;
 
@@ -85,8 +86,8 @@ bool is_row_major(const phi::DenseTensorMeta& meta) {
 
 // The tensor's memory, without its name and history. Null if the call needs Paddle.
 std::shared_ptr<phi::TensorBase> plain_input(PyObject* object, bool is_grad_enabled) {
-  if (!paddle::pybind::PyCheckTensor(object)) return nullptr;
-  const Tensor& tensor = paddle::pybind::CastPyArg2Tensor(object, 0);
+  if (!PyCheckTensor(object)) return nullptr;
+  const Tensor& tensor = CastPyArg2Tensor(object, 0);
   const phi::DenseTensor* dense = dense_with_data(tensor);
   const bool is_plain = dense && is_row_major(dense->meta());
   return is_plain && (!is_grad_enabled || stops_gradient(object)) ? tensor.impl() : nullptr;
@@ -155,9 +156,7 @@ class Signature {
     const auto &inputs = Info::GetInputs(info_), &outputs = Info::GetOutputs(info_);
     const auto& in_place = Info::GetInplaceMap(info_);
     context.ConstructInplaceIndex(inputs, outputs, in_place);
-    for (size_t i = 0; i < outputs.size(); ++i) {
-      context.EmplaceBackOutput(Tensor(std::make_shared<phi::DenseTensor>()));
-    }
+    for (size_t i = 0; i < outputs.size(); ++i) context.EmplaceBackOutput(blank_tensor());
     context.UpdatePlainOutputs(inputs, outputs, in_place);
     Info::GetKernelFn(info_)(&context);
     context.AssignInplaceOutputs();
@@ -189,7 +188,7 @@ class ReleasedGil {
 PyObject* as_list(const Tensors& tensors) {
   PyObject* list = PyList_New(tensors.size());
   for (size_t i = 0; list && i < tensors.size(); ++i) {
-    PyObject* tensor = paddle::pybind::ToPyObject(tensors[i], false);
+    PyObject* tensor = ToPyObject(tensors[i], false);
     stops_gradient(tensor);
     PyList_SetItem(list, i, tensor);
   }
@@ -198,20 +197,27 @@ PyObject* as_list(const Tensors& tensors) {
 
 }  // namespace
 
+PyObject* dtype_name(PyObject* object) try {
+  if (!PyCheckTensor(object) || !CastPyArg2Tensor(object, 0).defined()) return Py_BuildValue("");
+  return PyUnicode_FromString(phi::DataTypeToString(CastPyArg2Tensor(object, 0).dtype()).c_str());
+} catch (const std::exception&) {  // Paddle has no name for some dtypes.
+  return Py_BuildValue("");
+}
+
 PyObject* call_directly(PyObject* call, bool is_grad_enabled) try {
   std::string name;
   const bool has_name = PyTuple_Size(call) > 0 && read(PyTuple_GetItem(call, 0), name);
   const Signature* op = has_name ? Signature::of(name) : nullptr;
   Context context;
   if (!op || !op->fill(context, call, is_grad_enabled)) return Py_BuildValue("");
-  paddle::pybind::EnableTensorOperantsToPhiMode();
+  EnableTensorOperantsToPhiMode();
   {
     const ReleasedGil released;
     op->run(context);
   }
   return as_list(*context.AllMutableOutput());
 } catch (const std::exception&) {
-  paddle::pybind::ThrowExceptionToPython(std::current_exception());
+  ThrowExceptionToPython(std::current_exception());
   return nullptr;
 }
 

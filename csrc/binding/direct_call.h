@@ -12,4 +12,7 @@ namespace pco {
 // tensor is empty, strided or distributed, or an argument is not of the op's own type.
 PyObject* call_directly(PyObject* call, bool is_grad_enabled);
 
+// The name of a dygraph tensor's dtype, or None for any other object.
+PyObject* dtype_name(PyObject* tensor);
+
 }  // namespace pco

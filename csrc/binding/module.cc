@@ -42,6 +42,7 @@ PyObject* schemes(PyObject*, PyObject*) {
 
 PyMethodDef functions[] = {
     {"call_directly", call, METH_VARARGS, "(call, is_grad_enabled) -> outputs or None"},
+    {"dtype_name", [](PyObject*, PyObject* x) { return dtype_name(x); }, METH_O, "-> str or None"},
     {"take_deferred_error", deferred_error, METH_NOARGS, "() -> message, or an empty string"},
     {"schemes", schemes, METH_NOARGS, "() -> [(name, bits, group size, [(field, dtype, per)])]"},
     {}};

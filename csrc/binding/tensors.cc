@@ -6,6 +6,11 @@
 #include "paddle/phi/core/dense_tensor.h"
 #include "paddle/phi/core/device_context.h"
 
+// Paddle exports this, but ships no header for it.
+namespace paddle::experimental {
+phi::DenseTensor* SetKernelOutput(Tensor*);
+}
+
 namespace pco {
 
 int64_t count_of(const Shape& shape) {
@@ -31,6 +36,13 @@ bool has_place(const Tensor& tensor) {
   }
 }
 
+// Only Paddle may construct a DenseTensor: in 2.6 its size depends on macros that we do not see.
+Tensor blank_tensor() {
+  Tensor tensor;
+  paddle::experimental::SetKernelOutput(&tensor);
+  return tensor;
+}
+
 Tensor reshaped(Tensor tensor, const Shape& shape) {
   static_cast<phi::DenseTensor&>(*tensor.impl()).Resize(common::make_ddim(shape));
   return tensor;
@@ -47,13 +59,11 @@ const phi::DenseTensor* dense_with_data(const Tensor& tensor) {
 Tensor allocate(const Shape& shape, DataType dtype, const paddle::Place& place) {
   // Paddle 2.6 takes an output without memory for a missing one.
   if (count_of(shape) == 0) return reshaped(allocate({1}, dtype, place), shape);
-  auto dense = std::make_shared<phi::DenseTensor>(
-      std::shared_ptr<phi::Allocation>(), phi::DenseTensorMeta(dtype, common::make_ddim(shape)));
-  void* data =
-      paddle::experimental::DeviceContextPool::Instance().Get(place)->Alloc(dense.get(), dtype);
-  if (place.GetType() == phi::AllocationType::CPU)
-    prefer_huge_pages(data, dense->numel() * phi::SizeOf(dtype));
-  return Tensor(std::move(dense));
+  Tensor tensor = reshaped(blank_tensor(), shape);
+  const auto* context = paddle::experimental::DeviceContextPool::Instance().Get(place);
+  void* data = context->phi::DeviceContext::Alloc(tensor.impl().get(), dtype);
+  if (place.GetType() == phi::AllocationType::CPU) prefer_huge_pages(data, bytes_of(tensor));
+  return tensor;
 }
 
 Tensors allocate(const Shapes& shapes, const Dtypes& dtypes, const paddle::Place& place) {

@@ -114,6 +114,9 @@ Tensor zeros(Device device, const Shape& shape, const Tensor& like) {
   return out;
 }
 
+// A dense tensor without a shape or memory.
+Tensor blank_tensor();
+
 // Changes the shape of a tensor that nothing else refers to.
 Tensor reshaped(Tensor tensor, const Shape& shape);
 

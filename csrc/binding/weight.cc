@@ -8,11 +8,13 @@
 namespace pco {
 namespace {
 
+const Shape& compared(const Shape& shape) { return shape; }
+const phi::DenseTensor* compared(const Tensor& tensor) { return dense_with_data(tensor); }
+
 bool are_alike(const Shape& a, const Shape& b) { return a == b; }
 
-bool are_alike(const Tensor& a, const Tensor& b) {
-  const phi::DenseTensor *p = dense_with_data(a), *q = dense_with_data(b);
-  return p && q && p->dims() == q->dims() && p->dtype() == q->dtype() && p->place() == q->place();
+bool are_alike(const phi::DenseTensor* a, const phi::DenseTensor* b) {
+  return a && b && a->dims() == b->dims() && a->dtype() == b->dtype() && a->place() == b->place();
 }
 
 }  // namespace
@@ -30,11 +32,12 @@ Weight<T>::Weight(const Op& op, const char* name, Span<T> tensors, const std::st
     quantized.emplace(op, name, std::move(parsed), tensors.first(n_field));
     shape = {quantized->width, quantized->height};
   }
-  for (int64_t i = 0; i < size(); ++i) {
-    const auto is_alike = [](const T& a, const T& b) { return are_alike(a, b); };
-    const T* first = tensors.begin();
-    if (i == 0 || !std::equal(first, first + n_field, first + i * n_field, is_alike)) {
-      distinct.push_back(i);
+  if (!tensors) return;
+  distinct = {0};
+  for (int field = 0; field < n_field; ++field) {
+    const auto& first = compared(tensors[field]);
+    for (int64_t i = 1; i < size(); ++i) {
+      if (!are_alike(first, compared(tensors[i * n_field + field]))) distinct.push_back(i);
     }
   }
 }

@@ -30,7 +30,8 @@ DataType output_dtype(const std::string& name) {
   return name == "bfloat16" ? DataType::BFLOAT16 : DataType::FLOAT32;
 }
 
-Shapes decoded_shapes(const Shapes& fields, const Shape* indexes, const std::string& description) {
+Shapes decode(const Shapes& fields, const Shape* indexes, const std::string& description,
+              const std::string&, bool) {
   const Shape shape = read(indexes ? kSelective : kDequantize, fields, description).shape;
   return {indexes ? selected_shape(shape, *indexes) : shape};
 }
@@ -76,10 +77,12 @@ Tensors decode(const Tensors& fields, const Tensor* indexes, const std::string& 
   return {out};
 }
 
-Shapes decode_scales_shapes(const Shapes& fields, const std::string& description) {
+template <>
+Shapes decode_scales(const Shapes& fields, const std::string& description) {
   return {read(kGetScales, fields, description).shape_of(kScales)};
 }
 
+template <>
 Tensors decode_scales(const Tensors& fields, const std::string& description) {
   const QuantizedTensor q = read(kGetScales, fields, description);
   Tensor out;
@@ -94,32 +97,25 @@ Tensors decode_scales(const Tensors& fields, const std::string& description) {
 namespace {
 
 // The two ops are registered apart because empty indexes could not be an optional input.
-Shapes dequantize_shapes(const Shapes& fields, const std::string& description, const std::string&) {
-  return decoded_shapes(fields, nullptr, description);
+template <typename T>
+std::vector<T> whole(const std::vector<T>& fields, const std::string& description,
+                     const std::string& dtype) {
+  return decode(fields, nullptr, description, dtype, false);
+}
+
+template <typename T>
+std::vector<T> selected(const std::vector<T>& fields, const T& indexes,
+                        const std::string& description, const std::string& dtype, bool validate) {
+  return decode(fields, &indexes, description, dtype, validate);
 }
 
 Dtypes dequantize_dtypes(const Dtypes&, const std::string&, const std::string& dtype) {
   return {output_dtype(dtype)};
 }
 
-Tensors dequantize_op(const Tensors& fields, const std::string& description,
-                      const std::string& dtype) {
-  return decode(fields, nullptr, description, dtype, false);
-}
-
-Shapes selective_shapes(const Shapes& fields, const Shape& indexes, const std::string& description,
-                        const std::string&, bool) {
-  return decoded_shapes(fields, &indexes, description);
-}
-
 Dtypes selective_dtypes(const Dtypes&, DataType, const std::string&, const std::string& dtype,
                         bool) {
   return {output_dtype(dtype)};
-}
-
-Tensors selective_op(const Tensors& fields, const Tensor& indexes, const std::string& description,
-                     const std::string& dtype, bool validate) {
-  return decode(fields, &indexes, description, dtype, validate);
 }
 
 Dtypes decode_scales_dtypes(const Dtypes&) { return {DataType::FLOAT32}; }
@@ -150,30 +146,31 @@ Tensors get_scales_op(const Tensor& codes) {
 }  // namespace
 }  // namespace pco::quantization
 
+using namespace pco;
 using namespace pco::quantization;
 
 PD_BUILD_OP(pco_dequantize_v3)
     .Inputs({paddle::Vec("Fields")})
     .Attrs({"description: std::string", "out_dtype: std::string"})
     .Outputs({"Out"})
-    .SetKernelFn(PCO_KERNEL(kDequantize, dequantize_op))
-    .SetInferShapeFn(PCO_INFER_SHAPES(dequantize_shapes, 1))
+    .SetKernelFn(PCO_KERNEL(kDequantize, whole<Tensor>))
+    .SetInferShapeFn(PCO_INFER_SHAPES(whole<Shape>, 1))
     .SetInferDtypeFn(PD_INFER_DTYPE(dequantize_dtypes));
 
 PD_BUILD_OP(pco_selective_dequantize_v3)
     .Inputs({paddle::Vec("Fields"), "Indexes"})
     .Attrs({"description: std::string", "out_dtype: std::string", "validate: bool"})
     .Outputs({"Out"})
-    .SetKernelFn(PCO_KERNEL(kSelective, selective_op))
-    .SetInferShapeFn(PCO_INFER_SHAPES(selective_shapes, 1))
+    .SetKernelFn(PCO_KERNEL(kSelective, selected<Tensor>))
+    .SetInferShapeFn(PCO_INFER_SHAPES(selected<Shape>, 1))
     .SetInferDtypeFn(PD_INFER_DTYPE(selective_dtypes));
 
 PD_BUILD_OP(pco_decode_scales_v2)
     .Inputs({paddle::Vec("Fields")})
     .Attrs({"description: std::string"})
     .Outputs({"Out"})
-    .SetKernelFn(PCO_KERNEL(kGetScales, decode_scales))
-    .SetInferShapeFn(PCO_INFER_SHAPES(decode_scales_shapes, 1))
+    .SetKernelFn(PCO_KERNEL(kGetScales, decode_scales<Tensor>))
+    .SetInferShapeFn(PCO_INFER_SHAPES(decode_scales<Shape>, 1))
     .SetInferDtypeFn(PD_INFER_DTYPE(decode_scales_dtypes));
 
 PD_BUILD_OP(pco_get_scales)

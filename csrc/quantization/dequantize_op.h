@@ -11,13 +11,14 @@ inline constexpr Op kDequantize("dequantize"), kSelective("selective_dequantize"
 
 DataType output_dtype(const std::string& name);
 
-// `indexes` is null for dequantize.
-Shapes decoded_shapes(const Shapes& fields, const Shape* indexes, const std::string& description);
+// Each is given shapes for shape inference, and tensors to run. `indexes` is null for dequantize.
+Shapes decode(const Shapes& fields, const Shape* indexes, const std::string& description,
+              const std::string& dtype, bool validate);
 Tensors decode(const Tensors& fields, const Tensor* indexes, const std::string& description,
                const std::string& dtype, bool validate);
 
 // get_scales for scales of one byte.
-Shapes decode_scales_shapes(const Shapes& fields, const std::string& description);
-Tensors decode_scales(const Tensors& fields, const std::string& description);
+template <typename T>
+std::vector<T> decode_scales(const std::vector<T>& fields, const std::string& description);
 
 }  // namespace pco::quantization

@@ -23,4 +23,4 @@ def cast_as_for_matmul(tensors: list[Tensor]) -> list[Tensor]:
     _, blocked = TRACER._get_amp_op_list()
     dtype = "float32" if _MATMUL & blocked else TRACER._amp_dtype
     cast = set(dtypes.UP_TO_FLOAT32) - {dtype}
-    return [t.astype(dtype) if dtypes.name_of(t.dtype) in cast else t for t in tensors]
+    return [t.astype(dtype) if dtypes.of(t) in cast else t for t in tensors]

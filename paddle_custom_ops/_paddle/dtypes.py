@@ -6,6 +6,8 @@ from typing import Any
 
 from paddle.base import core
 
+from .library import NATIVE
+
 BOOL = ("bool",)
 INT64 = ("int64",)
 UINT8 = ("uint8",)
@@ -23,20 +25,20 @@ _MEMBERS = [
     *((getattr(ENUMS[0], _LEGACY_NAMES.get(name, name.upper())), name) for name in ANY),
     *((getattr(ENUMS[1], name.upper()), name) for name in ANY),
 ]
-# Hashing or comparing a member is slow, so none is a key. Recent Paddles hand out these very
-# objects, and older ones hand out copies.
-BY_IDENTITY = {id(member): name for member, name in _MEMBERS}
-_BY_VALUE = {(type(member), member.value): name for member, name in _MEMBERS}
+# Hashing or comparing a member is slow, so none is a key.
+_NAMES = {(type(member), member.value): name for member, name in _MEMBERS}
+
+of_eager = NATIVE.dtype_name  # Ten times as fast as `name_of`. None for all but a dygraph tensor.
 
 
 def name_of(dtype: Any) -> str:
     """For a member of one of `ENUMS`."""
-    return (
-        BY_IDENTITY.get(id(dtype))
-        or _BY_VALUE.get((type(dtype), dtype.value))
-        or str(dtype).rpartition(".")[2].lower()
-    )
+    return _NAMES.get((type(dtype), dtype.value)) or str(dtype).rpartition(".")[2].lower()
+
+
+def of(tensor: Any) -> str:
+    return of_eager(tensor) or name_of(tensor.dtype)
 
 
 def is_float(tensor: Any) -> bool:
-    return name_of(tensor.dtype) in FLOAT
+    return of(tensor) in FLOAT

@@ -57,9 +57,12 @@ def needs_gradient(tensors: Sequence[Tensor]) -> bool:
     return is_grad_enabled() and not all(map(_stops_gradient, tensors))
 
 
-def may_need_gradient(tensors: Sequence[Tensor]) -> bool:
-    """A static program can be saved, and then be asked for any gradient."""
-    return not in_dynamic_mode() or needs_gradient(tensors)
+def may_need_gradients(lists: Sequence[Sequence[Tensor]]) -> list[int]:
+    """1 or 0 for each list. A static program can be saved, and then be asked for any gradient."""
+    is_static = not in_dynamic_mode()
+    if is_static or not is_grad_enabled():
+        return [int(is_static)] * len(lists)
+    return [0 if all(map(_stops_gradient, tensors)) else 1 for tensors in lists]
 
 
 def detached(x: Tensor) -> Tensor:

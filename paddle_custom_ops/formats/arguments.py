@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from paddle import Tensor
 
@@ -46,7 +46,7 @@ def as_weight(op: str, name: str, flat: Flat) -> Weight:
         description, expected = _remembered(op, name, format, group_size, layout, *shape)
     except TypeError:  # It may come from the cache, whose message does not name the argument.
         description, expected = _describe(op, name, format, group_size, layout, *shape)
-    tensors = []
+    tensors: list[Tensor] = []
     for tensor, (field, dtype, is_stored) in zip(given, expected):
         if tensor is not None or not tensors:  # The codes come first, and are never optional.
             _checks.tensor(op, field, tensor, dtype)
@@ -59,7 +59,7 @@ def as_weight(op: str, name: str, flat: Flat) -> Weight:
 
 def _describe(
     op: str, name: str, format: str, group_size: GroupSize, layout: str, *shape: int
-) -> tuple[str, list[tuple[str, tuple[str, ...], bool]]]:
+) -> tuple[str, list[Any]]:
     """The description, and the full name, dtype and presence of each of `FIELDS`."""
     block = block_of(check_scheme(op, format, group_size, layout, f"{name}."))
     # The TypeError for a size that SOT has left open makes it fix that size and try again.

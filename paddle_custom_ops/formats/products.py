@@ -45,7 +45,7 @@ def multiply(op: str, x: Tensor, bias: Tensor | None, flat: Flat) -> Tensor:
     if bias is None:
         (y,) = ops.call("pco_quantized_matmul", x, fields, description)
     else:
-        if _checks.tensor(op, "bias", bias, dtypes.FLOAT) != dtypes.name_of(x.dtype):
+        if _checks.tensor(op, "bias", bias, dtypes.FLOAT) != dtypes.of(x):
             bias = bias.astype(x.dtype)
         (y,) = ops.call("pco_quantized_linear", x, bias, fields, description)
     # The op keeps no shape for its backward pass. This node turns a missing gradient into zeros.

@@ -9,7 +9,7 @@ from typing import Any
 from paddle import Tensor
 
 from .. import _checks
-from .._paddle import amp, dtypes, modes, ops, tracing
+from .._paddle import amp, dtypes, ops, tracing
 from ..formats.arguments import Weight
 from ._weights import (
     OMITTED,
@@ -31,9 +31,9 @@ def _in_one_dtype(op: str, names: Sequence[str], roles: list[list[Tensor]]) -> l
     """The first role is x."""
     if amp.is_on():  # Asking once for each role would show in a decoding step.
         roles = [amp.cast_as_for_matmul(role) for role in roles]
-    dtype = dtypes.name_of(roles[0][0].dtype)
+    dtype = dtypes.of(roles[0][0])
     for name, role in zip(names, roles):
-        if role and (other := dtypes.name_of(role[0].dtype)) != dtype:
+        if role and (other := dtypes.of(role[0])) != dtype:
             raise TypeError(f"{op}: {name} must be {dtype} like x, but is {other}")
     return roles
 
@@ -74,7 +74,7 @@ def _grouped_matmul(x: Tensor, weight: Any, counts: Tensor, validate: bool) -> T
         return ops.call(
             name, roles[0][0], matrices.tensors, counts, matrices.description, validate
         )[0]
-    wanted = [int(ops.may_need_gradient(role)) for role in roles]
+    wanted = ops.may_need_gradients(roles)
     return ops.call("pco_moe_grouped_matmul", roles[0] + roles[1], counts, wanted, validate)[0]
 
 
@@ -193,11 +193,8 @@ def call_experts(
     floats = list(chain(*roles))
     sizes = list(map(len, roles))
     sizes[2:5] = [len(weight.tensors) for weight in matrices]
-    if modes.in_dynamic_mode() and not modes.is_grad_enabled():
-        wanted, keep = [0] * len(roles), False
-    else:
-        wanted = [int(ops.may_need_gradient(role)) for role in roles]
-        keep = any(wanted) and ops.needs_gradient(floats)
+    wanted = ops.may_need_gradients(roles)
+    keep = any(wanted) and ops.needs_gradient(floats)
     rest = *indices, sizes, wanted, activation, interleaved, keep
     if is_quantized:
         fields = list(chain(*[weight.tensors for weight in matrices if weight.description]))

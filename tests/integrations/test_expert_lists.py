@@ -34,7 +34,7 @@ class Doubling(nn.Linear):
 @pytest.fixture
 def experts(builtins, monkeypatch):
     code = _fingerprints.fingerprint(Expert.forward)
-    monkeypatch.setitem(_fingerprints._DESIGN_OF, code, "gated mlp")
+    monkeypatch.setitem(_fingerprints.DESIGNS, code, "gated mlp")
     paddle.seed(0)
     return nn.LayerList(Expert() for _ in range(N_EXPERT))
 

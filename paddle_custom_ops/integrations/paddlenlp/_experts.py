@@ -118,7 +118,7 @@ def _members(layers: list[Any]) -> list[Members]:
     """Each layer's `vars`. Empty unless they have one class, and run only its `forward`."""
     if not _all_equal(list(map(type, layers))) or type(layers[0]).__call__ is not nn.Layer.__call__:
         return []
-    members = list(map(vars, layers))
+    members: list[Any] = list(map(vars, layers))
     has_hooks = any(any(map(hooks, members)) for hooks in _HOOKS)
     return [] if has_hooks or any(map(contains, members, repeat("forward"))) else members
 
@@ -141,7 +141,7 @@ def _quantized_matrices(members: list[Members]) -> Weight:
         return OMITTED
     first = list(map(buffers[0].get, names)), *descriptions[0]["weight"], "planar"
     fields = list(chain.from_iterable(map(itemgetter(*filter(None, names)), buffers)))
-    if ops.may_need_gradient(fields):
+    if ops.needs_gradient(fields):
         fields = list(map(ops.detached, fields))
     return Weight(fields, as_weight("accelerate", "weight", first).description)
 

@@ -16,99 +16,64 @@ from typing import Any
 
 import paddle
 
-# The fingerprints of each design's methods. Beside each is a method that has it, and the releases
+# The design that each fingerprint belongs to. Beside it is a method that has it, and the releases
 # of PaddleNLP ("NLP") or paddleformers ("formers") in which it does.
 DESIGNS = {
-    "dense mask": {
-        "f72d880788cc",  # MoELayer.forward, NLP 3.0.0b4
-        "21c81bc862d6",  # MoELayer.expert_forward, NLP 3.0.0b4
-    },
-    "dense gate": {
-        "c20cb5a0c597",  # PretrainedMoEGate.topkgating, NLP 3.0.0b4
-        "72fc88ccbaff",  # PretrainedMoEGate._priority, NLP 3.0.0b4 and formers 0.4.1 to 1.2.0
-        "4d527d4579f3",  # Qwen2MoeGate.forward, NLP 3.0.0b4
-        "2ba338630758",  # MoEGate.forward, NLP 3.0.0b4
-    },
-    "caller": {
-        "a6f168fc1abc",  # Qwen2MoeSparseMoEBlock.forward, NLP 3.0.0b4
-        "040b376dffe1",  # DeepseekV2MoE.forward, NLP 3.0.0b4
-    },
-    "sorting": {
-        "ac0a7531e2bf",  # MoELayer.forward, formers 0.4.1 to 1.2.0
-    },
-    "mixtral": {
-        "307eb926b1bf",  # MixtralSparseMoeBlock.forward, NLP 3.0.0b4
-    },
-    "qwen2": {
-        "e1a2930503a7",  # Qwen2MoeSparseMoeBlock.forward, formers 0.4.1
-        "cdfe3de24aa9",  # Qwen2MoeSparseMoeBlock.forward, formers 1.0.0
-        "5f89ca810a65",  # Qwen2MoeSparseMoeBlock.forward, formers 1.1.1 to 1.2.0
-    },
-    "qwen3": {
-        "6f565a4f0e15",  # Qwen3MoeSparseMoeBlock.forward, formers 0.4.1
-        "200020f06b6e",  # Qwen3MoeSparseMoeBlock.forward, formers 1.0.0
-        "ddabaef93184",  # Qwen3MoeSparseMoeBlock.forward, formers 1.1.1 to 1.2.0
-    },
-    "router": {
-        "3c68fd3dc5f1",  # DeepseekV2MoE.moe, formers 0.4.1
-        "8bbb50194179",  # Glm4MoeMoE.moe, formers 0.4.1 to 1.2.0
-    },
-    "router that runs idle experts": {
-        "908e9a2a6a2d",  # DeepseekV3MoE.moe, formers 1.0.0 to 1.2.0
-    },
-    "ernie": {
-        "97ec0e30e0f6",  # MOEAllGatherLayerV2.forward, formers 0.4.1 to 1.2.0
-        "ff916bc373af",  # MOEAllGatherLayerV2.fused_gate_and_dispatch, formers 0.4.1 to 1.2.0
-        "a8dfb04c2e50",  # Its fused_gate_logits_process_fused, formers 0.4.1 to 1.2.0
-        "985d2dbe9afb",  # MOEAllGatherLayerV2.forward_experts, formers 0.4.1 to 1.2.0
-        "4c701a3843c2",  # Its calc_router_loss_and_logging, formers 0.4.1 to 1.2.0
-        "5bf22ed1c35e",  # MOEAlltoAllLayer.combine_expert_output, formers 0.4.1 to 1.2.0
-    },
-    "ernie gate": {
-        "3dd4c7cace48",  # TopKGate._cal_aux_loss, formers 0.4.1 to 1.2.0
-    },
-    "group router": {
-        "2f9418cde5d6",  # DeepseekV2TopkRouter.get_topk_indices, formers 0.4.1
-        "008e4819d49c",  # Glm4MoeTopkRouter.get_topk_indices, formers 0.4.1 to 1.2.0
-        "685c0b120b84",  # DeepseekV3TopkRouter.get_topk_indices, formers 1.0.0 to 1.2.0
-    },
-    "stacked": {
-        "3b3f21683732",  # MoeExperts.forward, formers 1.2.0
-    },
-    "gpt-oss": {
-        "7ff8f00d200b",  # GptOssExperts.forward, formers 0.4.1 to 1.2.0
-    },
-    "gated mlp": {
-        "8be0171296cb",  # Qwen2MLP.forward, NLP 3.0.0b4
-        "8751c399eec8",  # DeepseekV2MLP.forward, NLP 3.0.0b4
-        "26947cc1359f",  # MixtralMLP.forward, NLP 3.0.0b4
-        "74102a732f4e",  # MLP.forward, formers 0.4.1
-        "3fdde528ddb7",  # MLP.forward, formers 1.0.0 to 1.2.0
-        "4e3d6188e9db",  # Ernie4_5_MoeMLP.forward, formers 0.4.1 to 1.2.0
-    },
-    "head": {
-        "7829d2c6a60a",  # LlamaLMHead.forward, NLP 3.0.0b4
-        "56a8d3b0ef65",  # Qwen2LMHead.forward, NLP 3.0.0b4
-        "018ba634d650",  # GemmaLMHead.forward, NLP 3.0.0b4
-        "01e58b9b6860",  # MistralLMHead.forward, NLP 3.0.0b4
-        "df3c19c5d22d",  # MixtralLMHead.forward, NLP 3.0.0b4
-        "5ff361c85ff1",  # DeepseekV2LMHead.forward, NLP 3.0.0b4
-        "cf541f166246",  # LlamaLMHead.forward, formers 0.4.1
-        "bbe041c437b0",  # LMHead.forward, formers 0.4.1 to 1.2.0
-    },
-    "sampler": {
-        "a0128ffbfd1e",  # GenerationMixin.sample, NLP 3.0.0b4
-        "b99f8c5cb87c",  # GenerationMixin.sample, formers 0.4.1 to 1.2.0
-    },
+    "f72d880788cc": "dense mask",  # MoELayer.forward, NLP 3.0.0b4
+    "21c81bc862d6": "dense mask",  # MoELayer.expert_forward, NLP 3.0.0b4
+    "c20cb5a0c597": "dense gate",  # PretrainedMoEGate.topkgating, NLP 3.0.0b4
+    "72fc88ccbaff": "dense gate",  # PretrainedMoEGate._priority, NLP 3.0.0b4 and formers
+    "4d527d4579f3": "dense gate",  # Qwen2MoeGate.forward, NLP 3.0.0b4
+    "2ba338630758": "dense gate",  # MoEGate.forward, NLP 3.0.0b4
+    "a6f168fc1abc": "caller",  # Qwen2MoeSparseMoEBlock.forward, NLP 3.0.0b4
+    "040b376dffe1": "caller",  # DeepseekV2MoE.forward, NLP 3.0.0b4
+    "ac0a7531e2bf": "sorting",  # MoELayer.forward, formers 0.4.1 to 1.2.0
+    "307eb926b1bf": "mixtral",  # MixtralSparseMoeBlock.forward, NLP 3.0.0b4
+    "e1a2930503a7": "qwen2",  # Qwen2MoeSparseMoeBlock.forward, formers 0.4.1
+    "cdfe3de24aa9": "qwen2",  # Qwen2MoeSparseMoeBlock.forward, formers 1.0.0
+    "5f89ca810a65": "qwen2",  # Qwen2MoeSparseMoeBlock.forward, formers 1.1.1 to 1.2.0
+    "6f565a4f0e15": "qwen3",  # Qwen3MoeSparseMoeBlock.forward, formers 0.4.1
+    "200020f06b6e": "qwen3",  # Qwen3MoeSparseMoeBlock.forward, formers 1.0.0
+    "ddabaef93184": "qwen3",  # Qwen3MoeSparseMoeBlock.forward, formers 1.1.1 to 1.2.0
+    "3c68fd3dc5f1": "router",  # DeepseekV2MoE.moe, formers 0.4.1
+    "8bbb50194179": "router",  # Glm4MoeMoE.moe, formers 0.4.1 to 1.2.0
+    "908e9a2a6a2d": "router that runs idle experts",  # DeepseekV3MoE.moe, formers 1.0.0 to 1.2.0
+    "97ec0e30e0f6": "ernie",  # MOEAllGatherLayerV2.forward, formers 0.4.1 to 1.2.0
+    "ff916bc373af": "ernie",  # Its fused_gate_and_dispatch, formers 0.4.1 to 1.2.0
+    "a8dfb04c2e50": "ernie",  # Its fused_gate_logits_process_fused, formers 0.4.1 to 1.2.0
+    "985d2dbe9afb": "ernie",  # MOEAllGatherLayerV2.forward_experts, formers 0.4.1 to 1.2.0
+    "4c701a3843c2": "ernie",  # Its calc_router_loss_and_logging, formers 0.4.1 to 1.2.0
+    "5bf22ed1c35e": "ernie",  # MOEAlltoAllLayer.combine_expert_output, formers 0.4.1 to 1.2.0
+    "3dd4c7cace48": "ernie gate",  # TopKGate._cal_aux_loss, formers 0.4.1 to 1.2.0
+    "2f9418cde5d6": "group router",  # DeepseekV2TopkRouter.get_topk_indices, formers 0.4.1
+    "008e4819d49c": "group router",  # Glm4MoeTopkRouter.get_topk_indices, formers 0.4.1 to 1.2.0
+    "685c0b120b84": "group router",  # DeepseekV3TopkRouter.get_topk_indices, formers 1.0.0 to 1.2.0
+    "3b3f21683732": "stacked",  # MoeExperts.forward, formers 1.2.0
+    "7ff8f00d200b": "gpt-oss",  # GptOssExperts.forward, formers 0.4.1 to 1.2.0
+    "8be0171296cb": "gated mlp",  # Qwen2MLP.forward, NLP 3.0.0b4
+    "8751c399eec8": "gated mlp",  # DeepseekV2MLP.forward, NLP 3.0.0b4
+    "26947cc1359f": "gated mlp",  # MixtralMLP.forward, NLP 3.0.0b4
+    "74102a732f4e": "gated mlp",  # MLP.forward, formers 0.4.1
+    "3fdde528ddb7": "gated mlp",  # MLP.forward, formers 1.0.0 to 1.2.0
+    "4e3d6188e9db": "gated mlp",  # Ernie4_5_MoeMLP.forward, formers 0.4.1 to 1.2.0
+    "7829d2c6a60a": "head",  # LlamaLMHead.forward, NLP 3.0.0b4
+    "56a8d3b0ef65": "head",  # Qwen2LMHead.forward, NLP 3.0.0b4
+    "018ba634d650": "head",  # GemmaLMHead.forward, NLP 3.0.0b4
+    "01e58b9b6860": "head",  # MistralLMHead.forward, NLP 3.0.0b4
+    "df3c19c5d22d": "head",  # MixtralLMHead.forward, NLP 3.0.0b4
+    "5ff361c85ff1": "head",  # DeepseekV2LMHead.forward, NLP 3.0.0b4
+    "cf541f166246": "head",  # LlamaLMHead.forward, formers 0.4.1
+    "bbe041c437b0": "head",  # LMHead.forward, formers 0.4.1 to 1.2.0
+    "a0128ffbfd1e": "sampler",  # GenerationMixin.sample, NLP 3.0.0b4
+    "b99f8c5cb87c": "sampler",  # GenerationMixin.sample, formers 0.4.1 to 1.2.0
 }
-_DESIGN_OF = {code: design for design, codes in DESIGNS.items() for code in codes}
 _PADDLE = f"{Path(paddle.__file__).parent}/"
 _IGNORED_FIELDS = {"annotation", "returns", "decorator_list"}
 
 
 def design_of(method: Any) -> str | None:
-    """The key of `DESIGNS` that lists this function, or None."""
-    return _DESIGN_OF.get(fingerprint(method))
+    """Its entry in `DESIGNS`, or None."""
+    return DESIGNS.get(fingerprint(method))
 
 
 def fingerprint(method: Any) -> str:

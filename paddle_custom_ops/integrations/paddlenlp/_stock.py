@@ -29,7 +29,7 @@ class Design(NamedTuple):
     methods: tuple[str, ...] = ("forward",)
 
 
-# By their keys in `_fingerprints.DESIGNS`.
+# By their names in `_fingerprints.DESIGNS`.
 _BLOCKS = {
     "dense mask": Design(_blocks.DenseMaskLayer, ("forward", "expert_forward")),
     "sorting": Design(_blocks.SortingLayer),
