@@ -75,22 +75,26 @@ bool stops_gradient(PyObject* tensor) {
   return flag == Py_True;
 }
 
-bool is_row_major(const phi::DenseTensorMeta& meta) {
-  if (meta.strides.size() != meta.dims.size()) return false;
+// Null unless the object is a dense, row-major tensor with elements, and needs no gradient.
+const Tensor* plain_input(PyObject* object, bool is_grad_enabled) {
+  if (!PyCheckTensor(object) || (is_grad_enabled && !stops_gradient(object))) return nullptr;
+  const Tensor& tensor = CastPyArg2Tensor(object, 0);
+  const Glance dense(tensor);
+  if (!dense || dense.meta->strides.size() != dense.meta->dims.size()) return nullptr;
   int64_t stride = 1;
-  for (int axis = meta.dims.size() - 1; axis >= 0; stride *= meta.dims[axis--]) {
-    if (meta.strides[axis] != stride) return false;
+  for (int axis = dense.meta->dims.size() - 1; axis >= 0; stride *= dense.meta->dims[axis--]) {
+    if (dense.meta->strides[axis] != stride) return nullptr;
   }
-  return true;
+  return &tensor;
 }
 
-// The tensor's memory, without its name and history. Null if the call needs Paddle.
-std::shared_ptr<phi::TensorBase> plain_input(PyObject* object, bool is_grad_enabled) {
-  if (!PyCheckTensor(object)) return nullptr;
-  const Tensor& tensor = CastPyArg2Tensor(object, 0);
-  const phi::DenseTensor* dense = dense_with_data(tensor);
-  const bool is_plain = dense && is_row_major(dense->meta());
-  return is_plain && (!is_grad_enabled || stops_gradient(object)) ? tensor.impl() : nullptr;
+// The records of a long list's tensors are scattered, and waiting for them is much of its cost.
+constexpr int kAhead = 8;
+void prefetch(PyObject* object) {
+  if (!PyCheckTensor(object)) return;
+  const auto* record = reinterpret_cast<const char*>(CastPyArg2Tensor(object, 0).impl().get());
+  for (size_t at = 0; record && at < sizeof(phi::DenseTensor); at += 64)
+    __builtin_prefetch(record + at);
 }
 
 // What `PD_BUILD_OP` has registered, in the form that a call needs.
@@ -132,17 +136,21 @@ class Signature {
       if (object == Py_None && input.is_optional) {
         context.EmplaceBackInput(Tensor());
       } else if (!input.is_list) {
-        auto memory = plain_input(object, is_grad_enabled);
-        if (!memory) return false;
-        context.EmplaceBackInput(Tensor(std::move(memory)));
+        const Tensor* given = plain_input(object, is_grad_enabled);
+        if (!given) return false;
+        context.EmplaceBackInput(Tensor(given->impl()));  // Without its name and history.
       } else {
         if (!PyList_CheckExact(object) || PyList_Size(object) == 0) return false;
-        Tensors list(PyList_Size(object));
-        for (size_t i = 0; i < list.size(); ++i) {
-          list[i].set_impl(plain_input(PyList_GetItem(object, i), is_grad_enabled));
-          if (!list[i].impl()) return false;
+        const Py_ssize_t size = PyList_Size(object);
+        Tensors& all = *context.AllMutableInput();
+        all.reserve(all.size() + size + inputs_.size());
+        context.EmplaceBackInputs(Tensors(size));  // Copying blank tensors costs less.
+        for (Py_ssize_t i = 0; i < size; ++i) {
+          if (i + kAhead < size) prefetch(PyList_GetItem(object, i + kAhead));
+          const Tensor* given = plain_input(PyList_GetItem(object, i), is_grad_enabled);
+          if (!given) return false;
+          all[all.size() - size + i].set_impl(given->impl());
         }
-        context.EmplaceBackInputs(list);
       }
     }
     for (const AddAttribute add : attributes_) {

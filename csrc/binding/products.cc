@@ -4,7 +4,6 @@
 
 #include "gemm/dispatch.h"
 #include "paddle/extension.h"
-#include "paddle/phi/core/dense_tensor.h"
 
 namespace pco {
 
@@ -79,7 +78,7 @@ gemm::Operand Products<Device>::operand(const Weight<Tensor>& weight) {
 }
 
 // The arrays of each expert's tensor at `position`. Those of a list may lie anywhere. They are
-// taken as slices of one huge tensor, whose step is the greatest common divisor of their distances.
+// taken as slices of one huge tensor, whose step is a power of two that divides their distances.
 template <typename Device>
 Arrays Products<Device>::locate(const Weight<Tensor>& weight, int position) {
   if (!weight || weight.tensors[position].numel() == 0) return {};
@@ -92,8 +91,7 @@ Arrays Products<Device>::locate(const Weight<Tensor>& weight, int position) {
   std::vector<int64_t>& steps = tables_.emplace_back().steps;
   steps.resize(weight.size());
   for (int64_t i = 0; i < weight.size(); ++i) {
-    const auto& dense = *weight.tensors[i * weight.n_field + position].impl();
-    steps[i] = reinterpret_cast<intptr_t>(static_cast<const phi::DenseTensor&>(dense).data());
+    steps[i] = intptr_t(Glance(weight.tensors[i * weight.n_field + position]).data);
   }
   const auto [lowest, highest] = std::minmax_element(steps.begin(), steps.end());
   const int64_t base = *lowest, span = *highest - base;

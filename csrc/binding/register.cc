@@ -28,7 +28,7 @@ void check_inputs_are_saved(const Op& op, paddle::CustomOpKernelContext& context
 // If all are pinned, on the current GPU, as in Paddle's own ops.
 paddle::Place place_for_pinned(const Tensors& inputs) {
   for (const Tensor& input : inputs) {
-    if (dense_with_data(input) && !input.is_gpu_pinned()) return input.place();
+    if (Glance(input) && !input.is_gpu_pinned()) return input.place();
   }
 #ifdef PCO_WITH_GPU
   return phi::GPUPlace(current_gpu());
@@ -52,14 +52,14 @@ class PlainInputs {
   void convert(const Op& op, bool in_place) {
     for (size_t i = 0; i < inputs_.size(); ++i) {
       const Tensor& input = inputs_[i];
-      const phi::DenseTensor* dense = dense_with_data(input);
+      const Glance dense(input);
       if (!dense) continue;
-      if (dense->place().GetType() == phi::AllocationType::GPUPINNED) {
+      if (dense.place->GetType() == phi::AllocationType::GPUPINNED) {
         replace(i, input.copy_to(place_for_pinned(inputs_), /*blocking=*/true));
-      } else if (dense->layout() == phi::DataLayout::ONEDNN) {
+      } else if (dense.meta->layout == phi::DataLayout::ONEDNN) {
         // The CPU predictor hands on oneDNN's blocked layouts. Any built-in op reorders them.
         replace(i, paddle::experimental::assign(input));
-      } else if (in_place && i > 0 && dense_with_data(inputs_[0]) && overlap(input, inputs_[0])) {
+      } else if (in_place && i > 0 && Glance(inputs_[0]) && overlap(input, inputs_[0])) {
         // The op would read some of this input after it has overwritten it.
         op.run({{"an input", input}}, [&](auto device) { replace(i, copy_of(device, input)); });
       }

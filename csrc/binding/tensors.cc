@@ -48,11 +48,20 @@ Tensor reshaped(Tensor tensor, const Shape& shape) {
   return tensor;
 }
 
-const phi::DenseTensor* dense_with_data(const Tensor& tensor) {
+Glance::Glance(const Tensor& tensor) {
+  struct Exposed : phi::DenseTensor {
+    using DenseTensor::holder_;
+  };
+  static const auto kDense = blank_tensor().impl()->type_info();
   const phi::TensorBase* impl = tensor.impl().get();
-  if (!impl || !phi::DenseTensor::classof(impl)) return nullptr;
+  if (!impl || impl->type_info() != kDense) return;
   const auto* dense = static_cast<const phi::DenseTensor*>(impl);
-  return dense->initialized() && dense->numel() > 0 ? dense : nullptr;
+  const phi::Allocation* memory = (dense->*&Exposed::holder_).get();
+  meta = &dense->meta();
+  const int64_t *sizes = meta->dims.Get(), *end = sizes + max(meta->dims.size(), 0);
+  if (!memory || !memory->ptr() || std::find(sizes, end, 0) != end) return;
+  data = static_cast<const char*>(memory->ptr()) + meta->offset;
+  place = &memory->place();
 }
 
 // The same as `paddle::empty`, without the microsecond in which that looks up its kernel.

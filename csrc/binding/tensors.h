@@ -10,7 +10,7 @@
 #include "paddle/phi/api/ext/op_meta_info.h"
 
 namespace phi {
-class DenseTensor;
+struct DenseTensorMeta;
 }
 
 namespace pco {
@@ -120,8 +120,15 @@ Tensor blank_tensor();
 // Changes the shape of a tensor that nothing else refers to.
 Tensor reshaped(Tensor tensor, const Shape& shape);
 
-// Null unless the tensor is dense and has elements in memory.
-const phi::DenseTensor* dense_with_data(const Tensor& tensor);
+// A quick look at a tensor, for lists of hundreds. Paddle's accessors take several times as long.
+struct Glance {
+  explicit Glance(const Tensor&);
+  explicit operator bool() const { return data; }
+
+  const char* data = nullptr;  // Null unless the tensor is dense and has elements in memory.
+  const phi::DenseTensorMeta* meta;
+  const paddle::Place* place;
+};
 
 // In Paddle 2.6, asking a tensor that was never filled for its place throws.
 bool has_place(const Tensor& tensor);

@@ -8,13 +8,11 @@
 namespace pco {
 namespace {
 
-const Shape& compared(const Shape& shape) { return shape; }
-const phi::DenseTensor* compared(const Tensor& tensor) { return dense_with_data(tensor); }
-
 bool are_alike(const Shape& a, const Shape& b) { return a == b; }
 
-bool are_alike(const phi::DenseTensor* a, const phi::DenseTensor* b) {
-  return a && b && a->dims() == b->dims() && a->dtype() == b->dtype() && a->place() == b->place();
+bool are_alike(const Glance& a, const Glance& b) {
+  return a && b && a.meta->dims == b.meta->dims && a.meta->dtype == b.meta->dtype &&
+         *a.place == *b.place;
 }
 
 }  // namespace
@@ -35,9 +33,10 @@ Weight<T>::Weight(const Op& op, const char* name, Span<T> tensors, const std::st
   if (!tensors) return;
   distinct = {0};
   for (int field = 0; field < n_field; ++field) {
-    const auto& first = compared(tensors[field]);
+    using Compared = std::conditional_t<std::is_same_v<T, Tensor>, Glance, const Shape&>;
+    const Compared first(tensors[field]);
     for (int64_t i = 1; i < size(); ++i) {
-      if (!are_alike(first, compared(tensors[i * n_field + field]))) distinct.push_back(i);
+      if (!are_alike(first, Compared(tensors[i * n_field + field]))) distinct.push_back(i);
     }
   }
 }

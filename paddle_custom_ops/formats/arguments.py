@@ -57,6 +57,11 @@ def as_weight(op: str, name: str, flat: Flat) -> Weight:
     return Weight(tensors, description)
 
 
+def description_of(op: str, shape: list[int], format: str, group_size: GroupSize) -> str:
+    """For a planar weight of a layer, which has been checked."""
+    return _remembered(op, "weight", format, group_size, "planar", *shape)[0]
+
+
 def _describe(
     op: str, name: str, format: str, group_size: GroupSize, layout: str, *shape: int
 ) -> tuple[str, list[Any]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -56,7 +57,8 @@ class QuantizedLayer(nn.Layer):
             version = 1 if schemes.fits_version_1(q.format, group_size) else 2
             group = "x".join(map(str, group_size)) if isinstance(group_size, tuple) else group_size
             stem = {"role": role, "version": version, "format": q.format, "group": group}
-            names = {field: _BUFFER_NAME.format(field=field, **stem) for field in q._tensors()}
+            # Interned, so that looking one up in hundreds of experts compares no characters.
+            names = {f: sys.intern(_BUFFER_NAME.format(field=f, **stem)) for f in q._tensors()}
             for field, name in names.items():
                 self.register_buffer(name, getattr(q, field))
             self._buffer_names[role] = [names.get(field, "") for field in FIELDS]

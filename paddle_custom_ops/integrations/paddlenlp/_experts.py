@@ -1,23 +1,22 @@
 """Runs a stock block's list of experts: by `fused_experts` if they are plain gated MLPs.
 
 The experts are inspected in each call, because users add LoRA, hooks or quantization at any time.
-That must be quick for hundreds of experts, so the loops over them are left to `map`.
+That must be quick for hundreds of experts, so the loops over them are native.
 """
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from itertools import chain, compress, repeat
-from operator import contains, is_not, itemgetter
 from typing import Any
 
 from paddle import Tensor, nn
 
 from ..._paddle import modes, ops, tracing
-from ...formats.arguments import Weight, as_weight
+from ..._paddle.library import NATIVE
+from ...formats.arguments import Weight, description_of
 from ...formats.layers import QuantizedLinear
-from ...moe._weights import OMITTED, read
+from ...moe._weights import OMITTED
 from ...moe.experts import call_experts
 from ...moe.runner import run_experts
 from ._fingerprints import design_of
@@ -30,9 +29,6 @@ _ACTIVATIONS = {
     "GELUActivation": "geglu",
     "NewGELUActivation": "geglu_tanh",
 }
-_HOOKS = itemgetter("_forward_pre_hooks"), itemgetter("_forward_post_hooks")
-
-Members = dict[str, Any]  # What `vars` gives for a layer.
 
 
 @tracing.traced_inside
@@ -82,21 +78,17 @@ def _weights_of(experts: list[nn.Layer]) -> tuple[list[Weight], list[list[Tensor
     first = experts[0]
     if design_of(type(first).forward) != "gated mlp" or vars(first).get("moe_dropout_prob"):
         return None
-    names, activation, members = _projections(first), activation_of(first), _members(experts)
-    if not (names and activation and members):
+    names, activation, children = _projections(first), activation_of(first), _columns(experts)
+    if not (names and activation and children):
         return None
-    children = _column(members, "_sub_layers")
-    if not _all_equal(list(map(len, children))):
+    members: dict[str, Any] = {
+        name: _columns(children.get(name, [None])) for name in first._sub_layers
+    }
+    if None in members.values():
         return None
-    # For each sublayer of an expert, that sublayer's members in all the experts.
-    columns = {name: _members(list(map(dict.get, children, repeat(name)))) for name in children[0]}
-    if not all(columns.values()):
-        return None
-    matrices = [_matrices(type(children[0][name]), columns[name]) for name in names]
-    biases = [_parameters(columns[name], "bias") for name in names]
+    matrices = [_matrices(children[name][0], members[name]) for name in names]
+    biases = [members[name].get("bias", []) for name in names]
     if not all(weight.tensors for weight in matrices):
-        return None
-    if any(0 < len(column) < len(experts) for column in biases):
         return None
     if len(names) == 2:
         return [matrices[0], OMITTED, matrices[1]], [biases[0], [], biases[1]], activation
@@ -106,47 +98,25 @@ def _weights_of(experts: list[nn.Layer]) -> tuple[list[Weight], list[list[Tensor
     return (matrices, biases, activation) if are_paired else None
 
 
-def _column(members: list[Members], key: str) -> list[Any]:
-    return list(map(itemgetter(key), members))
+def _columns(layers: list[Any]) -> dict[str, list[Any]] | None:
+    """For the name of each sublayer, parameter and buffer, that member of each of the layers.
+
+    None unless they have one class and the same names, and a call runs just that class's `forward`.
+    """
+    return NATIVE.columns(layers) if type(layers[0]).__call__ is nn.Layer.__call__ else None
 
 
-def _all_equal(values: list[Any]) -> bool:
-    return values.count(values[0]) == len(values)
-
-
-def _members(layers: list[Any]) -> list[Members]:
-    """Each layer's `vars`. Empty unless they have one class, and run only its `forward`."""
-    if not _all_equal(list(map(type, layers))) or type(layers[0]).__call__ is not nn.Layer.__call__:
-        return []
-    members: list[Any] = list(map(vars, layers))
-    has_hooks = any(any(map(hooks, members)) for hooks in _HOOKS)
-    return [] if has_hooks or any(map(contains, members, repeat("forward"))) else members
-
-
-def _matrices(cls: Any, members: list[Members]) -> Weight:
+def _matrices(first: Any, columns: dict[str, list[Tensor]]) -> Weight:
     """`OMITTED` unless the layers compute a plain product."""
-    if cls.forward is QuantizedLinear.forward:
-        return _quantized_matrices(members)
-    weights = _parameters(members, "weight") if cls.forward is nn.Linear.forward else []
+    if type(first).forward is QuantizedLinear.forward:
+        # The buffers' names hold their format and group size, and the op compares their shapes.
+        names = list(filter(None, first._buffer_names["weight"]))
+        fields = columns[names[0]] * len(names)
+        for i, name in enumerate(names):
+            fields[i :: len(names)] = columns[name]
+        fields = list(map(ops.detached, fields)) if ops.needs_gradient(fields) else fields
+        return Weight(fields, description_of("accelerate", *first._descriptions["weight"]))
+    weights = columns.get("weight") if type(first).forward is nn.Linear.forward else None
     # The op would gather the shards of a distributed weight.
-    if len(weights) < len(members) or (modes.in_dynamic_mode() and weights[0].is_dist()):
-        return OMITTED
-    return read("accelerate", "weight", weights)
-
-
-def _quantized_matrices(members: list[Members]) -> Weight:
-    names, buffers = members[0]["_buffer_names"]["weight"], _column(members, "_buffers")
-    descriptions = _column(members, "_descriptions")
-    if not _all_equal(descriptions):
-        return OMITTED
-    first = list(map(buffers[0].get, names)), *descriptions[0]["weight"], "planar"
-    fields = list(chain.from_iterable(map(itemgetter(*filter(None, names)), buffers)))
-    if ops.needs_gradient(fields):
-        fields = list(map(ops.detached, fields))
-    return Weight(fields, as_weight("accelerate", "weight", first).description)
-
-
-def _parameters(members: list[Members], name: str) -> list[Tensor]:
-    """Of those layers that have it."""
-    found = list(map(dict.get, _column(members, "_parameters"), repeat(name)))
-    return list(compress(found, map(is_not, found, repeat(None))))
+    is_plain = weights and not (modes.in_dynamic_mode() and weights[0].is_dist())
+    return Weight(weights) if weights and is_plain else OMITTED
