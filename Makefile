@@ -7,7 +7,7 @@ ifeq ($(HAS_PADDLE),)
 else
   PY := $(PYTHON)
 endif
-CSRC := $(shell find csrc tests/build/probe -type f ! -name '*.md')
+CSRC := $(shell find csrc tests/build/probe -type f)
 
 .PHONY: install wheel run test test-install check-cuda check-rocm check-sanitizers bench lint format
 

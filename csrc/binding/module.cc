@@ -18,24 +18,20 @@ PyObject* deferred_error(PyObject*, PyObject*) {
   return PyUnicode_FromString(take_deferred_error().c_str());
 }
 
-// Appends a new object to a list, which then owns it.
-void append(PyObject* list, PyObject* item) {
-  PyList_Append(list, item);
-  Py_XDECREF(item);
-}
-
 PyObject* schemes(PyObject*, PyObject*) {
   using namespace formats;
-  PyObject* rows = PyList_New(0);
+  const char* const per[] = {"element", "group", "part"};
+  PyObject* rows = PyTuple_New(std::size(kSchemes));
   for (const Scheme& scheme : kSchemes) {
-    PyObject* fields = PyList_New(0);
+    PyObject* fields = PyTuple_New(scheme.fields.size());
+    int i = 0;
     for (const Field field : scheme.fields) {
+      const auto [name, unit] = kFields[field];
       const char* dtype = scheme.is_float32(field) ? "float32" : "uint8";
-      const char* per[] = {"element", "group", "part"};
-      append(fields, Py_BuildValue("sss", kFields[field].name, dtype,
-                                   per[static_cast<int>(kFields[field].per)]));
+      PyTuple_SetItem(fields, i++, Py_BuildValue("sss", name, dtype, per[static_cast<int>(unit)]));
     }
-    append(rows, Py_BuildValue("siiN", scheme.name, scheme.bits(), scheme.group_size, fields));
+    PyObject* row = Py_BuildValue("siiN", scheme.name, scheme.bits(), scheme.group_size, fields);
+    PyTuple_SetItem(rows, &scheme - kSchemes, row);
   }
   return rows;
 }

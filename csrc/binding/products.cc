@@ -1,7 +1,5 @@
 #include "binding/products.h"
 
-#include <numeric>
-
 #include "gemm/dispatch.h"
 #include "paddle/extension.h"
 
@@ -137,14 +135,11 @@ Tensor Products<Device>::multiply(const Tensor& a, WeightProduct product) {
     return new_rows(n_out);
   }
   product.a.fields[0] = Arrays::at(data_of(a));
-  if constexpr (kIsGpu) {
-    const bool has_kernel = gemm::choose_kernel(device_, product);
-    if (!has_kernel && !is_grouped_) return finished(product, sums(product, 0, {0, product.m}, 0));
-    if (has_kernel && product.weights[0]->quantized && !product.a.elements().are_aligned(16)) {
-      return multiply(copy_of(device_, a), product);
-    }
-  } else if (!is_grouped_) {
-    return finished(product, sums(product, 0, {0, product.m}, 0));
+  bool has_kernel = false;
+  if constexpr (kIsGpu) has_kernel = gemm::choose_kernel(device_, product);
+  if (!has_kernel && !is_grouped_) return finished(product, sums(product, 0, {0, product.m}, 0));
+  if (has_kernel && product.weights[0]->quantized && !product.a.elements().are_aligned(16)) {
+    return multiply(copy_of(device_, a), product);
   }
   Tensor out = new_rows(n_out);
   product.epilogue.out = Arrays::at(out.data());

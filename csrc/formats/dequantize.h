@@ -92,18 +92,7 @@ struct SelectElement {
   }
 };
 
-// For `for_each`: the scale at the end of each row of the packed layout.
-struct ExtractScale {
-  const uint8_t* packed;
-  int64_t row_bytes;
-  float* scales;
-
-  PCO_HOST_DEVICE void operator()(int64_t group) const {
-    scales[group] = load_scale(packed + (group + 1) * row_bytes - sizeof(float));
-  }
-};
-
-// For `for_each`: a group's scale of one byte as a float, with its outer scale applied.
+// For `for_each`: a group's scale as a float, with its outer scale applied.
 struct DecodeScale {
   Layout layout;
   float* scales;

@@ -90,6 +90,5 @@ void dequantize(Cpu, const Dequantize& given) {
 }  // namespace pco::formats
 
 template void pco::for_each(Cpu, int64_t, const formats::SelectElement&);
-template void pco::for_each(Cpu, int64_t, const formats::ExtractScale&);
 template void pco::for_each(Cpu, int64_t, const formats::DecodeScale&);
 template void pco::for_each(Cpu, int64_t, const formats::CheckIndex&);

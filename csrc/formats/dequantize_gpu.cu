@@ -197,6 +197,5 @@ void dequantize(Gpu device, const Dequantize& work) {
 }  // namespace pco::formats
 
 template void pco::for_each(Gpu, int64_t, const formats::SelectElement&);
-template void pco::for_each(Gpu, int64_t, const formats::ExtractScale&);
 template void pco::for_each(Gpu, int64_t, const formats::DecodeScale&);
 template void pco::for_each(Gpu, int64_t, const formats::CheckIndex&);

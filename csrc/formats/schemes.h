@@ -71,6 +71,15 @@ constexpr Scheme scheme_with(int bits, ScaleType scale_type) {
   return {nullptr, {}};
 }
 
+constexpr bool traits_fit_all() {
+  for (const Scheme& scheme : kSchemes) {
+    const Scheme first = scheme_with(scheme.bits(), scheme.scale_type);
+    if (first.group_size != scheme.group_size || first.fields != scheme.fields) return false;
+  }
+  return true;
+}
+static_assert(traits_fit_all(), "two schemes would share a kernel that fits only one");
+
 // What a kernel that quantizes or dequantizes knows at compile time. Schemes that differ only in
 // their `Codec` share one kernel.
 template <int kBits_, ScaleType kScaleType_>

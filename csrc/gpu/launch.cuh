@@ -40,25 +40,6 @@ inline int current_device() {
   return device;
 }
 
-// Whether the *_sm90.cu files were compiled. Their code runs on Hopper alone, so choose it with
-//
-//   if constexpr (gpu::kBuiltForSm90) {
-//     if (gpu::is_sm90()) return product_sm90(...);
-//   }
-#ifdef PCO_WITH_SM90
-constexpr bool kBuiltForSm90 = true;
-
-inline bool is_sm90() {
-  int major;
-  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, current_device()));
-  return major == 9;
-}
-#else
-constexpr bool kBuiltForSm90 = false;
-
-inline bool is_sm90() { return false; }
-#endif
-
 // Every kernel calls this before it reads what another one wrote. From Hopper on, `launch` uses
 // programmatic dependent launch: a kernel starts while the previous one still runs, which saves
 // about a microsecond, and so it must wait for that one's results by itself.
@@ -95,6 +76,8 @@ inline int attribute(cudaDeviceAttr which) {
   return value;
 }
 
+// The code of the *_sm90.cu files runs on Hopper alone, and exists only under PCO_WITH_SM90.
+inline bool is_sm90() { return attribute(cudaDevAttrComputeCapabilityMajor) == 9; }
 inline int multiprocessors() { return attribute(cudaDevAttrMultiProcessorCount); }
 inline int max_shared_memory() { return attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin); }
 #endif

@@ -1,4 +1,5 @@
-// The ops that took a quantized tensor's fields as separate inputs. See README.md.
+// Only programs that 0.1.0 and 0.2.0 saved name these ops, which take the fields as separate
+// inputs.
 #include "quantization/dequantize_op.h"
 
 #include "binding/description.h"

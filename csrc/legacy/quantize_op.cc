@@ -1,4 +1,4 @@
-// The quantize of 0.1.0, which had only float32 scales and no blocks. See README.md.
+// Only programs that 0.1.0 saved name this op. It has only float32 scales, and no blocks.
 #include "quantization/quantize_op.h"
 
 #include "binding/register.h"

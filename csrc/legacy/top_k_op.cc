@@ -1,4 +1,4 @@
-// The first half of `route` as an op of its own. Only saved programs call it.
+// Only programs that 0.1.0 saved name this op, which is the first half of `route`.
 #include "moe/routing/routing_op.h"
 
 namespace pco::moe {
@@ -32,19 +32,7 @@ Tensors forward(const Tensor& logits, int64_t k, const std::string& score, bool 
 
 Tensors backward(const Tensor& logits, const Tensor& experts, const Tensor& weights,
                  const Tensor& grad, int64_t k, const std::string& score, bool normalize) {
-  Tensor logits_grad;
-  kRoute.run({{"logits", logits}, {"the weights' gradient", grad}}, [&](auto device) {
-    kRoute.check_gradient(grad, weights.shape(), weights.dtype());
-    logits_grad = allocate(logits.shape(), logits.dtype(), logits.place());
-    const TopKGrad work{describe_gate(kRoute, logits, k, score, normalize),
-                        int64s(experts),
-                        data_of(weights),
-                        nullptr,
-                        data_of(grad),
-                        kRoute.floats({"logits", logits_grad})};
-    if (work.n_token > 0) top_k_grad(device, work);
-  });
-  return {logits_grad};
+  return {gate_gradient(kRoute, logits, experts, weights, nullptr, grad, k, score, normalize, 1)};
 }
 
 Shapes backward_shapes(const Shape& logits, const Shape&, const Shape&, const Shape&, int64_t,

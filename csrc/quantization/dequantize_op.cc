@@ -87,7 +87,8 @@ Tensors decode_scales(const Tensors& fields, const std::string& description) {
   const QuantizedTensor q = read(kGetScales, fields, description);
   Tensor out;
   kGetScales.run({{"q.codes", fields[0]}}, [&](auto device) {
-    out = allocate(q.shape_of(kScales), DataType::FLOAT32, fields[0].place());
+    out = allocate({q.shape_of(q.packed ? kCodes : kScales)[0], 1}, DataType::FLOAT32,
+                   fields[0].place());
     if (out.numel() == 0) return;
     for_each(device, out.numel(), DecodeScale{q.layout(), static_cast<float*>(out.data())});
   });
@@ -120,7 +121,7 @@ Dtypes selective_dtypes(const Dtypes&, DataType, const std::string&, const std::
 
 Dtypes decode_scales_dtypes(const Dtypes&) { return {DataType::FLOAT32}; }
 
-// get_scales for the packed layout.
+// get_scales for the packed layout, where the format of the codes makes no difference.
 Shapes get_scales_shapes(const Shape& codes) {
   if (codes.size() != 2 || (codes[1] >= 0 && codes[1] <= static_cast<int64_t>(sizeof(float)))) {
     kGetScales.fail("q.codes must have a row of codes and a scale for each group, but has shape ",
@@ -132,15 +133,9 @@ Shapes get_scales_shapes(const Shape& codes) {
 Dtypes get_scales_dtypes(DataType) { return {DataType::FLOAT32}; }
 
 Tensors get_scales_op(const Tensor& codes) {
-  Tensor scales;
-  kGetScales.run({{"q.codes", codes}}, [&](auto device) {
-    kGetScales.check_dtype({"q.codes", codes}, DataType::UINT8);
-    scales = allocate(get_scales_shapes(codes.shape())[0], DataType::FLOAT32, codes.place());
-    for_each(device, scales.numel(),
-             ExtractScale{static_cast<const uint8_t*>(data_of(codes)), codes.shape()[1],
-                          static_cast<float*>(data_of(scales))});
-  });
-  return {scales};
+  const std::string n_group = std::to_string(get_scales_shapes(codes.shape())[0][0]);
+  const std::string bytes = std::to_string(codes.shape()[1] - sizeof(float));
+  return decode_scales<Tensor>({codes}, "fp8_e4m3 packed 1 " + bytes + " " + n_group + " " + bytes);
 }
 
 }  // namespace

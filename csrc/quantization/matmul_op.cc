@@ -95,18 +95,13 @@ Tensors biased_double_backward(const Tensor& x_grad_grad, const Tensor& bias_gra
   return forward_with(x, is_given(bias_grad_grad) ? &bias_grad_grad : nullptr, fields, description);
 }
 
-Shapes shapes_with(const Shape& x, const Shape* bias, const Shapes& fields,
-                   const std::string& description) {
-  return {output_shape(x, bias, read(fields, description))};
-}
-
 Shapes forward_shapes(const Shape& x, const Shapes& fields, const std::string& description) {
-  return shapes_with(x, nullptr, fields, description);
+  return {output_shape<Shape>(x, nullptr, read(fields, description))};
 }
 
 Shapes biased_shapes(const Shape& x, const Shape& bias, const Shapes& fields,
                      const std::string& description) {
-  return shapes_with(x, &bias, fields, description);
+  return {output_shape(x, &bias, read(fields, description))};
 }
 
 template <bool kHasBias>

@@ -8,7 +8,7 @@
 namespace pco::quantization {
 namespace {
 
-constexpr int kOutputs = 3;
+constexpr int kOutputs = 3;  // A scheme with more fields than this needs a new op.
 
 // The field in each output. Those that the scheme lacks come last, and are empty.
 std::vector<Field> output_fields(const Scheme& scheme) {

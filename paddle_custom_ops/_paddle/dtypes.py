@@ -10,7 +10,6 @@ from .library import NATIVE
 
 BOOL = ("bool",)
 INT64 = ("int64",)
-UINT8 = ("uint8",)
 FLOAT32 = ("float32",)
 UP_TO_FLOAT32 = ("float32", "float16", "bfloat16")
 INDEX = ("int64", "int32")

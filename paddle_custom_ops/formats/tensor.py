@@ -58,10 +58,9 @@ class QuantizedTensor:
     @property
     def nbytes(self) -> int:
         """The bytes of the codes and of all scales."""
-        fields = schemes.SCHEMES[self.format].fields
         return sum(
-            math.prod(tensor.shape) * schemes.DTYPE_BYTES[fields[name].dtype]
-            for name, tensor in self._tensors().items()
+            math.prod(getattr(self, field.name).shape) * schemes.DTYPE_BYTES[field.dtype]
+            for field in schemes.stored_fields(self.format, self.layout)
         )
 
     def to(self, device: Any) -> QuantizedTensor:

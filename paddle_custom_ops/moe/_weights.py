@@ -55,7 +55,7 @@ def read(op: str, name: str, stack: Any) -> Weight:
     if not items:
         raise ValueError(f"{op}: {name} must hold an array for each expert, but is empty")
     if not _is_quantized(items[0]):
-        for tensor in items if len(set(map(type, items))) > 1 else items[:1]:
+        for tensor in dict(zip(map(type, items[::-1]), items[::-1])).values():  # Each type's first.
             _checks.tensor(op, name, tensor, dtypes.FLOAT)
         return Weight(items)
     weights = []

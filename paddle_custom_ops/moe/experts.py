@@ -118,19 +118,9 @@ def fused_experts(
     """
     _check_routing("fused_experts", routing)
     _, weights, _, counts, _, rows, sources = routing
-    return _fused_experts(
-        x,
-        weights,
-        counts,
-        rows,
-        sources,
-        without_objects(gate_up),
-        without_objects(down),
-        gate_up_bias,
-        down_bias,
-        activation,
-        interleaved,
-    )
+    gate_up, down = without_objects(gate_up), without_objects(down)
+    rest = gate_up_bias, down_bias, activation, interleaved
+    return _fused_experts(x, weights, counts, rows, sources, gate_up, down, *rest)
 
 
 @tracing.traced_whole

@@ -117,19 +117,9 @@ class GatedExperts(nn.Layer):
     def forward(self, x: Tensor, routing: Routing) -> Tensor:
         _check_routing("fused_experts", routing)
         _, weights, _, counts, _, rows, sources = routing
-        return _fused_experts(
-            x,
-            weights,
-            counts,
-            rows,
-            sources,
-            self.gate_up_proj,
-            self.down_proj,
-            self.gate_up_bias,
-            self.down_bias,
-            self._activation,
-            False,
-        )
+        gate_up, down = self.gate_up_proj, self.down_proj
+        rest = self.gate_up_bias, self.down_bias, self._activation, False
+        return _fused_experts(x, weights, counts, rows, sources, gate_up, down, *rest)
 
 
 class QuantizedExperts(QuantizedLayer, GatedExperts):
@@ -179,19 +169,10 @@ class QuantizedExperts(QuantizedLayer, GatedExperts):
     def forward(self, x: Tensor, routing: Routing) -> Tensor:
         _check_routing("fused_experts", routing)
         _, weights, _, counts, _, rows, sources = routing
-        return _fused_experts(
-            x,
-            weights,
-            counts,
-            rows,
-            sources,
-            quantized(self._flat(self._gate_up_role)),
-            quantized(self._flat("down_proj")),
-            self.gate_up_bias,
-            self.down_bias,
-            self._activation,
-            self._gate_up_role == "gate_up_interleaved",
-        )
+        role = self._gate_up_role
+        gate_up, down = quantized(self._flat(role)), quantized(self._flat("down_proj"))
+        rest = self.gate_up_bias, self.down_bias, self._activation, role == "gate_up_interleaved"
+        return _fused_experts(x, weights, counts, rows, sources, gate_up, down, *rest)
 
     def extra_repr(self) -> str:
         (n_expert, hidden, width), format, _ = self._descriptions["down_proj"]

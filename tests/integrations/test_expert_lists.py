@@ -65,6 +65,11 @@ def use_gelu(experts):
         expert.act_fn = nn.GELU()
 
 
+def approximate_one_gelu(experts):
+    use_gelu(experts)
+    experts[1].act_fn = nn.GELU(approximate=True)
+
+
 def down(experts):
     return experts[1].down_proj
 
@@ -84,6 +89,7 @@ NO_LONGER_FUSED = {
     "a hook before": lambda e: e[1].register_forward_pre_hook(lambda _, x: 2 * x[0]),
     "a forward of its own": lambda e: setattr(e[1], "forward", paddle.tanh),
     "another class": lambda e: setattr(down(e), "__class__", Doubling),
+    "one approximate GELU": approximate_one_gelu,
     "one bias": lambda e: setattr(down(e), "bias", ones(HIDDEN)),
     "weight_norm": lambda e: nn.utils.weight_norm(down(e)),
 }

@@ -42,36 +42,13 @@ Tensors run(const Call& call, Body body) {
   return results;
 }
 
-Tensors run_forward(const Call& call, bool keep) {
-  return run(call, [&](auto&& experts) { return experts.forward(keep); });
-}
-
-Tensors run_backward(const Call& call, const Tensor& projections, const Tensor& grad,
-                     const ByRole& wanted) {
-  return run(call, [&](auto&& experts) { return experts.backward(projections, grad, wanted); });
-}
-
-Tensors forward(const Tensors& operands, const Tensor& counts, const Tensor& rows,
-                const Tensor& sources, const ByRole& sizes, const ByRole&,
-                const std::string& activation, bool interleaved, bool keep) {
-  return run_forward({{operands, sizes}, counts, rows, sources, activation, interleaved}, keep);
-}
-
-Tensors backward(const Tensors& operands, const Tensor& counts, const Tensor& rows,
-                 const Tensor& sources, const Tensor& projections, const Tensor& grad,
-                 const ByRole& sizes, const ByRole& wanted, const std::string& activation,
-                 bool interleaved, bool) {
-  const Call call{{operands, sizes}, counts, rows, sources, activation, interleaved};
-  return run_backward(call, projections, grad, wanted);
-}
-
 Tensors quantized_forward(const Tensors& operands, const Tensors& fields, const Tensor& counts,
                           const Tensor& rows, const Tensor& sources, const ByRole& sizes,
                           const ByRole&, const std::string& activation, bool interleaved, bool keep,
                           const std::string& gate_up, const std::string& down) {
   const Call call{
       {operands, sizes, fields, gate_up, down}, counts, rows, sources, activation, interleaved};
-  return run_forward(call, keep);
+  return run(call, [&](auto&& experts) { return experts.forward(keep); });
 }
 
 Tensors quantized_backward(const Tensors& operands, const Tensors& fields, const Tensor& counts,
@@ -81,7 +58,22 @@ Tensors quantized_backward(const Tensors& operands, const Tensors& fields, const
                            const std::string& gate_up, const std::string& down) {
   const Call call{
       {operands, sizes, fields, gate_up, down}, counts, rows, sources, activation, interleaved};
-  return run_backward(call, projections, grad, wanted);
+  return run(call, [&](auto&& experts) { return experts.backward(projections, grad, wanted); });
+}
+
+Tensors forward(const Tensors& operands, const Tensor& counts, const Tensor& rows,
+                const Tensor& sources, const ByRole& sizes, const ByRole&,
+                const std::string& activation, bool interleaved, bool keep) {
+  return quantized_forward(operands, {}, counts, rows, sources, sizes, {}, activation, interleaved,
+                           keep, "", "");
+}
+
+Tensors backward(const Tensors& operands, const Tensor& counts, const Tensor& rows,
+                 const Tensor& sources, const Tensor& projections, const Tensor& grad,
+                 const ByRole& sizes, const ByRole& wanted, const std::string& activation,
+                 bool interleaved, bool) {
+  return quantized_backward(operands, {}, counts, rows, sources, projections, grad, sizes, wanted,
+                            activation, interleaved, false, "", "");
 }
 
 // `wanted` says which roles get a gradient, and `keep` whether the projections are kept for that.

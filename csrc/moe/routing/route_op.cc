@@ -84,19 +84,8 @@ Tensors backward(const Tensor& logits, const Tensor& chosen, const Tensor& weigh
                  const Tensor& rows, const Tensor& grad, int64_t k, int64_t,
                  const std::string& score, bool normalize, const std::string&, int64_t, int64_t,
                  const std::string&, float scale) {
-  Tensor logits_grad;
-  kRoute.run({{"logits", logits}, {"the weights' gradient", grad}}, [&](auto device) {
-    kRoute.check_gradient(grad, weights.shape(), weights.dtype());
-    logits_grad = allocate(logits.shape(), logits.dtype(), logits.place());
-    const TopKGrad work{describe_gate(kRoute, logits, k, score, normalize, scale),
-                        int64s(chosen),
-                        data_of(weights),
-                        int64s(rows),
-                        data_of(grad),
-                        kRoute.floats({"logits", logits_grad})};
-    if (work.n_token > 0) top_k_grad(device, work);
-  });
-  return {logits_grad};
+  return {gate_gradient(kRoute, logits, chosen, weights, int64s(rows), grad, k, score, normalize,
+                        scale)};
 }
 
 Shapes backward_shapes(const Shape& logits, const Shape&, const Shape&, const Shape&,

@@ -50,6 +50,22 @@ inline Gate describe_gate(const Op& op, const Tensor& logits, int64_t k, const s
           optional_data<uint8_t>(op, "mask", mask, DataType::BOOL)};
 }
 
+// The gradient of the logits. `rows` may be null if no choice was dropped.
+inline Tensor gate_gradient(const Op& op, const Tensor& logits, const Tensor& chosen,
+                            const Tensor& weights, const int64_t* rows, const Tensor& grad,
+                            int64_t k, const std::string& score, bool normalize, float scale) {
+  Tensor out;
+  op.run({{"logits", logits}, {"the weights' gradient", grad}}, [&](auto device) {
+    op.check_gradient(grad, weights.shape(), weights.dtype());
+    out = allocate(logits.shape(), logits.dtype(), logits.place());
+    const Gate gate = describe_gate(op, logits, k, score, normalize, scale);
+    const Floats grads = op.floats({"logits", out});
+    const TopKGrad work{gate, int64s(chosen), data_of(weights), rows, data_of(grad), grads};
+    if (work.n_token > 0) top_k_grad(device, work);
+  });
+  return out;
+}
+
 // The fields of a `Routing`, in the order of an op's outputs.
 enum Output { kWeights, kExperts, kSlots, kCounts, kRequested, kRows, kSources, kRoutingOutputs };
 

@@ -29,6 +29,7 @@ _ACTIVATIONS = {
     "GELUActivation": "geglu",
     "NewGELUActivation": "geglu_tanh",
 }
+_SETTINGS = {"moe_dropout_prob", "fuse_swiglu", "_approximate"}  # They change what an MLP computes.
 
 
 @tracing.traced_inside
@@ -84,7 +85,7 @@ def _weights_of(experts: list[nn.Layer]) -> tuple[list[Weight], list[list[Tensor
     members: dict[str, Any] = {
         name: _columns(children.get(name, [None])) for name in first._sub_layers
     }
-    if None in members.values():
+    if None in members.values() or _settings_differ(experts, children.get("act_fn", [first])):
         return None
     matrices = [_matrices(children[name][0], members[name]) for name in names]
     biases = [members[name].get("bias", []) for name in names]
@@ -96,6 +97,15 @@ def _weights_of(experts: list[nn.Layer]) -> tuple[list[Weight], list[list[Tensor
         len(biases[0]) == len(biases[1]) and matrices[0].description == matrices[1].description
     )
     return (matrices, biases, activation) if are_paired else None
+
+
+def _settings_differ(*columns: list[Any]) -> bool:
+    """Whether some layer of a list has another value than the first for one of `_SETTINGS`."""
+    return any(
+        len({vars(layer).get(key) for layer in layers}) > 1
+        for layers in columns
+        for key in _SETTINGS & vars(layers[0]).keys()
+    )
 
 
 def _columns(layers: list[Any]) -> dict[str, list[Any]] | None:
