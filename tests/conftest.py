@@ -19,6 +19,8 @@ from paddle_custom_ops._paddle import ops  # noqa: E402
 if support.HAS_GPU:
     paddle.base.core.set_cublas_switch(False)  # TF32 has been seen despite NVIDIA_TF32_OVERRIDE.
 
+paddle.set_device("cpu")  # Also for the layers that test modules make as they are imported.
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
