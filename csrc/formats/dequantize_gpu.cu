@@ -54,7 +54,9 @@ __device__ inline gpu::Vector<T> decode(const Codec& codec, const Codes<kBits, k
   if (carries & 0x80808080 || may_overflow<T>(scale, codec.largest)) {
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
-      if (kBits == 8) values[i] = codec.decode<kBits>(codes.top(i)) * scale;
+      // Decoding again here would keep 8 more registers alive, and cost a tenth of the speed.
+      const bool is_reserved = (codes.top(i) >> 24 & 0x7f) + codec.encoding.reserved_codes > 0x7f;
+      if (kBits == 8 && is_reserved) values[i] = bit_cast<float>(kQuietNaN) * scale;
       values[i] = saturate<T>(values[i]);
     }
   }

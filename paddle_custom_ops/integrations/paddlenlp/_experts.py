@@ -54,14 +54,14 @@ def run(experts: nn.LayerList, tokens: Tensor, routing: Sequence[Tensor], run_id
 
 def activation_of(layer: nn.Layer) -> str | None:
     """The name that `fused_experts` has for the activation of a stock MLP, or None."""
-    function = layer.act_fn
+    function, is_fused = layer.act_fn, vars(layer).get("fuse_swiglu")
     if not isinstance(function, nn.Layer):
-        return "swiglu" if getattr(layer, "fuse_swiglu", False) else None
+        return "swiglu" if is_fused else None
     kind = type(function)
     name = _ACTIVATIONS.get(kind.__name__) if kind.__module__.startswith("paddle") else None
     if name == "geglu" and getattr(function, "_approximate", False) not in (False, "none"):
         name = "geglu_tanh"
-    return None if getattr(layer, "fuse_swiglu", False) and name != "swiglu" else name
+    return None if is_fused and name != "swiglu" else name
 
 
 def _projections(expert: nn.Layer) -> tuple[str, ...] | None:
