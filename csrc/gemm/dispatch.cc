@@ -72,7 +72,7 @@ bool fits_quantized_mma(const Product& product, int64_t = 0) {
 }
 
 // The rows that a tile should hold. Experts' rows vary, and one that has more than a tile has its
-// weights decoded again, so this is half as much again as the mean.
+// weights decoded again, so this is 1.5 times the mean.
 int64_t busy_rows(const Product& product) {
   if (product.n_expert == 0) return product.m;
   return ceil_div(int64_t{3} * product.m, int64_t{2} * product.n_expert);

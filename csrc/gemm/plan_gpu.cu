@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kThreads = 256, kWarps = kThreads / gpu::kWarp;
 
-// The sum over the earlier threads, and those of earlier calls, which `total` carries.
+// An exclusive prefix sum over the block's threads. `total` carries it from one call to the next.
 __device__ inline int64_t sum_before(int64_t value, int64_t& total) {
   __shared__ int64_t warp_sums[kWarps];
   const int64_t inclusive = gpu::warp_inclusive_sum(value);

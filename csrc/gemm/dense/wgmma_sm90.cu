@@ -181,7 +181,7 @@ __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kCluster)
   }
   cute::cluster_sync();
   gpu::wait_for_previous_kernel();
-  // The consumers' registers. Only those of a plain product gather, and the second holds a result.
+  // Registers for each consumer. Gathering, in a plain product, and holding a result need more.
   constexpr int kFirst = kForm == Form::kPlain ? kRegisters : 160, kSecond = kFirst + 64;
   // The shuffle shows the compiler that a warp does not diverge here.
   const int warp = gpu::shuffle(gpu::warp_in_block(), 0);

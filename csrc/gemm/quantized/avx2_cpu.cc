@@ -30,7 +30,7 @@ struct Avx2 : X86 {
   static Floats fp4(const uint8_t* run, int part, float scale) {
     const __m128i table = _mm_setr_epi8(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12);
     const auto words = Words(_mm256_set1_epi64x(*reinterpret_cast<const int64_t*>(run)));
-    const Words codes = words >> kLane / 2 * 4 & 0x000f000f;  // Those of both parts.
+    const Words codes = words >> kLane / 2 * 4 & 0x000f000f;  // The codes of both parts.
     const __m256i both = _mm256_shuffle_epi8(_mm256_set_m128i(table, table), __m256i(codes));
     const Words third_to_top = kLane % 4 * 0x04000000 + 0x02808080;
     const __m256i top =

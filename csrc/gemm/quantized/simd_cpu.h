@@ -25,7 +25,7 @@ struct PackedProduct {
   const float* x;
   int n_row;
   const float* byte_scales;    // The value of each byte, or null if the scales are float32.
-  const Fp4Table* fp4_tables;  // Likewise. A lookup is quicker than scaling kFp4 for each run.
+  const Fp4Table* fp4_tables;  // kFp4 times each of `byte_scales`, which saves a multiplication.
   float* result;
 };
 

@@ -34,7 +34,7 @@ struct Ring {
   ClusterTransactionBarrier full[kMaxStages];
   ClusterBarrier empty[kMaxStages];
 
-  // The counts are those of the arrivals that fill the stage, and that release it.
+  // A stage is full after `n_filling` arrivals, and empty again after `n_releasing`.
   __device__ void init(int stage, int n_filling, int n_releasing) {
     full[stage].init(n_filling);
     empty[stage].init(n_releasing);

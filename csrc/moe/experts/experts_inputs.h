@@ -10,7 +10,7 @@ namespace pco::moe {
 
 inline constexpr Op kExperts("fused_experts");
 
-// The order in the list. With kUp, kGateUp holds only the gate, and so does its bias.
+// The order in the list. If kUp is given, kGateUp and kGateUpBias hold only the gate's part.
 enum Role { kX, kWeights, kGateUp, kUp, kDown, kGateUpBias, kUpBias, kDownBias, kRoleCount };
 
 // A number for each role.
