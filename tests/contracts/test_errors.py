@@ -18,10 +18,7 @@ from support import builtins_work, programs, tensor
 from support.checkout import ROOT
 from wrong_values import NINE_AXES, ones
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore:accelerate"),
-    pytest.mark.usefixtures("either_way"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:accelerate")
 
 both_modes = pytest.mark.parametrize("mode", ["dygraph", "static"])
 CALLS = [
@@ -143,6 +140,12 @@ def test_wrong_arguments(device, name, mode):
                     faults[key, error.__name__, i] = fault(name, key, error, {key: value})
     found = [f"{case}: {text}" for case, text in faults.items() if text]
     assert not found, "\n".join(found)
+
+
+@pytest.mark.parametrize("name", ENTRIES)
+def test_wrong_arguments_in_a_call_through_paddle(device, monkeypatch, name):
+    monkeypatch.setattr(ops, "run_directly", lambda *_: None)
+    test_wrong_arguments(device, name, "dygraph")
 
 
 @pytest.mark.parametrize(("name", "mode"), CALLS)
