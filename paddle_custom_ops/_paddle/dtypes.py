@@ -27,7 +27,7 @@ _MEMBERS = [
 # Hashing or comparing a member is slow, so none is a key.
 _NAMES = {(type(member), member.value): name for member, name in _MEMBERS}
 
-of_eager = NATIVE.dtype_name  # Ten times as fast as `name_of`. None for all but a dygraph tensor.
+of_eager = NATIVE.dtype_name  # Faster than `name_of`. None for all but a dygraph tensor.
 
 
 def name_of(dtype: Any) -> str:

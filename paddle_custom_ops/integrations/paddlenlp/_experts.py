@@ -54,7 +54,7 @@ def run(experts: nn.LayerList, tokens: Tensor, routing: Sequence[Tensor], run_id
 
 def activation_of(layer: nn.Layer) -> str | None:
     """The name that `fused_experts` has for the activation of a stock MLP, or None."""
-    function, is_fused = layer.act_fn, vars(layer).get("fuse_swiglu")
+    function, is_fused = layer.act_fn, getattr(layer, "fuse_swiglu", False)
     if not isinstance(function, nn.Layer):
         return "swiglu" if is_fused else None
     kind = type(function)
@@ -128,5 +128,6 @@ def _matrices(first: Any, columns: dict[str, list[Tensor]]) -> Weight:
         return Weight(fields, description_of("accelerate", *first._descriptions["weight"]))
     weights = columns.get("weight") if type(first).forward is nn.Linear.forward else None
     # The op would gather the shards of a distributed weight.
-    is_plain = weights and not (modes.in_dynamic_mode() and weights[0].is_dist())
-    return Weight(weights) if weights and is_plain else OMITTED
+    if not weights or (modes.in_dynamic_mode() and weights[0].is_dist()):
+        return OMITTED
+    return Weight(weights)
