@@ -6,6 +6,7 @@ tensor: the library's own readers lack FP8 for NumPy and for older Paddles, and 
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import os
@@ -13,7 +14,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
@@ -24,21 +24,18 @@ from .._paddle import dtypes, memory, modes
 
 # By their names in a header. Those that Paddle has everywhere are named as in `dtypes.ANY`.
 _DTYPES = {
-    code: np.dtype(dtype)
-    for code, dtype in {
-        "BOOL": np.bool_,
-        "U8": np.uint8,
-        "I8": np.int8,
-        "I16": np.int16,
-        "I32": np.int32,
-        "I64": np.int64,
-        "F16": np.float16,
-        "BF16": ml_dtypes.bfloat16,
-        "F32": np.float32,
-        "F64": np.float64,
-        "F8_E4M3": ml_dtypes.float8_e4m3fn,
-        "F8_E8M0": ml_dtypes.float8_e8m0fnu,
-    }.items()
+    "BOOL": "bool",
+    "U8": "uint8",
+    "I8": "int8",
+    "I16": "int16",
+    "I32": "int32",
+    "I64": "int64",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "F32": "float32",
+    "F64": "float64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E8M0": "float8_e8m0fnu",
 }
 _MAX_AXES = 8
 _MAX_SIZE = 2**40  # The file bounds a tensor's size, but not the other axes of an empty one.
@@ -53,6 +50,13 @@ class Entry(NamedTuple):
     path: Path
     offset: int
     stamp: tuple[int, int]
+
+
+@functools.cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    import ml_dtypes  # Not at the top, because importing it can take a second.
+
+    return np.dtype(getattr(ml_dtypes, name, name))
 
 
 def check_mode(op: str) -> None:
@@ -101,8 +105,8 @@ def read_header(op: str, folder: Path, shard: object) -> dict[str, Entry]:
             raise ValueError(f"{op}: {name!r} in {path} has the unsupported dtype {code}")
         if len(shape) > _MAX_AXES or math.prod(max(size, 1) for size in shape) > _MAX_SIZE:
             raise ValueError(f"{op}: {name!r} in {path} has the unsupported shape {shape}")
-        offset -= math.prod(shape) * _DTYPES[code].itemsize
-        entries[name] = Entry(name, _DTYPES[code].name, shape, path, offset, stamp)
+        offset -= math.prod(shape) * numpy_dtype(_DTYPES[code]).itemsize
+        entries[name] = Entry(name, _DTYPES[code], shape, path, offset, stamp)
     return entries
 
 
@@ -113,7 +117,7 @@ def read_tensor(op: str, entry: Entry, dtype: str | None = None, place: Any = No
         if dtype in (None, entry.dtype):
             _read_into(op, entry, buffer)
         else:
-            np.frombuffer(buffer, dtype)[:] = read_array(op, entry)
+            np.frombuffer(buffer, numpy_dtype(dtype))[:] = read_array(op, entry)
 
     check_mode(op)
     return memory.filled(entry.shape, dtype or entry.dtype, place, fill)
@@ -126,7 +130,7 @@ def read_bytes(op: str, entry: Entry, shape: Sequence[int]) -> Tensor:
 
 def read_array(op: str, entry: Entry) -> NDArray[Any]:
     """With one axis."""
-    array = np.empty(math.prod(entry.shape), entry.dtype)
+    array = np.empty(math.prod(entry.shape), numpy_dtype(entry.dtype))
     _read_into(op, entry, array.view(np.uint8))
     return array
 
@@ -137,7 +141,7 @@ def write_shard(path: Path, tensors: Mapping[str, Tensor]) -> None:
 
 
 def _as_array(tensor: Tensor) -> NDArray[Any]:
-    dtype = dtypes.name_of(tensor.dtype)
+    dtype = numpy_dtype(dtypes.name_of(tensor.dtype))
     if 0 in tensor.shape:
         return np.empty(tensor.shape, dtype)
     # A strided tensor gives a strided array, and bfloat16 comes as uint16.

@@ -11,7 +11,7 @@ import paddle
 import pytest
 
 from support import HAS_GPU
-from support.checkout import ROOT, copy_into, run
+from support.checkout import ROOT, copy_into, drop_ops, run
 
 pytestmark = pytest.mark.cuda
 
@@ -25,18 +25,7 @@ print(ops.call("pco_probe", paddle.to_tensor([0]))[0].tolist())
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     """The sources, with the small op of probe/ in place of all the others."""
-    copy = copy_into(tmp_path_factory.mktemp("cuda"))
-    for folder in (copy / "csrc").iterdir():
-        if folder.name not in ("binding", "formats", "core", "cpu", "gpu"):
-            shutil.rmtree(folder)
-    bindings = ("description", "products", "quantized_tensor", "weight")
-    for unused in (
-        "gpu/device_algorithms.cu",
-        "formats/*.c[cu]",
-        *map("binding/{}.cc".format, bindings),
-    ):
-        for path in (copy / "csrc").glob(unused):
-            path.unlink()
+    copy = drop_ops(copy_into(tmp_path_factory.mktemp("cuda")))
     shutil.copytree(HERE / "probe", copy / "csrc/probe")
     (copy / "call.py").write_text(CALL)
     return copy
@@ -48,10 +37,11 @@ def python(source, *arguments, **variables):
 
 
 @pytest.mark.parametrize(
-    ("archs", "on_hopper"), [("8.0", [800, 0]), ("8.0;9.0", [0x90A, 1]), ("8.5;8.9", [890, 0])]
+    ("archs", "on_hopper"), [("8.0", [800, 0]), ("8.5;8.9", [890, 0]), ("8.0;9.0", [0x90A, 1])]
 )
 def test_a_file_for_hopper_is_built_and_chosen_only_for_hopper(source, archs, on_hopper):
-    python(source, "setup.py", "build_ext", "--inplace", PADDLE_CUDA_ARCH_LIST=archs)
+    settings = {"PADDLE_CUDA_ARCH_LIST": archs, "PCO_EXTRA_FLAGS": "-O0"}
+    python(source, "setup.py", "build_ext", "--inplace", **settings)
     library = (source / "paddle_custom_ops/_lib.so").read_bytes()
     assert b"portable_kernel" in library
     assert (b"hopper_kernel" in library) == ("9.0" in archs)
@@ -61,7 +51,7 @@ def test_a_file_for_hopper_is_built_and_chosen_only_for_hopper(source, archs, on
         assert str(on_hopper) in python(source, "call.py")
 
 
-def test_the_bindings_compile_against_paddles_gpu_declarations():
+def test_the_bindings_compile_against_paddles_gpu_declarations(tmp_path):
     """The build hides these declarations from all files but one. Here every binding sees them.
 
     They need the headers of cuBLAS, cuDNN, cuFFT, cuRAND, cuSOLVER and cuSPARSE, whose folders
@@ -71,7 +61,6 @@ def test_the_bindings_compile_against_paddles_gpu_declarations():
     command = [
         "g++",
         "-std=c++17",
-        "-fsyntax-only",
         "-w",
         f"-I{include}",
         f"-I{include}/third_party",
@@ -79,6 +68,11 @@ def test_the_bindings_compile_against_paddles_gpu_declarations():
     ]
     command += ["-Icsrc", "-DPADDLE_NO_PYTHON", "-DPCO_WITH_GPU", "-DPADDLE_WITH_CUDA"]
     headers = os.environ["NVIDIA_HEADERS"]
+    # Reading Paddle's headers once saves most of the time.
+    header = tmp_path / "shared.h"
+    header.write_text('#include "binding/register.h"\n#include "paddle/extension.h"\n')
+    assert run(*command, "-x", "c++-header", header, cwd=ROOT, CPATH=headers) == ""
+    command += ["-fsyntax-only", "-include", header]
     bindings = {*ROOT.glob("csrc/binding/*.cc"), *ROOT.glob("csrc/**/*_op.cc")}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         outputs = list(

@@ -1,14 +1,24 @@
-"""Real installs into new environments. `make test` covers the editable one."""
+"""Real installs into new environments, each with one op: the others would only take time.
 
+`make test` covers the editable install of all ops, and .ci/run their wheel and their folder.
+"""
+
+import shutil
 import sys
 import zipfile
 from pathlib import Path
 
 import pytest
 
-from support.checkout import copy_into, run
+from support.checkout import copy_into, drop_ops, run
 
 pytestmark = pytest.mark.install
+
+ONE_OP = ["moe/capacity/limit_*"]
+CALL = """
+import paddle, paddle_custom_ops as pco
+print(pco.limit_by_capacity(paddle.to_tensor([5, 1]), paddle.to_tensor([2, 3]), 1).tolist())
+"""
 
 
 class Environment:
@@ -25,7 +35,7 @@ class Environment:
     def check_install(self, what):
         self.pip("uninstall", "-y", "paddle-custom-ops")
         self.pip("install", what)
-        assert "All ops work." in self.python("-m", "paddle_custom_ops")
+        assert "[2, 1]" in self.python("-c", CALL)
         paddles = [line for line in self.pip("freeze").split() if line.startswith("paddlepaddle")]
         assert paddles == ["paddlepaddle==3.3.1"]
 
@@ -49,6 +59,7 @@ def source(tmp_path):
 
 def test_from_git(environment, source):
     """pip clones it, and then installs that folder."""
+    drop_ops(source, ONE_OP)
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
     for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "Add the sources"]):
         run("git", *arguments, cwd=source)
@@ -58,7 +69,15 @@ def test_from_git(environment, source):
 def test_from_a_wheel_made_from_the_sdist(environment, source, tmp_path):
     environment.pip("install", "build", "paddlepaddle==3.3.1")
     environment.python("-m", "build", "--sdist", "--outdir", tmp_path, source)
-    environment.pip("wheel", "--no-deps", "-w", tmp_path, *tmp_path.glob("*.tar.gz"))
+    shutil.unpack_archive(*tmp_path.glob("*.tar.gz"), tmp_path / "sdist")
+    (unpacked,) = (tmp_path / "sdist").iterdir()
+    for folder in ("csrc", "builder"):
+        given, packed = (
+            {p.relative_to(root) for p in (root / folder).rglob("*.*") if p.suffix != ".pyc"}
+            for root in (source, unpacked)
+        )
+        assert given == packed
+    environment.pip("wheel", "--no-deps", "-w", tmp_path, drop_ops(unpacked, ONE_OP))
     (wheel,) = tmp_path.glob("*.whl")
     names = [Path(name) for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name]
     assert {name.parts[0] for name in names} == {"paddle_custom_ops"}

@@ -10,7 +10,7 @@ from support.checkout import ROOT, copy_into, planted, run
 
 pytestmark = pytest.mark.rocm
 
-ARCHS = ["gfx906", "gfx90a", "gfx1030"]
+ARCHS = ["gfx90a", "gfx1030"]  # Wavefronts of 64 and of 32 lanes.
 LIST_OPS = """
 import paddle, paddle_custom_ops as pco
 protos = paddle.base.framework.get_all_op_protos()

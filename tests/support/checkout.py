@@ -22,6 +22,16 @@ def copy_into(folder):
     return shutil.copytree(ROOT, folder / "source", ignore=ignore)
 
 
+def drop_ops(source, keep=()):
+    """Leave what the package needs to import, and the ops whose files match these patterns."""
+    shared = ("binding/*", "gpu/memory.cu", "cpu/*")
+    unused = ("description", "products", "quantized_tensor", "weight", "link_op", "forward_only_op")
+    for path in [*source.glob("csrc/**/*.cc"), *source.glob("csrc/**/*.cu")]:
+        if path.stem in unused or not any(map(path.match, [*shared, *keep])):
+            path.unlink()
+    return source
+
+
 def run(*command, cwd, succeeds=True, **variables):
     """What the command prints, with these environment variables added."""
     result = subprocess.run(
