@@ -69,7 +69,7 @@ def main() -> None:
             model = llama.float_model(folder)
             size = sum(4 * math.prod(parameter.shape) for parameter in model.parameters())
             if format != "float32":
-                size -= pco.quantization.quantize_model(model, format, layers="auto")
+                size -= pco.quantization.quantize_model(model, format)
             found = log_probabilities(model, ids)
             if format == "float32":
                 exact = found

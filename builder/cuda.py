@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import os
 import re
@@ -76,6 +77,26 @@ def with_host_compiler(line: Sequence[str]) -> list[str]:
     # nvcc takes one program, so leave out a launcher such as ccache, and any flags.
     *_, program = itertools.takewhile(lambda word: not word.startswith("-"), words)
     return [program if before == "-ccbin" else word for before, word in zip(["", *line], line)]
+
+
+def driver_version() -> tuple[int, int]:
+    """The newest CUDA release that the installed driver runs."""
+    number = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(number))
+    return number.value // 1000, number.value % 1000 // 10
+
+
+def check_against_driver(home: Path, driver: tuple[int, int], paddles: str) -> None:
+    """A driver runs every toolkit of its own major release, but none of a later one."""
+    printed = subprocess.check_output([home / "bin/nvcc", "--version"], text=True)
+    major, minor = map(int, re.findall(r"release (\d+)\.(\d+)", printed)[0])
+    if major > driver[0]:
+        raise SystemExit(
+            f"paddle-custom-ops: the toolkit in {home} is CUDA {major}.{minor}, but this machine's "
+            f"driver runs only up to CUDA {driver[0]}.{driver[1]}. Set CUDA_HOME to a toolkit like "
+            f"Paddle's own, CUDA {paddles}: see docs/install.md. To build for another machine, set "
+            "CUDA_VISIBLE_DEVICES to an empty string."
+        )
 
 
 def supported_archs(home: Path) -> list[int]:

@@ -57,7 +57,9 @@ def _for_cuda(host_sources: list[str], requested_archs: str) -> Extension:
     toolkit = cuda.find_toolkit()
     os.environ["CUDA_HOME"] = cpp_extension.CUDA_HOME = str(toolkit.home)
     supported = cuda.supported_archs(toolkit.home)
-    archs = cuda.choose_archs(requested_archs, _visible_archs(), supported)
+    if visible := _visible_archs():
+        cuda.check_against_driver(toolkit.home, cuda.driver_version(), paddle.version.cuda())
+    archs = cuda.choose_archs(requested_archs, visible, supported)
     portable = settings.portable()
     with_sm90 = 90 in archs and not portable and cuda.knows_sm90a(toolkit.home)
     macros = ["-DPCO_PORTABLE"] * portable + ["-DPCO_WITH_SM90"] * with_sm90
@@ -69,6 +71,7 @@ def _for_cuda(host_sources: list[str], requested_archs: str) -> Extension:
             "nvcc": [*_COMMON_FLAGS, *macros, *cuda.arch_flags(archs, supported)],
         },
     )
+    extension.record = {"archs": sorted(archs), "portable": portable}
     # A static runtime frees the installed library from the toolkit that built it.
     extension.extra_link_args.remove("-lcudart")
     extension.extra_link_args += [str(toolkit.runtime), "-ldl", "-lrt", "-lpthread"]
@@ -147,6 +150,7 @@ class BuildLibrary(cpp_extension.BuildExtension):
         build_ext.run(self)
         record = {"paddle": paddle.__version__, "commit": paddle.version.commit}
         record |= {"paddle_backend": paddle_backend(), "backend": backend()}
+        record |= self._gpu_record
         folder = Path(self.get_ext_fullpath(self.extensions[0].name)).parent
         (folder / _RECORD).write_text(json.dumps(record))
 
@@ -157,6 +161,7 @@ class BuildLibrary(cpp_extension.BuildExtension):
     def build_extension(self, plain: Extension) -> None:
         folder = Path("build", f"objects-paddle-{paddle.__version__}-{backend()}").resolve()
         extension = _configure(plain, folder)
+        self._gpu_record: dict[str, Any] = getattr(extension, "record", {})
         commands = {s: _adapt(self._compile_line(s, extension), s) for s in extension.sources}
         # Reading Paddle's headers is most of the time that a binding takes.
         precompiled = {s: _SOURCES / "binding/register.h" for s in commands if s.endswith("_op.cc")}

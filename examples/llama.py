@@ -174,7 +174,7 @@ def main() -> None:
     folder = find_folder(options.model)
     model, tokenizer = float_model(folder), read_tokenizer(folder)
     if options.format != "float32":
-        pco.quantization.quantize_model(model, options.format, layers="auto")
+        pco.quantization.quantize_model(model, options.format)
     ids = tokenizer.encode(options.prompt).ids
     print(tokenizer.decode([*ids, *islice(generate(model, ids), options.tokens)]))
 

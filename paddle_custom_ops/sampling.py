@@ -26,12 +26,14 @@ def _float(name: str, value: Any, logits: Tensor, is_share: bool) -> tuple[Tenso
     return tensor, number
 
 
-def _integer(name: str, value: Any, logits: Tensor, maximum: int) -> tuple[Tensor | None, int]:
-    if type(value) is int and 0 <= value <= maximum:
+def _integer(
+    name: str, value: Any, logits: Tensor, minimum: int, maximum: int
+) -> tuple[Tensor | None, int]:
+    if type(value) is int and minimum <= value <= maximum:
         return None, value
     if isinstance(value, modes.TENSOR_TYPES):
         return _checks.option_tensor("sample", name, value, logits, dtypes.INDEX), 0
-    return None, _checks.integer("sample", name, value, 0, maximum)
+    return None, _checks.integer("sample", name, value, minimum, maximum)
 
 
 @tracing.traced_whole
@@ -55,7 +57,7 @@ def sample(
         logits: `[batch, vocabulary]`, in float32, float16 or bfloat16. A token of `-inf` is never
             drawn.
         temperature: It divides the logits. With 0, the first largest logit wins.
-        top_k: Keeps this many tokens, and in a tie the lower ids. With 0, all stay.
+        top_k: Keeps this many tokens, and in a tie the lower ids. With 0 or -1, all stay.
         top_p: Of those, keeps the fewest that have this share of their probability.
         min_p: Keeps the tokens whose probability is at least this share of the largest.
         seed: With a seed for each row, a row's token depends only on its own logits, options, seed
@@ -80,14 +82,14 @@ def sample(
     if is_fresh:
         seeds, number = None, next(_call_numbers)
     else:
-        seeds, number = _integer("seed", seed, logits, 2**64 - 1)
+        seeds, number = _integer("seed", seed, logits, 0, 2**64 - 1)
     tensors, numbers = zip(
         _float("temperature", temperature, logits, is_share=False),
-        _integer("top_k", top_k, logits, _checks.INT64_MAX),
+        _integer("top_k", top_k, logits, -1, _checks.INT64_MAX),
         _float("top_p", top_p, logits, is_share=True),
         _float("min_p", min_p, logits, is_share=True),
         (seeds, number - (number >> 63 << 64)),  # The same bits, as an int64.
-        _integer("step", step, logits, _checks.INT64_MAX),
+        _integer("step", step, logits, 0, _checks.INT64_MAX),
     )
     with_logprobs = _checks.flag("sample", "return_logprobs", return_logprobs)
     flags = is_fresh, with_logprobs, _checks.flag("sample", "validate", validate)

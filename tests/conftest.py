@@ -57,9 +57,10 @@ def device(request, _cpu_by_default):
     return request.param
 
 
-@pytest.fixture(
-    params=["cpu", *(pytest.param(n, marks=pytest.mark.gpu) for n in ("gpu", "ampere", "blas"))]
-)
+GPU_PRODUCTS = ("gpu", "ampere", "two_stages", "blas")
+
+
+@pytest.fixture(params=["cpu", *(pytest.param(n, marks=pytest.mark.gpu) for n in GPU_PRODUCTS)])
 def products(request, monkeypatch, _cpu_by_default):
     """The same, and on a GPU also with the grouped products that older GPUs get."""
     paddle.set_device("cpu" if request.param == "cpu" else "gpu")

@@ -72,7 +72,9 @@ def test_relative_links_point_at_files_and_headings_that_exist():
 
 
 def test_a_training_step_reaches_the_gate_through_the_balance():
-    layer = pco.moe.MoELayer(nn.Linear(8, 4), [nn.Linear(8, 8) for _ in range(4)], k=1)
+    layer = pco.moe.MoELayer(
+        nn.Linear(8, 4), [nn.Linear(8, 8) for _ in range(4)], k=1, normalize=False
+    )
     x = paddle.randn([5, 8])
     manual.run("moe.md", "task_loss", layer=layer, x=x, task_loss=lambda y: 0 * y.sum())
     assert layer.gate.weight.grad.numpy().any()

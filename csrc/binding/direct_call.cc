@@ -2,7 +2,6 @@
 
 #include <unordered_map>
 
-#include "binding/tensors.h"
 #include "paddle/phi/core/dense_tensor.h"
 
 // Paddle exports these. Its header for them would bring in all of pybind11.
@@ -210,6 +209,20 @@ PyObject* dtype_name(PyObject* object) try {
   return PyUnicode_FromString(phi::DataTypeToString(CastPyArg2Tensor(object, 0).dtype()).c_str());
 } catch (const std::exception&) {  // Paddle has no name for some dtypes.
   return Py_BuildValue("");
+}
+
+Tensor call_python(const char* module, const char* function, const char* text,
+                   const Tensors& tensors) {
+  const PyGILState_STATE state = PyGILState_Ensure();
+  PyObject* owner = PyImport_ImportModule(module);
+  PyObject* returned =
+      owner ? PyObject_CallMethod(owner, function, "sN", text, as_list(tensors)) : nullptr;
+  const Tensor result = returned ? CastPyArg2Tensor(returned, 0) : Tensor();
+  PyErr_Clear();
+  Py_XDECREF(returned);
+  Py_XDECREF(owner);
+  PyGILState_Release(state);
+  return result;
 }
 
 PyObject* call_directly(PyObject* call, bool is_grad_enabled) try {

@@ -5,6 +5,8 @@
 #define Py_LIMITED_API 0x03090000  // So that the library serves every supported Python.
 #include <Python.h>
 
+#include "binding/tensors.h"
+
 namespace pco {
 
 // `call` is a tuple of the op's name, its inputs and its attributes. Returns the list of outputs,
@@ -14,5 +16,8 @@ PyObject* call_directly(PyObject* call, bool is_grad_enabled);
 
 // The name of a dygraph tensor's dtype, or None for any other object.
 PyObject* dtype_name(PyObject* tensor);
+
+// The other way: returns `function(text, tensors)` of a Python module, or no tensor if that raises.
+Tensor call_python(const char* module, const char* function, const char* text, const Tensors&);
 
 }  // namespace pco

@@ -60,5 +60,5 @@ PD_BUILD_GRAD_OP(pco_link)
 PD_BUILD_DOUBLE_GRAD_OP(pco_link)
     .Inputs({Grad("Out"), Grad(Grad("Source"))})
     .Outputs({Grad(Grad("Out"))})
-    .SetKernelFn(PCO_KERNEL(kLink, double_backward))
+    .SetKernelFn(PCO_DOUBLE_GRAD_KERNEL(kLink, double_backward, 1, 1))
     .SetInferShapeFn(PD_INFER_SHAPE(backward_shapes));

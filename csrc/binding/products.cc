@@ -1,5 +1,6 @@
 #include "binding/products.h"
 
+#include "binding/blas_stream.h"
 #include "gemm/dispatch.h"
 #include "paddle/extension.h"
 
@@ -8,6 +9,18 @@ namespace pco {
 using gemm::Arrays;
 using gemm::Form;
 
+namespace {
+
+bool blas_takes(Cpu, FloatType type) { return size_of(type) > 2; }
+
+#ifdef PCO_WITH_GPU
+bool blas_takes(Gpu device, FloatType type) {
+  return type != FloatType::kBFloat16 || blas_takes_bfloat16(device);
+}
+#endif
+
+}  // namespace
+
 template <typename Device>
 Products<Device>::Products(const Op& op, Device device, const Argument& like,
                            const gemm::Groups& groups, FirstInvalid invalid)
@@ -15,7 +28,7 @@ Products<Device>::Products(const Op& op, Device device, const Argument& like,
       device_(device),
       like_(like),
       type_(op.float_type(like)),
-      blas_dtype_(!kIsGpu && size_of(type_) == 2 ? DataType::FLOAT32 : like.tensor.dtype()),
+      blas_dtype_(blas_takes(device, type_) ? like.tensor.dtype() : DataType::FLOAT32),
       groups_(groups),
       invalid_(invalid),
       scratch_(like.tensor.place()) {}
@@ -137,7 +150,11 @@ Tensor Products<Device>::multiply(const Tensor& a, WeightProduct product) {
   product.a.fields[0] = Arrays::at(data_of(a));
   bool has_kernel = false;
   if constexpr (kIsGpu) has_kernel = gemm::choose_kernel(device_, product);
-  if (!has_kernel && !is_grouped_) return finished(product, sums(product, 0, {0, product.m}, 0));
+  if (!has_kernel && !is_grouped_) {
+    if (!has_dense_kernels()) return finished(product, sums(product, 0, {0, product.m}, 0));
+    product.n_expert = 1;
+    return as_one_group().multiply(a, product);
+  }
   if (has_kernel && product.weights[0]->quantized && !product.a.elements().are_aligned(16)) {
     return multiply(copy_of(device_, a), product);
   }
@@ -145,6 +162,21 @@ Tensor Products<Device>::multiply(const Tensor& a, WeightProduct product) {
   product.epilogue.out = Arrays::at(out.data());
   if (!launch(product)) multiply_each(product);
   return out;
+}
+
+template <typename Device>
+bool Products<Device>::has_dense_kernels() const {
+  if constexpr (kIsGpu) {
+    WeightProduct product = new_product(Form::kPlain, 1, 1, 1);
+    product.n_expert = 1;
+    return size_of(type_) == 2 && gemm::choose_kernel(device_, product);
+  }
+  return false;
+}
+
+template <typename Device>
+Products<Device> Products<Device>::as_one_group() const {
+  return {op_, device_, like_, gemm::Groups{{}, 1, groups_.n_row, gemm::kNoCapacity}};
 }
 
 template <typename Device>
@@ -244,7 +276,7 @@ void Products<Device>::multiply_each(const WeightProduct& product) {
   }
 }
 
-// One expert's result for one part of `b`, before the epilogue and in `blas_dtype_`.
+// One expert's result for one part of `b`, before the epilogue: see `gemm::Finish`.
 template <typename Device>
 Tensor Products<Device>::sums(const WeightProduct& product, int expert, gemm::Rows rows,
                               int part) const {
@@ -252,7 +284,7 @@ Tensor Products<Device>::sums(const WeightProduct& product, int expert, gemm::Ro
   const int64_t n = product.n, k = product.k, bytes = size_of(type_);
   const bool is_weight_grad = product.form == Form::kWeightGrad;
   const Shape shape{is_weight_grad ? product.lda : rows.count, n};
-  if (k == 0) return paddle::full(shape, 0, blas_dtype_, place);
+  if (k == 0) return paddle::full(shape, 0, kIsGpu ? like_.tensor.dtype() : blas_dtype_, place);
   if constexpr (!kIsGpu) {
     if (const gemm::CpuKernel* kernel = gemm::choose_kernel(device_, product, rows.count)) {
       Tensor result = allocate(shape, blas_dtype_, place);
@@ -272,25 +304,33 @@ Tensor Products<Device>::sums(const WeightProduct& product, int expert, gemm::Ro
     Tensor b = allocate({q.height, q.width}, blas_dtype_, place);
     const FloatType type = op_.float_type({weight.name, b});
     dequantize(device_, q.rows(is_list ? 0 : expert * q.height, q.height, type, b.data()));
-    return paddle::matmul(a, b, false, product.form == Form::kPlain);
+    return blas(a, b, false, product.form == Form::kPlain);
   }
   const char* b = product.b[part].elements().of<char>(expert);
-  if (is_weight_grad)
-    return paddle::matmul(a, for_blas(b + first * n * bytes, rows.count, n), true);
-  if (product.form == Form::kPlain) return paddle::matmul(a, for_blas(b, k, n));
-  return paddle::matmul(a, for_blas(b, n, k), false, true);
+  if (is_weight_grad) return blas(a, for_blas(b + first * n * bytes, rows.count, n), true, false);
+  if (product.form == Form::kPlain) return blas(a, for_blas(b, k, n), false, false);
+  return blas(a, for_blas(b, n, k), false, true);
 }
 
 // Runs the epilogue of a product without groups, unless it would only copy.
 template <typename Device>
 Tensor Products<Device>::finished(gemm::Product product, const Tensor& sums) const {
   const DataType dtype = like_.tensor.dtype();
-  if (!product.epilogue.gated && !product.epilogue.bias[0].base && blas_dtype_ == dtype)
+  if (!product.epilogue.gated && !product.epilogue.bias[0].base && sums.dtype() == dtype)
     return sums;
   Tensor out = allocate({product.m, product.epilogue.n_out}, dtype, like_.tensor.place());
   product.epilogue.out = Arrays::at(out.data());
   gemm::finish(device_, {product, 0, {0, product.m}, {sums.data()}});
   return out;
+}
+
+template <typename Device>
+Tensor Products<Device>::blas(const Tensor& a, const Tensor& b, bool transposes_a,
+                              bool transposes_b) const {
+  const BlasOnStream on_stream(device_, a.place());
+  const Tensor sums = paddle::matmul(a, b, transposes_a, transposes_b);
+  const DataType dtype = like_.tensor.dtype();
+  return kIsGpu && blas_dtype_ != dtype ? paddle::experimental::cast(sums, dtype) : sums;
 }
 
 template <typename Device>
@@ -317,9 +357,16 @@ template <typename Device>
 Tensor Products<Device>::sum_of_rows(const Tensor& a) {
   const int64_t n = a.shape().back(), k = groups_.n_row;
   if (a.numel() == 0) return zeros(device_, {1, n}, a);
+  if (has_dense_kernels()) {
+    Tensor sum = allocate({1, n}, a.dtype(), a.place());
+    // Rows of 16 bytes let the fastest kernel run.
+    const Tensor ones = paddle::full({k, 8}, 1, a.dtype(), a.place());
+    as_one_group().weight_grad(ones, a.data(), {&sum, 1}, 1);
+    return sum;
+  }
   const Tensor ones = paddle::full({1, k}, 1, blas_dtype_, a.place());
   return finished(new_product(Form::kPlain, 1, n, k),
-                  paddle::matmul(ones, for_blas(a.data(), k, n)));
+                  blas(ones, for_blas(a.data(), k, n), false, false));
 }
 
 template <typename Device>

@@ -68,16 +68,22 @@ class Products {
   void use_gpu_tables(gemm::Product&);
   gemm::Arrays dequantize_all(const Weight<Tensor>&, Scratch&);
 
+  // Whether a product without groups runs as one group, on the dense kernels. Paddle's BLAS is
+  // faster in float32, but in 16 bits it rounds partial sums.
+  bool has_dense_kernels() const;
+  Products as_one_group() const;
+
   void multiply_each(const WeightProduct&);
   Tensor sums(const WeightProduct&, int expert, gemm::Rows, int part) const;
   Tensor finished(gemm::Product, const Tensor& sums) const;
+  Tensor blas(const Tensor& a, const Tensor& b, bool transposes_a, bool transposes_b) const;
   Tensor for_blas(const void* matrix, int64_t n_row, int64_t n_column) const;
 
   const Op& op_;
   Device device_;
   Argument like_;
   FloatType type_;
-  DataType blas_dtype_;  // On the CPU, Paddle's BLAS takes no 16-bit floats.
+  DataType blas_dtype_;  // Float32, where Paddle's BLAS does not take the 16-bit type.
   gemm::Groups groups_;
   bool is_grouped_ = true;
   FirstInvalid invalid_;

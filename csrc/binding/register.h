@@ -21,6 +21,15 @@ void kernel(paddle::CustomOpKernelContext* context) {
              updates_first_input(kFunction), context);
 }
 
+// For a double grad op, whose `count` inputs from `first` on are the gradients that it maps.
+void refuse_third_derivative(const Op&, paddle::CustomOpKernelContext&, int first, int count);
+
+template <const Op& kOp, auto kFunction, int kFirst, int kCount>
+void double_grad_kernel(paddle::CustomOpKernelContext* context) {
+  kernel<kOp, kFunction>(context);
+  refuse_third_derivative(kOp, *context, kFirst, kCount);
+}
+
 // Stores an error that was met while an op was added to a static program. Python then raises it.
 void defer_error(const char* message);
 // This thread's deferred error, or an empty string. Taking it clears it.
@@ -54,6 +63,8 @@ inline Shapes first_shape(const Shapes& shapes) { return {shapes.at(0)}; }
 }  // namespace pco
 
 #define PCO_KERNEL(op, function) (pco::kernel<op, function>)
+#define PCO_DOUBLE_GRAD_KERNEL(op, function, first, count) \
+  (pco::double_grad_kernel<op, function, first, count>)
 
 // Without a double grad op, Paddle silently takes a second derivative for zero.
 #define PCO_REFUSE_DOUBLE_GRAD(name, op, input, output)         \

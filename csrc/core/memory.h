@@ -36,6 +36,12 @@ void prefer_huge_pages(void* memory, int64_t bytes);
 
 int current_gpu();
 
+// Waits for all streams of the current GPU. A later call reports any error.
+void wait_for_gpu();
+
+// False on NVIDIA's GPUs before Ampere, and for code that was compiled for one.
+bool blas_takes_bfloat16(Gpu);
+
 // Makes a GPU the current one for a scope.
 class GpuScope {
  public:

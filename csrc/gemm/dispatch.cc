@@ -62,7 +62,7 @@ constexpr CpuKernel kCpuKernels[] = {
 // The codes that decoders_gpu.cuh turns into the operands of tensor cores.
 constexpr EnumSet<E> kPairCodes = {E::kE4M3, E::kE4M3Full, E::kE2M1};
 
-// Without groups, Paddle's BLAS is as fast as the dense kernels.
+// The dense kernels read a plan. binding/products.cc makes one group of a 16-bit product without.
 bool is_grouped(const Product& product, int64_t) { return product.n_expert > 0; }
 
 bool fits_quantized_mma(const Product& product, int64_t = 0) {
@@ -159,9 +159,10 @@ const CpuKernel* choose_kernel(Cpu, const Product& product, int64_t n_row) {
 
 #ifdef PCO_WITH_GPU
 const GpuKernel* choose_kernel(Gpu device, const Product& product) {
-  const Arch limit = is_forced("blas")     ? Arch::kPortable
-                     : is_forced("ampere") ? Arch::kAmpere
-                                           : Arch::kHopper;
+  const bool as_ampere = is_forced("ampere") || is_forced("two_stages");
+  const Arch limit = is_forced("blas") ? Arch::kPortable
+                     : as_ampere       ? Arch::kAmpere
+                                       : Arch::kHopper;
   const Arch arch = min(current_arch(device), limit);
   const int64_t mean_rows = ceil_div(product.m, max(product.n_expert, 1));
   for (const GpuKernel& kernel : kGpuKernels) {

@@ -15,10 +15,12 @@ constexpr int64_t kNoCapacity = -1;
 // Which rows belong to which expert. With a capacity, each expert owns that many rows and uses
 // the first of them. Without one, each expert's rows follow the previous one's.
 struct Groups {
-  Integers counts;
+  Integers counts;  // Without data, there is one expert, which has all the rows.
   int n_expert;
   int64_t n_row;
   int64_t capacity;
+
+  PCO_HOST_DEVICE int64_t count(int expert) const { return counts.data ? counts[expert] : n_row; }
 
   // Clamps a wrong count, so that it cannot lead out of the matrix.
   PCO_HOST_DEVICE int64_t cut(int64_t count) const {

@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kThreads)
   for (int first = 0; first < groups.n_expert; first += kThreads) {
     const int expert = first + threadIdx.x;
     const bool exists = expert < groups.n_expert;
-    const int64_t count = exists ? groups.counts[expert] : 0;
+    const int64_t count = exists ? groups.count(expert) : 0;
     const Rows rows =
         groups.rows(exists ? expert : 0, count, sum_before(groups.cut(count), n_used));
     if (rows.count != count) invalid.report(expert);

@@ -50,7 +50,7 @@ __device__ inline void wait_for_previous_kernel() {
 #endif
 }
 
-#ifdef PCO_NVIDIA
+#ifndef __HIPCC__
 // The architecture, such as 90, of the code that the current GPU runs for this kernel. It differs
 // between kernels: some may have code for sm_90 and others only PTX for an older architecture.
 inline int compiled_arch(const void* kernel) {
@@ -61,7 +61,9 @@ inline int compiled_arch(const void* kernel) {
   check(cudaFuncGetAttributes(&attributes, kernel));
   return known[key] = attributes.ptxVersion;
 }
+#endif
 
+#ifdef PCO_NVIDIA
 constexpr int kReservedSharedBytes = 1024;  // What the system takes for each block.
 
 // Lets a kernel have more dynamic shared memory than kSharedBytes.

@@ -84,6 +84,16 @@ bool is_capturing(Gpu device) {
 
 int current_gpu() { return gpu::current_device(); }
 
+void wait_for_gpu() { static_cast<void>(cudaDeviceSynchronize()); }
+
+bool blas_takes_bfloat16(Gpu) {
+#ifdef __HIPCC__
+  return true;
+#else
+  return gpu::compiled_arch(reinterpret_cast<const void*>(store_kernel)) >= 80;
+#endif
+}
+
 GpuScope::GpuScope(int index) : previous_(current_gpu()), current_(index) {
   if (previous_ != current_) gpu::check(cudaSetDevice(current_));
 }

@@ -1,3 +1,6 @@
+#include <cfloat>
+
+#include "binding/per_row.h"
 #include "binding/register.h"
 #include "penalties/scaling.h"
 
@@ -21,6 +24,14 @@ Dtypes scaling_dtypes(DataType logits, const paddle::optional<DataType>&) { retu
 // Scales `values`, which are the logits or their gradient, into `out`, or into a new tensor.
 Tensor apply(const Tensor& values, const Tensor* logits, const MaybeTensor& given, float number,
              bool validate, Tensor out = {}) {
+  if (is_on_host(given) && values.is_gpu()) {
+    scaling_shapes(values.shape(), given->shape(), number, validate);
+    number = per_row(kOp, "scaling_penalties", given, number).number;
+    if (validate && !(number > 0 && number <= FLT_MAX)) {
+      kOp.fail("scaling_penalties must be finite and positive, but is ", number);
+    }
+    return apply(values, logits, paddle::none, number, validate, out);
+  }
   const Argument argument{"scaling_penalties", given ? *given : values};
   kOp.run({{"logits", values}, argument}, [&](auto device) {
     const Shape shape =

@@ -36,15 +36,12 @@ Tensor apply(const Tensor& logits, const Tensor& ids, const MaybeTensor& repetit
              const MaybeTensor& frequency, const MaybeTensor& presence,
              const MaybeTensor& prompt_lengths, const std::vector<float>& numbers, bool validate,
              Tensor out = {}) {
-  const auto argument = [&](const char* name, const MaybeTensor& t) {
-    return Argument{name, t ? *t : logits};
-  };
-  const Argument prompts = argument("prompt_lengths", prompt_lengths);
+  const Argument prompts{"prompt_lengths", prompt_lengths ? *prompt_lengths : logits};
   kOp.run({{"logits", logits},
            {"token_ids", ids},
-           argument("repetition", repetition),
-           argument("frequency", frequency),
-           argument("presence", presence),
+           option("repetition", repetition, logits),
+           option("frequency", frequency, logits),
+           option("presence", presence, logits),
            prompts},
           [&](auto device) {
             token_shapes(logits.shape(), ids.shape(), shape_if_given(repetition),

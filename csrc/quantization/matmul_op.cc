@@ -143,7 +143,7 @@ PD_BUILD_DOUBLE_GRAD_OP(pco_quantized_matmul)
     .Inputs({Grad(Grad("X")), Vec("Stored")})
     .Attrs({"description: std::string"})
     .Outputs({Grad(Grad("Out"))})
-    .SetKernelFn(PCO_KERNEL(kMatmul, forward))
+    .SetKernelFn(PCO_DOUBLE_GRAD_KERNEL(kMatmul, forward, 0, 1))
     .SetInferShapeFn(PCO_INFER_SHAPES(forward_shapes, 1));
 
 PD_BUILD_OP(pco_quantized_linear)
@@ -165,5 +165,5 @@ PD_BUILD_DOUBLE_GRAD_OP(pco_quantized_linear)
     .Inputs({Grad(Grad("X")), Grad(Grad("Bias")), Grad("Out"), Vec("Stored")})
     .Attrs({"description: std::string"})
     .Outputs({Grad(Grad("Out"))})
-    .SetKernelFn(PCO_KERNEL(kMatmul, biased_double_backward))
+    .SetKernelFn(PCO_DOUBLE_GRAD_KERNEL(kMatmul, biased_double_backward, 0, 2))
     .SetInferShapeFn(PD_INFER_SHAPE(biased_double_shapes));

@@ -73,9 +73,9 @@ struct Options {
     const int64_t k = work.top_k[row];
     // Subnormal numbers are avoided, since a CPU may be set to take them for zeros.
     factor = max(kLog2E / max(temperature, FLT_MIN), FLT_MIN);
-    top_k = k < work.vocabulary ? k : 0;
+    top_k = k > 0 && k < work.vocabulary ? k : 0;
     fault = !(temperature >= 0 && temperature <= FLT_MAX) ? kTemperature
-            : k < 0                                       ? kTopK
+            : k < -1                                      ? kTopK
             : !(top_p >= 0 && top_p <= 1)                 ? kTopP
             : !(min_p >= 0 && min_p <= 1)                 ? kMinP
                                                           : kFaults;

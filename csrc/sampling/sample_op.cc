@@ -11,7 +11,7 @@ constexpr Op kOp("sample");
 // In the order of `Fault`.
 constexpr const char* kComplaints[] = {
     "temperature must be finite and not negative, but is not",
-    "top_k must not be negative, but is",
+    "top_k must be at least -1, but is not",
     "top_p must be from 0 to 1, but is not",
     "min_p must be from 0 to 1, but is not",
     "logits must not hold NaN, but do",
@@ -48,9 +48,6 @@ Tensors forward(const Tensor& logits, const MaybeTensor& temperatures, const May
                 const MaybeTensor& steps, const MaybeTensor&, float temperature, int64_t top_k,
                 float top_p, float min_p, int64_t seed, int64_t step, bool is_fresh,
                 bool with_logprobs, bool validate) {
-  const auto argument = [&](const char* name, const MaybeTensor& tensor) {
-    return Argument{name, tensor ? *tensor : logits};
-  };
   Tensors out;
   const auto body = [&](auto device) {
     const Shapes shapes =
@@ -59,8 +56,9 @@ Tensors forward(const Tensor& logits, const MaybeTensor& temperatures, const May
                       shape_if_given(steps), {}, temperature, top_k, top_p, min_p, seed, step,
                       is_fresh, with_logprobs, validate);
     if (is_fresh) {
-      if (is_capturing(device) && !steps) {
-        kOp.fail("a CUDA graph would draw the same at each replay: pass step as a tensor");
+      if (is_capturing(device) && (!steps || is_on_host(steps))) {
+        kOp.fail(
+            "a CUDA graph would draw the same at each replay: pass step as a tensor on the GPU");
       }
       seed = phi::DefaultCPUGenerator()->Random64();
     }
@@ -86,12 +84,12 @@ Tensors forward(const Tensor& logits, const MaybeTensor& temperatures, const May
     if (bad >= 0) kOp.fail(kComplaints[bad % kFaults], " in row ", bad / kFaults);
   };
   kOp.run({{"logits", logits},
-           argument("temperature", temperatures),
-           argument("top_k", top_ks),
-           argument("top_p", top_ps),
-           argument("min_p", min_ps),
-           argument("seed", seeds),
-           argument("step", steps)},
+           option("temperature", temperatures, logits),
+           option("top_k", top_ks, logits),
+           option("top_p", top_ps, logits),
+           option("min_p", min_ps, logits),
+           option("seed", seeds, logits),
+           option("step", steps, logits)},
           body);
   return out;
 }

@@ -186,7 +186,7 @@ PD_BUILD_GRAD_OP(pco_masked_scatter)
 PD_BUILD_DOUBLE_GRAD_OP(pco_masked_scatter)
     .Inputs({"Mask", "XShape", "ValueShape", Grad(Grad("X")), Grad(Grad("Value"))})
     .Outputs({Grad(Grad("Out")), Grad("XShape"), Grad("ValueShape")})
-    .SetKernelFn(PCO_KERNEL(kScatter, double_backward))
+    .SetKernelFn(PCO_DOUBLE_GRAD_KERNEL(kScatter, double_backward, 3, 2))
     .SetInferShapeFn(PCO_INFER_SHAPES(double_backward_shapes, 3));
 
 PD_BUILD_OP(pco_masked_scatter_inplace)
@@ -207,5 +207,5 @@ PD_BUILD_GRAD_OP(pco_masked_scatter_inplace)
 PD_BUILD_DOUBLE_GRAD_OP(pco_masked_scatter_inplace)
     .Inputs({"Mask", "XShape", "ValueShape", Grad(Grad("X")), Grad(Grad("Value"))})
     .Outputs({Grad(Grad("Out")), Grad("XShape"), Grad("ValueShape")})
-    .SetKernelFn(PCO_KERNEL(kScatter, double_backward))
+    .SetKernelFn(PCO_DOUBLE_GRAD_KERNEL(kScatter, double_backward, 3, 2))
     .SetInferShapeFn(PCO_INFER_SHAPES(double_backward_shapes, 3));

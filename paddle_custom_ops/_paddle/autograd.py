@@ -47,6 +47,12 @@ def with_gradient(
     return add_node(inner)
 
 
+def last_derivative(op: str, operands: list[Tensor]) -> Tensor:
+    """Called by csrc/binding/last_derivative_op.cc, in the backward pass of a double grad op."""
+    with paddle.enable_grad():
+        return ops.call("pco_last_derivative", operands, op)[0]
+
+
 def take_history(x: Tensor, source: Tensor) -> None:
     """Make `x` the tensor `source`, but with its own name and retained gradient."""
     name, before = x.name, Tensor()

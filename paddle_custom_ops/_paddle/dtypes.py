@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import paddle
 from paddle.base import core
 
 from .library import NATIVE
@@ -41,3 +42,17 @@ def of(tensor: Any) -> str:
 
 def is_float(tensor: Any) -> bool:
     return of(tensor) in FLOAT
+
+
+def lacks_arithmetic(tensor: Any) -> bool:
+    """Whether it has 16-bit floats on a CPU, where Paddle can neither add nor multiply them."""
+    if of(tensor) not in ("float16", "bfloat16"):
+        return False
+    return tensor.place.is_cpu_place() if of_eager(tensor) else paddle.get_device() == "cpu"
+
+
+def add(x: Any, y: Any) -> Any:
+    """`x + y`, in the dtype of `x`, on any device."""
+    if lacks_arithmetic(x):
+        return (x.astype("float32") + y.astype("float32")).astype(x.dtype)
+    return x + (y if y.dtype == x.dtype else y.astype(x.dtype))

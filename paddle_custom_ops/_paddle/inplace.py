@@ -8,6 +8,7 @@ autograd gets that silently wrong (it adds the gradients of both versions), so i
 from __future__ import annotations
 
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 import paddle
@@ -15,7 +16,28 @@ from paddle import Tensor
 from paddle.base import framework
 from paddle.base.dygraph.base import in_to_static_mode
 
-from . import autograd, dist_tensors, modes, ops
+from . import autograd, dist_tensors, modes, ops, patches
+
+# Those whose result shares its input's memory in dygraph. Paddle 2 ends some names in "2".
+_VIEW_OPS = {
+    name + end
+    for name in (
+        "slice",
+        "strided_slice",
+        "reshape",
+        "flatten",
+        "squeeze",
+        "unsqueeze",
+        "transpose",
+        "unbind",
+        "split",
+        "diagonal",
+        "as_strided",
+        "view_shape",
+        "view_dtype",
+    )
+    for end in ("", "2")
+} | {"flatten_contiguous_range", "split_with_num", "share_data", "share_data_"}
 
 
 def update(
@@ -72,9 +94,16 @@ def _update_in_program(
             f"{op}: a static program loses in-place updates inside a branch or loop. "
             f"Write x = {op[:-1]}(x, ...)."
         )
+    if _has_views(x):
+        raise ValueError(
+            f"{op}: in a static program, an update would not reach the tensors that share this "
+            f"one's memory through a slice, a reshape or a transpose. Write x = {op[:-1]}(x, ...)."
+        )
     result = _compute(op, name, x, arguments)
     if tracked:
         (result,) = ops.call("pco_forward_only", result, op)
+    if _is_weight(x):
+        _refuse_saving(op)
     result = _assign_in_program(result, x)
     if in_to_static_mode():
         _redirect_reads(x, result)  # Or jit.save would prune the assignment.
@@ -90,6 +119,57 @@ def _assign_in_program(result: Tensor, x: Tensor) -> Tensor:
         paddle.assign(result, target)
         earlier.append((result, target))
     return result
+
+
+def _refuse_saving(op: str) -> None:
+    """A saved program loses its updates of weights: saving prunes them, or the predictor computes
+    them once. Every way of saving first clones the program."""
+    program = paddle.static.default_main_program()
+    vars(program)["_pco_updates_weight"] = op
+    patches.wrap(type(program), "clone", _clone)
+
+
+def _clone(stock: Callable[..., Any], program: Any, *arguments: Any, **options: Any) -> Any:
+    op = vars(program).get("_pco_updates_weight")
+    if op and _is_within("paddle.jit.api.save", "paddle.static.io.save_inference_model"):
+        raise ValueError(
+            f"{op}: a saved program cannot update a buffer or a parameter from one run to the "
+            "next. Make that tensor an input, and return its new value."
+        )
+    return stock(program, *arguments, **options)
+
+
+def _is_within(*functions: str) -> bool:
+    """Whether one of these is running, by their full names."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(f"{f.f_globals.get('__name__')}.{f.f_code.co_name}" in functions for f in frames)
+
+
+def _is_weight(x: Tensor) -> bool:
+    if isinstance(x, paddle.pir.Value):
+        return x.get_defining_op().name() == "builtin.parameter"
+    return x.persistable or isinstance(x, Tensor)
+
+
+def _has_views(x: Tensor) -> bool:
+    """Whether `x` is a view in dygraph, or the program has taken one of it."""
+    if _is_within("paddle.jit.sot.infer_meta.infer_meta"):
+        return False  # SOT finds the shapes of all calls in one program. The real one comes later.
+    if isinstance(x, Tensor):  # A buffer, which to_static has yet to convert.
+        return False
+    if isinstance(x, paddle.pir.Value):
+        users = [op for op in x.all_used_ops() if op.operand_source(0).is_same(x)]
+        maker = x.get_defining_op()
+        if maker.name() == "builtin.split":  # It only unpacks an op's list of results.
+            maker = maker.operand_source(0).get_defining_op()
+        names = [op.name().removeprefix("pd_op.") for op in (maker, *users)]
+    else:
+        names = [
+            op.type
+            for op in paddle.static.default_main_program().current_block().ops
+            if op.type in _VIEW_OPS and x.name in (*op.input_arg_names, *op.output_arg_names)
+        ]
+    return not _VIEW_OPS.isdisjoint(names)
 
 
 def _compute(op: str, name: str, x: Tensor, arguments: tuple[Any, ...]) -> Tensor:

@@ -28,7 +28,7 @@ def _describe(build: dict[str, str]) -> str:
     return f"Paddle {build['paddle']} ({build['paddle_backend']}, commit {build['commit'][:8]})"
 
 
-def _load() -> dict[str, str]:
+def _load() -> dict[str, Any]:
     """Load the library, unless it was built for another Paddle: that would kill the process."""
     record = _FOLDER / "_build.json"
     if not (_LIBRARY.exists() and record.exists()):
@@ -36,7 +36,7 @@ def _load() -> dict[str, str]:
             f"paddle_custom_ops has no compiled library in {_FOLDER}. If that is a source folder, "
             "run Python from another one, or install with: python -m pip install -e ."
         )
-    build: dict[str, str] = json.loads(record.read_text())
+    build: dict[str, Any] = json.loads(record.read_text())
     running = {
         "paddle": paddle.__version__,
         "commit": paddle.version.commit,

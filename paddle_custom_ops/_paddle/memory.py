@@ -36,7 +36,12 @@ def place_of(tensor: Tensor) -> Any:
     return tensor.place if tensor._is_initialized() else None
 
 
-def adopt(tensor: Tensor, source: Tensor) -> None:
-    """Give `tensor` the memory of `source`, where `set_value` would make a copy."""
-    if all(source.shape):
+def assign(tensor: Tensor, source: Tensor) -> None:
+    """Into the memory that `tensor` has, which programs and CUDA graphs may hold too. If it has
+    none, it takes that of `source`, where `set_value` would make a copy."""
+    if not all(source.shape):
+        return
+    if tensor._is_initialized():
+        tensor.copy_(source, True)
+    else:
         tensor.get_tensor()._share_data_with(source.get_tensor())

@@ -1,8 +1,9 @@
-"""Decorators that tell `to_static` how to treat the package's functions."""
+"""Tells `to_static` how to treat the package's functions and layers."""
 
 from __future__ import annotations
 
 import functools
+import gc
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any, TypeVar, cast
 
 import paddle
 from paddle.base import core
+from paddle.jit.dy2static.program_translator import ProgramCache
 
 from .modes import PADDLE_3
 
@@ -81,3 +83,23 @@ def traced_forward(function: _Function) -> _Function:
 def is_none(value: object) -> bool:
     """For code that SOT steps into. It breaks the graph at `if tensor is None`."""
     return isinstance(value, _NONE_TYPE)
+
+
+def forget_programs(tensors: list[Any]) -> None:
+    """Make `to_static` trace anew each function whose program holds one of these tensors.
+
+    Paddle keeps no list of such functions, so the garbage collector finds them.
+    """
+    ids = set(map(id, tensors))
+    caches = gc.get_referrers(ProgramCache) if ids else []
+    stale = [
+        cache
+        for cache in caches
+        if isinstance(cache, ProgramCache)
+        for program in cache.concrete_programs()
+        if not ids.isdisjoint(map(id, paddle.utils.flatten(program.parameters)))
+    ]
+    for cache in stale:
+        cache.clear()
+    if stale:
+        gc.collect()  # Paddle 3.3 can crash in building a program while a dropped one awaits that.

@@ -13,6 +13,7 @@ from paddle.base.framework import EagerParamBase
 
 from .. import _checks
 from .._paddle import dtypes, modes, tracing
+from .._paddle.read_only import ReadOnly
 from . import schemes
 from .functions import dequantize, quantize
 from .schemes import GroupSize
@@ -21,9 +22,12 @@ from .tensor import FIELDS, Flat, QuantizedTensor, unflatten
 # A layer's quantized weights by role. A role is usually the name of the float layer's parameter.
 ByRole = Mapping[str, QuantizedTensor]
 
-# Saved states hold these names. Paddle loads a state by name and shape, and asks no sublayer, so
-# only the name can keep out codes that have the same shape and another meaning.
+# Saved states hold these names. They keep out codes that have the same shape and another meaning.
 _BUFFER_NAME = "{role}_v{version}_{format}_g{group}_{field}"
+_READ_ONLY = (
+    "the weight of a quantized layer cannot be written to. Change it before quantize_model, or "
+    "name the layer in skip."
+)
 
 
 class QuantizedLayer(nn.Layer):
@@ -76,11 +80,42 @@ class QuantizedLayer(nn.Layer):
             for role, dtype in self._original_dtypes.items()
         }
 
+    def _can_take(self, weights: ByRole) -> bool:
+        """Whether its buffers have the meaning and the shapes that these weights need."""
+
+        def form(q: QuantizedTensor) -> list[Any]:
+            return [q.shape, q.format, _fitted_group(q), *(t.shape for t in q._tensors().values())]
+
+        own = {role: form(q) for role, q in self._weights().items()}
+        return own == {role: form(q) for role, q in weights.items()}
+
+    def _as_floats(self, role: str, transposed: bool) -> Tensor:
+        """The dequantized values, as the float layer's parameter of this role has them."""
+        return _expanded(self._dtype, transposed, self._flat(role))
+
     def _float_weight(self, role: str, transposed: bool) -> Tensor:
         """A dequantized copy, for model code that reads the replaced layer's parameter."""
         if not self._has_float_weights:
             raise AttributeError(f"{type(self).__name__} has no {role}: it is stored quantized")
-        return _expanded(self._dtype, transposed, self._flat(role))
+        _warn_of_copy()
+        return self._read_only(self._as_floats(role, transposed))
+
+    def _read_only(self, copy: Tensor) -> Tensor:
+        if not modes.in_dynamic_mode():
+            return copy
+        return ReadOnly(copy, _READ_ONLY, self._report_lost_write)
+
+    def _report_lost_write(self) -> None:
+        def refuse(*_: Any) -> None:
+            hook.remove()
+            raise ValueError(f"{type(self).__name__}: an earlier write was lost: {_READ_ONLY}")
+
+        hook = self.register_forward_pre_hook(refuse)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("weight", "gate_up_proj", "down_proj"):
+            raise ValueError(f"{type(self).__name__}: {_READ_ONLY}")
+        super().__setattr__(name, value)
 
     def _apply(self, func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> None:
         """`Layer.to` and `amp.decorate` come through here: move the buffers, but cast none."""
@@ -97,14 +132,16 @@ class QuantizedLayer(nn.Layer):
 
 @tracing.traced_whole
 def _expanded(dtype: Any, transposed: bool, flat: Flat) -> Tensor:
-    warnings.warn(
-        "this reads the weight of a quantized layer, which dequantizes all of it each time, and "
-        "writing to the result changes nothing. Name the layer in quantize_model's skip to keep "
-        "it as it was.",
-        stacklevel=4,
-    )
     weight = dequantize(unflatten(flat, dtype))
     return _swap_last_axes(weight) if transposed else weight
+
+
+def _warn_of_copy() -> None:
+    warnings.warn(
+        "this reads the weight of a quantized layer, which dequantizes all of it each time. Name "
+        "the layer in quantize_model's skip to keep it as it was.",
+        stacklevel=4,
+    )
 
 
 def _swap_last_axes(x: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from typing import Any
 
 import paddle
@@ -65,6 +66,19 @@ def _serves(x: Tensor, mask: Tensor, value: Tensor) -> bool:
     return fits and len(mask_shape) <= len(shape) and shape.count(-1) <= 1
 
 
+def _check_length(x: Tensor, mask: Tensor, value: Tensor) -> None:
+    """Paddle's function reads past the end of a `value` that is too short."""
+    if not (modes.in_dynamic_mode() and all(map(_is_plain, (x, mask, value)))):
+        return
+    if all(mask.shape) and all(x.shape) and mask.dtype == paddle.bool:
+        repeats = math.prod(paddle.broadcast_shape(x.shape, mask.shape)) // math.prod(mask.shape)
+        selected, length = int(mask.sum()) * repeats, math.prod(value.shape)
+        if selected > length:
+            raise ValueError(
+                f"masked_scatter: mask selects {selected} elements, but value has only {length}"
+            )
+
+
 def _run(x: Tensor, mask: Tensor, value: Tensor, in_place: bool) -> Tensor:
     if ops.needs_gradient([x, value]):
         mask = mask.clone()  # With Paddle's, the caller may change it before the backward pass.
@@ -81,8 +95,8 @@ def _masked_scatter(x: Tensor, mask: Tensor, value: Tensor, name: str | None = N
     if _fallback is None:
         return scatter.masked_scatter(x, mask, value)
     if _serves(x, mask, value):
-        with contextlib.suppress(TypeError, ValueError):  # Paddle decides what is an error.
-            return _run(x, mask, value, in_place=False)
+        return _run(x, mask, value, in_place=False)
+    _check_length(x, mask, value)
     return _fallback(x, mask, value, name)
 
 
@@ -92,8 +106,8 @@ def _masked_scatter_(x: Tensor, mask: Tensor, value: Tensor, name: str | None = 
         return scatter.masked_scatter_(x, mask, value)
     # In a static program Paddle's updates nothing. It warns and calls the patched plain form.
     if modes.in_dynamic_mode() and _serves(x, mask, value) and x.is_contiguous():
-        with contextlib.suppress(TypeError, ValueError):  # Ours leaves x as it was.
-            return _run(x, mask, value, in_place=True)
+        return _run(x, mask, value, in_place=True)
+    _check_length(x, mask, value)
     return _fallback_in_place(x, mask, value, name)
 
 

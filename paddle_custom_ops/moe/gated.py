@@ -155,11 +155,17 @@ class QuantizedExperts(QuantizedLayer, GatedExperts):
 
     @classmethod
     def _replacing(cls, layer: nn.Layer, weights: ByRole) -> QuantizedExperts:
-        return cls._made_of(weights, layer._activation, layer.gate_up_bias, layer.down_bias)
+        if cls in (QuantizedExperts, InterleavedExperts):
+            cls = InterleavedExperts if "gate_up_interleaved" in weights else QuantizedExperts
+        biases = map(layer._parameters.get, ("gate_up_bias", "down_bias"))
+        return cls._made_of(weights, layer._activation, *biases)
+
+    def _as_floats(self, role: str, transposed: bool) -> Tensor:
+        return super()._as_floats(role if role == "down_proj" else self._gate_up_role, transposed)
 
     @property
     def gate_up_proj(self) -> Tensor:
-        return self._float_weight(self._gate_up_role, True)
+        return self._float_weight("gate_up_proj", True)
 
     @property
     def down_proj(self) -> Tensor:
@@ -171,12 +177,39 @@ class QuantizedExperts(QuantizedLayer, GatedExperts):
         _, weights, _, counts, _, rows, sources = routing
         role = self._gate_up_role
         gate_up, down = quantized(self._flat(role)), quantized(self._flat("down_proj"))
-        rest = self.gate_up_bias, self.down_bias, self._activation, role == "gate_up_interleaved"
+        rest = self._stored_bias(), self.down_bias, self._activation, role == "gate_up_interleaved"
         return _fused_experts(x, weights, counts, rows, sources, gate_up, down, *rest)
+
+    def _stored_bias(self) -> Tensor | None:
+        return self.gate_up_bias
 
     def extra_repr(self) -> str:
         (n_expert, hidden, width), format, _ = self._descriptions["down_proj"]
         return f"n_expert={n_expert}, hidden={hidden}, width={width}, format={format}"
+
+
+class InterleavedExperts(QuantizedExperts):
+    """What `load` makes of interleaved weights. It shows them gate first, like float ones."""
+
+    def _as_floats(self, role: str, transposed: bool) -> Tensor:
+        values = super()._as_floats(role, transposed)
+        return values if role == "down_proj" else _gate_first(values)
+
+    def _stored_bias(self) -> Tensor | None:
+        return self._parameters.get("gate_up_bias")
+
+    @property
+    def gate_up_bias(self) -> Tensor | None:
+        bias = self._stored_bias()
+        return None if bias is None else self._read_only(_gate_first(bias))
+
+    @gate_up_bias.setter
+    def gate_up_bias(self, _: None) -> None:
+        """Paddle stores a parameter itself, and comes here only for None."""
+
+
+def _gate_first(x: Tensor) -> Tensor:
+    return paddle.concat([x[..., 0::2], x[..., 1::2]], axis=-1)
 
 
 def _is_list(value: object) -> bool:

@@ -11,8 +11,8 @@ from paddle import Tensor, distributed, nn
 from paddle.distributed.communication.group import Group
 
 from .. import _checks
-from .._paddle import dtypes, modes, tracing
-from . import parallel
+from .._paddle import dtypes, marks, modes, tracing
+from . import parallel, training
 from .balance import gate_loss, step_bias
 from .gated import GatedExperts
 from .permute import zero_padding
@@ -51,7 +51,8 @@ class MoELayer(nn.Layer):
         capacity_factor: Each expert keeps the first `expert_capacity(tokens, n_expert, k, factor)`
             tokens that choose it, where padding does not count. With None it keeps all.
         score: As in `route`.
-        normalize: As in `route`.
+        normalize: As in `route`. By default True, but with `k=1` you must choose: one normalized
+            weight is always 1, so the gate then learns only from its own loss.
         selection_bias: Whether the layer has a float32 buffer of this name, which is the `bias` of
             `route`. It starts as zeros. Load it from a state, or train it with `update_bias`.
         n_group: As in `route`.
@@ -78,7 +79,7 @@ class MoELayer(nn.Layer):
         *,
         capacity_factor: float | None = None,
         score: str = "softmax",
-        normalize: bool = True,
+        normalize: bool | None = None,
         selection_bias: bool = False,
         n_group: int = 1,
         topk_group: int | None = None,
@@ -100,7 +101,7 @@ class MoELayer(nn.Layer):
         _checks.one_of(_OP, "score", score, SCORES)
         self._score = score
         self._choice_options = (
-            _checks.flag(_OP, "normalize", normalize),
+            _check_normalize(normalize, self._k),
             *_check_groups(self._n_expert, self._k, n_group, topk_group, group_score),
             _checks.float32(_OP, "scale", scale, _checks.FLOAT32_TINY),
         )
@@ -118,6 +119,8 @@ class MoELayer(nn.Layer):
         elif self._has_bias:  # A layer that is made in a static program can have no buffer.
             frozen = paddle.ParamAttr(initializer=nn.initializer.Constant(0), trainable=False)
             self.selection_bias = self.create_parameter([self._n_expert], frozen, "float32")
+        if self._group:
+            marks.add(self, f"rank_{self._group.rank}_of_{n_rank}")
         self._mark_experts()
 
     @tracing.traced_forward
@@ -128,7 +131,7 @@ class MoELayer(nn.Layer):
             mask = flat_mask(x, mask)
             # A weight's gradient sums over all rows, so NaN in padding would reach it even times 0.
             tokens = zero_padding(tokens, mask)
-        logits = self.gate(tokens)
+        logits = self._logits(tokens)
         options = (self._n_expert, self._k, self._score, *self._choice_options)
         bias = self.selection_bias if self._has_bias else None
         routing = _choose(x, tokens, logits, bias, mask, *options)
@@ -166,6 +169,12 @@ class MoELayer(nn.Layer):
         # Into the same memory, which CUDA graphs and static programs may hold.
         self.selection_bias.copy_(step_bias(self.selection_bias, load, rate), False)
 
+    def _logits(self, tokens: Tensor) -> Tensor:
+        gate = self.gate
+        if tokens.dtype in (paddle.float16, paddle.bfloat16) and _is_plain_linear(gate):
+            return _linear(tokens, gate.weight, gate.bias)
+        return gate(tokens)
+
     def _run_experts(self, tokens: Tensor, routing: Sequence[Tensor]) -> Tensor:
         if isinstance(self.experts, GatedExperts):
             return self.experts(tokens, routing)
@@ -184,9 +193,8 @@ class MoELayer(nn.Layer):
         )
 
     def _mark_experts(self) -> None:
-        """Keeps `DataParallel` from overwriting this rank's experts with the first rank's."""
-        for parameter in self.experts.parameters() if self._group else ():
-            parameter.no_sync = True
+        if self._group:
+            training.mark(self.experts, self._group)
 
     def _obtain_parameters_buffers(self, *arguments: Any, **options: Any) -> Any:
         """What `DataParallel` copies from the first rank. In Paddle 2.6 a buffer takes no mark."""
@@ -227,6 +235,15 @@ def _check_experts(experts: Any, maximum: int) -> tuple[nn.Layer, int]:
     if not layers:
         raise ValueError(f"{_OP}: experts must have at least one Layer, but is empty")
     return nn.LayerList(layers), len(layers)
+
+
+def _check_normalize(normalize: bool | None, k: int) -> bool:
+    if normalize is None and k == 1:
+        raise ValueError(
+            f"{_OP}: with k=1, normalize must be given. Pass False to train the gate on the task, "
+            "as Switch Transformers do. With True, every weight is 1 and gives it no gradient."
+        )
+    return normalize is None or _checks.flag(_OP, "normalize", normalize)
 
 
 def _check_group(op: str, group: Group | None) -> Group | None:
@@ -274,6 +291,19 @@ def _check_logits(logits: Tensor, tokens: Tensor, n_expert: int) -> None:
         )
 
 
+def _is_plain_linear(layer: nn.Layer) -> bool:
+    has_hooks = len(layer._forward_pre_hooks) + len(layer._forward_post_hooks) > 0
+    return type(layer) is nn.Linear and not has_hooks and "forward" not in layer.__dict__
+
+
+@tracing.traced_whole
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`quantize_model` leaves a router in floats, and a 16-bit one must run on a CPU too."""
+    if dtypes.lacks_arithmetic(x):
+        x, weight, bias = (t if t is None else t.astype("float32") for t in (x, weight, bias))
+    return nn.functional.linear(x, weight, bias)
+
+
 @tracing.traced_whole
 def _choose(
     x: Tensor,
@@ -304,8 +334,7 @@ def _add_shared(y: Tensor, shared: Tensor, mask: Tensor | None) -> Tensor:
             f"{_OP}: shared_expert must return [tokens, width], here {list(y.shape)}, "
             f"but returns {list(shared.shape)}"
         )
-    shared = shared if shared.dtype == y.dtype else shared.astype(y.dtype)
-    return y + (shared if mask is None else zero_padding(shared, mask))
+    return dtypes.add(y, shared if mask is None else zero_padding(shared, mask))
 
 
 @tracing.traced_whole

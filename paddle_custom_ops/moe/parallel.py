@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import collections
-import itertools
 import pickle
+import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,8 +17,21 @@ from .._paddle import autograd, modes
 from .permute import combine, dispatch
 from .routing import NO_SHARE, Routing, Share, assign, compact
 
-# Numbers each group's exchanges. All its ranks make them in the same order.
-_exchange_numbers: dict[int, Any] = collections.defaultdict(itertools.count)
+# By group, the number of its last exchange. All its ranks make them in the same order, and count
+# from a random number, which tells one run from another.
+_exchange_numbers: dict[int, int] = {}
+
+
+def moment(group: Group) -> str:
+    """A label that the ranks agree on at the same point of one run, without a message."""
+    return f"{_exchange_numbers.get(group.id, 0):x}"
+
+
+def _next_exchange(group: Group) -> int:
+    if group.id not in _exchange_numbers:
+        _exchange_numbers[group.id] = int(gather(secrets.randbits(62), group)[0])
+    _exchange_numbers[group.id] += 1
+    return _exchange_numbers[group.id]
 
 
 def run_on_ranks(
@@ -105,7 +117,7 @@ def exchange(rows: Tensor, traffic: Any, group: Group, n_row: int) -> Tensor:
         # A peer may need its gradient, and would wait for ever if this rank recorded nothing.
         rows = rows.detach()
         rows.stop_gradient = False
-    number, n_sent = next(_exchange_numbers[group.id]), rows.shape[0]
+    number, n_sent = _next_exchange(group), rows.shape[0]
 
     def backward(gradient: Tensor) -> Tensor:
         if (gather(number, group) != number).any():

@@ -11,6 +11,7 @@ from paddle import Tensor, nn
 from paddle.distributed.communication.group import Group
 
 from .. import _checks
+from .._paddle import marks
 from . import parallel
 from .gated import GatedExperts
 from .layer import MoELayer
@@ -22,17 +23,21 @@ def full_state_dict(model: nn.Layer) -> dict[str, Tensor]:
     Every rank gets the whole state. The experts of layers with a group are copies in CPU memory.
 
     Example:
-        >>> layer = pco.moe.MoELayer(paddle.nn.Linear(8, 2), [paddle.nn.Linear(8, 8)] * 2, k=1)
+        >>> layer = pco.moe.MoELayer(paddle.nn.Linear(8, 2), [paddle.nn.Linear(8, 8)] * 2, k=2)
         >>> set_full_state_dict(layer, full_state_dict(layer))
         ([], [])
     """
     model = _unwrapped("full_state_dict", model)
-    state = dict(model.state_dict())
-    for prefix, experts, group in _spread_experts(model):
+    state = {key: value for key, value in model.state_dict().items() if not _names_rank(key)}
+    for prefix, experts, group in spread_experts(model):
         gather = _gather_stacked if isinstance(experts, GatedExperts) else _gather_list
         for name, array in gather(_take(state, prefix), experts, group):
             state[prefix + name] = paddle.to_tensor(array, place=paddle.CPUPlace())
     return state
+
+
+def _names_rank(key: str) -> bool:
+    return (marks.setting_in(key) or "").startswith("rank")
 
 
 def _gather_stacked(own: dict[str, Tensor], _: nn.Layer, group: Group) -> Iterator[tuple[str, Any]]:
@@ -69,7 +74,7 @@ def set_full_state_dict(model: nn.Layer, state: Mapping[str, Any]) -> tuple[list
         raise _checks.wrong_type(op, "state", "a dict", state)
     rest, own = dict(state), model.state_dict()
     full_names = {}
-    for prefix, layer, group in _spread_experts(model):
+    for prefix, layer, group in spread_experts(model):
         if isinstance(layer, GatedExperts):
             for key in (name for name in own if name.startswith(prefix)):
                 rest[key] = _own_part(rest.get(key), key, own[key].shape[0], group)
@@ -122,14 +127,14 @@ def _unwrapped(op: str, model: nn.Layer) -> nn.Layer:
     return model
 
 
-def _spread_experts(layer: nn.Layer, prefix: str = "") -> Iterator[tuple[str, Any, Group]]:
+def spread_experts(layer: nn.Layer, prefix: str = "") -> Iterator[tuple[str, Any, Group]]:
     """For each layer with a group: its experts' prefix in the state, this rank's experts, and
     the group. A layer that the model holds twice comes twice, as in the state."""
     for key, child in layer._sub_layers.items():
         if key == "experts" and isinstance(layer, MoELayer) and layer._group:
             yield f"{prefix}experts.", child, layer._group
         elif child is not None:
-            yield from _spread_experts(child, f"{prefix}{key}.")
+            yield from spread_experts(child, f"{prefix}{key}.")
 
 
 def _take(state: dict[str, Any], prefix: str) -> dict[str, Any]:

@@ -1,11 +1,13 @@
 """Quantizes, adapts, saves and loads whole models."""
 
 from ..formats.layers import QuantizedEmbedding, QuantizedLinear
-from . import rules  # noqa: F401
+from . import _states, rules  # noqa: F401
 from .checkpoints import read_checkpoint
 from .lora import add_lora
 from .models import quantize_model
 from .saving import load, save
+
+_states.install()
 
 __all__ = [
     "QuantizedEmbedding",

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import _checks
-from ..formats.tensor import DTYPES
 from . import _files
 
 _OP = "read_checkpoint"
@@ -29,6 +28,12 @@ _MODELOPT_ALGORITHMS = (
 )
 _FUSED_TRANSFORMS = ("weight_input", "weight_output")  # The others must run with the model.
 _DEFAULT_BLOCK = (128, 128)
+# What a weight is dequantized to, by the names that configs have for the model's dtype.
+_DTYPES = {
+    **dict.fromkeys(("float16", "half", "fp16"), "float16"),
+    **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
+    **dict.fromkeys(("float32", "float", "fp32", "float64", "auto", "float8_e4m3fn"), "float32"),
+}
 
 
 class Config(NamedTuple):
@@ -56,7 +61,7 @@ def read_config(folder: Path) -> Config:
             # A model for images and text may keep these in the config of its text model.
             content = {**(content.get("text_config") or {}), **_without_nulls(content)}
             named = content.get("dtype") or content.get("torch_dtype")
-            dtype = named if named in DTYPES else dtype
+            dtype = _dtype(path, named) if named else dtype
             scheme = _scheme_in(path, content)
             if scheme:
                 _check_scheme(path, scheme)
@@ -65,6 +70,13 @@ def read_config(folder: Path) -> Config:
         except (AttributeError, KeyError, TypeError) as error:
             raise ValueError(f"{_OP}: {path} is malformed ({error!r})") from None
     return Config(dtype, blocks or [_DEFAULT_BLOCK], is_symmetric)
+
+
+def _dtype(path: Path, named: str) -> str:
+    name = named.rpartition(".")[2].lower()  # Some writers put "torch." first.
+    if name not in _DTYPES:
+        raise ValueError(f"{_OP}: {path} has the unknown dtype {named!r}")
+    return _DTYPES[name]
 
 
 def _without_nulls(content: dict[str, Any]) -> dict[str, Any]:

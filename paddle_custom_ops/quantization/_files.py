@@ -10,6 +10,7 @@ import functools
 import json
 import math
 import os
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
@@ -50,6 +51,7 @@ class Entry(NamedTuple):
     path: Path
     offset: int
     stamp: tuple[int, int]
+    checksum: int | None = None  # The CRC-32 that its bytes must have.
 
 
 @functools.cache
@@ -68,7 +70,7 @@ def as_folder(op: str, folder: str | os.PathLike[str]) -> Path:
     """It is absolute, so that a later change of the working directory does not matter."""
     if not isinstance(folder, (str, os.PathLike)):
         raise _checks.wrong_type(op, "folder", "a str or a path", folder)
-    path = Path(folder).absolute()
+    path = Path(folder).expanduser().absolute()
     if path.exists() and not path.is_dir():
         raise ValueError(f"{op}: folder must be a directory, but {path} is a file")
     return path
@@ -135,9 +137,13 @@ def read_array(op: str, entry: Entry) -> NDArray[Any]:
     return array
 
 
-def write_shard(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    """It holds a copy of them all on the CPU. Their dtypes must be of `dtypes.ANY`."""
-    safetensors.numpy.save_file({name: _as_array(t) for name, t in tensors.items()}, path)
+def write_shard(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    """Returns their checksums. It holds a copy of them all on the CPU."""
+    arrays = {name: _as_array(tensor) for name, tensor in tensors.items()}
+    safetensors.numpy.save_file(arrays, path)
+    return {
+        name: zlib.crc32(array.reshape(-1).view(np.uint8).data) for name, array in arrays.items()
+    }
 
 
 def _as_array(tensor: Tensor) -> NDArray[Any]:
@@ -164,3 +170,5 @@ def _read_into(op: str, entry: Entry, buffer: Any) -> None:
         file.seek(entry.offset)
         if file.readinto(buffer) != len(buffer) or _stamp(os.fstat(file.fileno())) != entry.stamp:
             raise ValueError(f"{op}: {entry.path} has changed since it was opened")
+    if entry.checksum is not None and zlib.crc32(buffer) != entry.checksum:
+        raise ValueError(f"{op}: {entry.path} is damaged: {entry.name!r} has the wrong checksum")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from paddle import Tensor
 
 from .._paddle import dtypes
 from ..formats import schemes
+from ..formats.functions import dequantize
 from ..formats.tensor import DTYPES, QuantizedTensor
 from . import _files
 from ._checkpoint_config import Config, read_config
@@ -23,6 +25,7 @@ from ._files import Entry
 _OP = "read_checkpoint"
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_SHARD_NUMBER = re.compile(r"\d+(?=-of-\d+)")
 
 _E4M3, _E8M0 = "float8_e4m3fn", "float8_e8m0fnu"
 _FLOATS = dtypes.UP_TO_FLOAT32
@@ -101,6 +104,7 @@ def read_checkpoint(folder: str | os.PathLike[str]) -> Mapping[str, Tensor | Qua
 
     Raises:
         ValueError: If a file is missing or damaged, or if the scheme is one that cannot be read.
+            A look-up raises it for a quantized weight that has NaN or an infinity.
     """
     path = _files.as_folder(_OP, folder)
     config = read_config(path)
@@ -143,19 +147,30 @@ class _Checkpoint(Mapping[str, "Tensor | QuantizedTensor"]):
 
 
 def _read_headers(folder: Path) -> dict[str, Entry]:
-    if (folder / _SINGLE_FILE).exists():
-        return _files.read_header(_OP, folder, _SINGLE_FILE)
-    if not (folder / _INDEX).exists():
+    """As in transformers, a single file beats an index, unless that lists it among its shards."""
+    index, is_single = folder / _INDEX, (folder / _SINGLE_FILE).exists()
+    if not (is_single or index.exists()):
         raise ValueError(
             f"{_OP}: folder must hold {_SINGLE_FILE} or {_INDEX}, but {folder} has neither"
         )
-    shard_of = _files.read_json(_OP, folder / _INDEX).get("weight_map")
+    shard_of = _files.read_json(_OP, index).get("weight_map") if index.exists() else {}
     if not isinstance(shard_of, dict) or not all(isinstance(s, str) for s in shard_of.values()):
-        raise ValueError(f"{_OP}: {folder / _INDEX} must have a weight_map from names to files")
-    headers = {s: _files.read_header(_OP, folder, s) for s in sorted(set(shard_of.values()))}
+        raise ValueError(f"{_OP}: {index} must have a weight_map from names to files")
+    if is_single and _SINGLE_FILE not in shard_of.values():
+        return _files.read_header(_OP, folder, _SINGLE_FILE)
+    shards = set(shard_of.values())
+    # A shard that the index has forgotten shows by its name, such as model-00002-of-00003.
+    series = {_SHARD_NUMBER.sub("", shard) for shard in shards}
+    shards |= {p.name for p in folder.iterdir() if _SHARD_NUMBER.sub("", p.name) in series}
+    headers = {shard: _files.read_header(_OP, folder, shard) for shard in sorted(shards)}
     for name, shard in shard_of.items():
         if name not in headers[shard]:
             raise ValueError(f"{_OP}: {folder / shard} lacks {name!r}, which the index puts there")
+    for shard, entries in headers.items():
+        for name in entries:
+            if shard_of.get(name) != shard:
+                found = f"puts into {shard_of[name]}" if name in shard_of else "lacks"
+                raise ValueError(f"{_OP}: {folder / shard} has {name!r}, which the index {found}")
     return {name: headers[shard][name] for name, shard in shard_of.items()}
 
 
@@ -255,9 +270,43 @@ def _read_weight(weight: _Weight, dtype: str) -> QuantizedTensor:
         pairs = np.ones(shapes["outer_scales"], np.float32)  # A multiplier and a divisor.
         pairs[:, [int(layout.outer_divides)]] = _read_column(weight.outer, len(pairs))
         outer_scales = paddle.to_tensor(pairs)
-    return QuantizedTensor(
+    q = QuantizedTensor(
         codes, scales, list(shape), DTYPES[dtype], layout.format, group_size, "planar", outer_scales
     )
+    _check_is_finite(weight, q, dtype)
+    return q
+
+
+def _check_is_finite(weight: _Weight, q: QuantizedTensor, dtype: str) -> None:
+    """Only a weight whose largest code times its largest scale would overflow is dequantized."""
+    import ml_dtypes
+
+    def refuse(entry: Entry, fault: str) -> ValueError:
+        return ValueError(f"{_OP}: {entry.name!r} in {entry.path} {fault}")
+
+    assert q.scales is not None
+    is_fp8 = weight.layout.codes_dtype == _E4M3
+    scales = q.scales.numpy()
+    if scales.dtype == np.uint8:
+        is_signed = weight.scales.dtype == _E4M3
+        largest = (scales & 0x7F if is_signed else scales).max(keepdims=True)
+        scales = largest.view(_files.numpy_dtype(_E4M3 if is_signed else _E8M0))
+    bound = float(np.abs(scales.astype(np.float64)).max())
+    if not math.isfinite(bound):
+        raise refuse(weight.scales, "holds a scale that is NaN or infinite")
+    if weight.outer and q.outer_scales is not None:
+        multipliers, divisors = q.outer_scales.numpy().astype(np.float64).T
+        if not (np.isfinite([multipliers, divisors]).all() and divisors.all()):
+            raise refuse(weight.outer, "makes its weight NaN or infinite")
+        bound *= np.abs(multipliers / divisors).max()
+    if is_fp8:
+        codes = q.codes.numpy()
+        if codes.max() == 0xFF or codes.view(np.int8).max() == 0x7F:
+            raise refuse(weight.codes, "holds NaN")
+    if bound * (448 if is_fp8 else 6) > float(ml_dtypes.finfo(_files.numpy_dtype(dtype)).max):
+        values = dequantize(q).numpy().view(_files.numpy_dtype(dtype))
+        if not np.isfinite(values).all():
+            raise refuse(weight.scales, f"makes its weight infinite in {dtype}")
 
 
 def _read_column(entry: Entry, length: int) -> NDArray[np.float32]:

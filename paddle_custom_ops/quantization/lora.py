@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import collections
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from paddle import Tensor, nn
+from paddle.framework import io
 
 from .. import _checks
+from .._paddle import dtypes, marks, patches, tracing
 from ..formats.layers import QuantizedLinear
 from . import replacement, sublayers
+
+ADAPTABLE = (nn.Linear, QuantizedLinear)
 
 _MAX_RANK = 2**16
 
 
 class LoRALinear(nn.Layer):
-    """`base(x) + scale * x @ lora_A @ lora_B`. The two matrices are float32, whatever `x` is."""
+    """`base(x) + alpha / rank * x @ lora_A @ lora_B`. The two matrices are float32."""
 
-    def __init__(self, base: nn.Layer, rank: int, scale: float) -> None:
+    def __init__(self, base: nn.Layer, rank: int, alpha: float) -> None:
         super().__init__()
         if isinstance(base, QuantizedLinear):
             n_in, n_out = base.in_features, base.out_features
@@ -25,14 +30,45 @@ class LoRALinear(nn.Layer):
             n_in, n_out = base.weight.shape
         bound = max(n_in, 1) ** -0.5
         random, zeros = nn.initializer.Uniform(-bound, bound), nn.initializer.Constant(0)
-        self.base, self.scale, self.training = base, scale, base.training
+        self.base, self.training = base, base.training
+        self.alpha, self.scale = alpha, alpha / rank
         self.lora_A = self.create_parameter([n_in, rank], None, "float32", False, random)
         self.lora_B = self.create_parameter([rank, n_out], None, "float32", False, zeros)
+        self.lora_B._mark = marks.add(self, f"alpha_{alpha:.9g}")
+        patches.keep_gradients_under_recompute()
+        for name in ("_legacy_save", "_pickle_save"):
+            patches.wrap(io, name, _save)
 
     def forward(self, x: Tensor, *arguments: Any, **options: Any) -> Tensor:
         y = self.base(x, *arguments, **options)
-        update = x.astype(self.lora_A.dtype) @ self.lora_A * self.scale @ self.lora_B
-        return y + update.astype(y.dtype)
+        return _add_update(y, x, self.lora_A, self.lora_B, self.scale)
+
+
+@tracing.traced_whole
+def _add_update(y: Tensor, x: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
+    if dtypes.lacks_arithmetic(a):  # `Layer.to` has cast the adapter.
+        a, b = a.astype("float32"), b.astype("float32")
+    return dtypes.add(y, x.astype(a.dtype) @ a * scale @ b)
+
+
+def _save(stock: Callable[..., None], value: Any, *arguments: Any, **options: Any) -> None:
+    """`paddle.save` of a dict of adapters also stores their alpha, as a model's state does."""
+    stock(_with_marks(value), *arguments, **options)
+
+
+def _with_marks(value: Any) -> Any:
+    if type(value) not in (dict, collections.OrderedDict):
+        return value
+    result = type(value)((key, _with_marks(item)) for key, item in value.items())
+    for key, item in value.items():
+        if str(key).endswith("lora_B") and (mark := getattr(item, "_mark", None)):
+            result.setdefault(key.removesuffix("lora_B") + mark, marks.value())
+    return result
+
+
+def checked(op: str, rank: int, alpha: float) -> tuple[int, float]:
+    rank = _checks.integer(op, "rank", rank, 1, _MAX_RANK)
+    return rank, _checks.float32(op, "alpha", alpha, _checks.FLOAT32_TINY)
 
 
 def add_lora(
@@ -59,23 +95,25 @@ def add_lora(
     op = "add_lora"
     if not isinstance(model, nn.Layer):
         raise _checks.wrong_type(op, "model", "a Layer", model)
-    rank = _checks.integer(op, "rank", rank, 1, _MAX_RANK)
-    alpha = _checks.float32(op, "alpha", alpha, _checks.FLOAT32_TINY)
+    rank, alpha = checked(op, rank, alpha)
     slots = list(sublayers.slots(model))
     names = set(sublayers.matching(op, "targets", slots, targets))
     if not names:
         raise ValueError(f"{op}: targets must name at least one layer, but is empty")
     adapters = {}
     for name, parent, _, layer in (slot for slot in slots if slot.name in names):
-        if not isinstance(layer, (nn.Linear, QuantizedLinear)) or isinstance(parent, LoRALinear):
+        if not isinstance(layer, ADAPTABLE) or isinstance(parent, LoRALinear):
             raise ValueError(
                 f"{op}: targets must name linear layers that have no adapter, "
                 f"but {name!r} is a {type(layer).__name__} in a {type(parent).__name__}"
             )
-        adapters[id(layer)] = LoRALinear(layer, rank, alpha / rank)
-    replacement.install(
-        model, {s.name: adapters[id(s.layer)] for s in slots if id(s.layer) in adapters}
-    )
+        adapters[id(layer)] = LoRALinear(layer, rank, alpha)
+    return install(model, {s.name: adapters[id(s.layer)] for s in slots if id(s.layer) in adapters})
+
+
+def install(model: nn.Layer, adapters: Mapping[str, LoRALinear]) -> dict[str, Tensor]:
+    """Put them in under these names, and freeze the rest. Returns what `add_lora` does."""
+    replacement.install(model, adapters)
     trained = {
         f"{name}.{key}": parameter
         for name, layer in model.named_sublayers()

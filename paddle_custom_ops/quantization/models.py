@@ -10,7 +10,7 @@ from paddle import Tensor, nn
 
 from .. import _checks
 from .._paddle import dtypes
-from ..formats.quantized_layer import ByRole, quantize_weight
+from ..formats.quantized_layer import ByRole, QuantizedLayer, quantize_weight
 from ..formats.schemes import DEFAULT_GROUP, GroupSize, resolve_group_size
 from ..formats.tensor import QuantizedTensor
 from . import replacement, rules, sublayers
@@ -38,7 +38,7 @@ def quantize_model(
     group_size: GroupSize | None = DEFAULT_GROUP,
     *,
     skip: Iterable[str] = (),
-    layers: str = "linear",
+    layers: str = "auto",
 ) -> BytesSaved:
     """Replace layers of `model` with quantized ones. If this raises, the model is unchanged.
 
@@ -51,11 +51,14 @@ def quantize_model(
         group_size: The input features that share a scale, None for all, or a block of
             (output, input) features.
         skip: Sublayers to leave, with all that they hold: full names, or patterns such as "*.gate".
-        layers: "linear" takes the layers whose class is exactly `nn.Linear`. "auto" also takes its
-            subclasses, embeddings, stacked experts and LM heads, and leaves routers alone.
+        layers: "auto" takes linear layers, embeddings, stacked experts and LM heads, and leaves
+            routers alone. "linear" takes the layers whose class is exactly `nn.Linear`.
 
     Returns:
         The bytes saved, as an int. Its attribute `left` says why each other layer stayed.
+
+    Raises:
+        ValueError: If every layer that it would take is quantized already.
 
     Example:
         >>> model = paddle.nn.Sequential(paddle.nn.Linear(128, 8), paddle.nn.Linear(8, 2))
@@ -77,6 +80,13 @@ def quantize_model(
     routers = _within(slots, [s.name for s in slots if rules.is_router(s.parent, s.key)])
     skipped = _within(slots, sublayers.matching(_OP, "skip", slots, skip))
     chosen, left = _choose(model, slots, skipped, routers, auto)
+    if not chosen:
+        for name, layer in sublayers.by_name(model).items():
+            if isinstance(layer, QuantizedLayer) and id(layer) not in skipped:
+                raise ValueError(
+                    f"{_OP}: model has no layer left to quantize, and {name or 'it'!r} is "
+                    "quantized already. For another format, start from the float weights."
+                )
     if not auto:
         _warn([s.name for s, _ in chosen if id(s.layer) in routers], left)
 
@@ -92,10 +102,10 @@ def quantize_model(
                 done[id(weight)] = q
                 saved += math.prod(weight.shape) * weight.element_size() - q.nbytes
         weights[slot.name] = {role: done[id(weight)] for role, weight in parameters.items()}
-    replacements = replacement.replacements(_OP, model, weights)
+    replacements = replacement.replacements(_OP, sublayers.by_name(model), weights)
     for layer in replacements.values():
         layer._has_float_weights = auto
-    replacement.install(model, replacements)
+    replacement.install(model, replacements, _OP)
     result = BytesSaved(saved)
     result.left = left
     return result
@@ -107,8 +117,12 @@ def _parameters(layer: nn.Layer, rule: Rule) -> dict[str, Tensor]:
 
 def _within(slots: list[Slot], names: list[str]) -> set[int]:
     """The ids of the layers of these names, and of those inside them."""
-    prefixes = tuple(f"{name}." for name in names)
-    return {id(slot.layer) for slot in slots if f"{slot.name}.".startswith(prefixes)}
+    named, found = set(names), set()
+    for slot in slots:  # A layer comes before those inside it.
+        if slot.name in named or slot.name.removesuffix(f".{slot.key}") in named:
+            named.add(slot.name)
+            found.add(id(slot.layer))
+    return found
 
 
 def _choose(

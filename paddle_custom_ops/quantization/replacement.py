@@ -1,33 +1,25 @@
-"""Replaces the layers of a model with quantized ones."""
+"""Replaces the layers of a model, and leaves nothing that silently goes on using the old ones."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
+from typing import Any, NoReturn
 
 from paddle import nn
 
-from .._paddle import dtypes, modes
+from .._paddle import dtypes, modes, tracing
 from ..formats.quantized_layer import ByRole, QuantizedLayer
-from ..formats.tensor import QuantizedTensor
-from . import rules
-from .sublayers import slots
+from ..moe.layer import MoELayer
+from . import rules, sublayers
 
 # Roles of one shape. The second has the gate's and up's rows in turn.
 _ALIASES = {"gate_up_interleaved": "gate_up_proj"}
-
-
-def quantized_weights(model: nn.Layer) -> dict[str, dict[str, QuantizedTensor]]:
-    """Each quantized layer's weights by role, under every full name that the layer has.
-
-    Their tensors are the layers' buffers themselves, so shared and tied weights have one `codes`.
-    If `model` is itself a quantized layer, its name is "".
-    """
-    layers = {"": model, **{slot.name: slot.layer for slot in slots(model)}}
-    return {n: layer._weights() for n, layer in layers.items() if isinstance(layer, QuantizedLayer)}
+_REGISTERED = ("_sub_layers", "_parameters", "_buffers")
 
 
 def replacements(
-    op: str, model: nn.Layer, weights: Mapping[str, ByRole]
+    op: str, layers: Mapping[str, nn.Layer], weights: Mapping[str, ByRole]
 ) -> dict[str, QuantizedLayer]:
     """Quantized layers for `install`, by the full names of the layers that they stand for.
 
@@ -38,22 +30,55 @@ def replacements(
     Raises:
         ValueError: If the model has no layer of some name that fits its weights.
     """
-    layers = {slot.name: slot.layer for slot in slots(model)}
     made: dict[int, QuantizedLayer] = {}
     for name, given in weights.items():
-        if name not in layers:
+        if not name or name not in layers:
             raise ValueError(f"{op}: model must have a sublayer {name!r}, but has none")
         if id(layers[name]) not in made:
             made[id(layers[name])] = _replacement(op, name, layers[name], given)
     return {name: made[id(layer)] for name, layer in layers.items() if id(layer) in made}
 
 
-def install(model: nn.Layer, layers: Mapping[str, nn.Layer]) -> None:
-    """Put layers into the model under these full names. This cannot fail."""
-    for slot in list(slots(model)):
-        if slot.name in layers:
-            slot.parent.add_sublayer(slot.key, layers[slot.name])
+def install(model: nn.Layer, layers: Mapping[str, nn.Layer], op: str | None = None) -> None:
+    """Put layers into the model under these full names. This cannot fail.
+
+    With an `op`, the old layers raise from now on. Leave it out if the new ones hold and call them.
+    """
+    slots = [slot for slot in sublayers.slots(model) if slot.name in layers]
+    successors = {id(slot.layer): layers[slot.name] for slot in slots}
+    for layer in sublayers.by_name(model).values():
+        for key, value in vars(layer).items():
+            if key not in _REGISTERED:
+                vars(layer)[key] = _redirected(value, successors)
+    for name, parent, key, layer in slots:
+        parent.add_sublayer(key, layers[name])
+        if op:
+            layer.forward = functools.partial(_refuse_call, op, name)
+    tracing.forget_programs(
+        [t for slot in slots for t in (*slot.layer.parameters(), *slot.layer.buffers())]
+    )
+    for layer in model.sublayers(include_self=True):
+        if isinstance(layer, MoELayer):
+            layer._mark_experts()
     rules.adapt(model)
+
+
+def _redirected(value: Any, successors: Mapping[int, nn.Layer], depth: int = 3) -> Any:
+    """An attribute with the new layers in it. A plain list or dict is changed in place."""
+    if depth and type(value) is tuple:
+        items = tuple(_redirected(item, successors, depth - 1) for item in value)
+        return value if all(a is b for a, b in zip(items, value)) else items
+    if depth and isinstance(value, (list, dict)):
+        for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+            if (new := _redirected(item, successors, depth - 1)) is not item:
+                value[key] = new
+    return successors.get(id(value), value)
+
+
+def _refuse_call(op: str, name: str, *arguments: Any, **options: Any) -> NoReturn:
+    raise ValueError(
+        f"{op} has replaced this layer, which was {name!r}. Take the new one from the model."
+    )
 
 
 def _replacement(op: str, name: str, layer: nn.Layer, weights: ByRole) -> QuantizedLayer:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import paddle
 from paddle import Tensor, nn
 
 from .. import _checks
-from .._paddle import dtypes, memory
+from .._paddle import dtypes, marks, memory
 from ..formats.quantized_layer import QuantizedLayer
 from ..formats.tensor import QuantizedTensor
-from . import _files, _saved_folder, replacement, sublayers
+from . import _files, _saved_folder, _settings, lora, replacement, rules, sublayers
 from ._files import Entry
 from ._saved_folder import SavedModel
 
@@ -22,6 +24,7 @@ def save(model: nn.Layer, folder: str | os.PathLike[str]) -> None:
     """Write the model's parameters, persistable buffers and quantized weights into `folder`.
 
     An earlier save there is replaced only once the new one is complete. Other files are left alone.
+    If the model is split over several ranks, each must call this at the same step.
 
     Example:
         >>> import tempfile
@@ -35,10 +38,19 @@ def save(model: nn.Layer, folder: str | os.PathLike[str]) -> None:
         >>> copy[0].format
         'mxfp4'
     """
-    op = "save"
-    model, path = _checked_model(op, model), _files.as_folder(op, folder)
+    save_with("save", model, folder, None)
+
+
+def save_with(
+    op: str,
+    model: nn.Layer,
+    folder: str | os.PathLike[str],
+    write_others: Callable[[Path], None] | None,
+) -> None:
+    """`save`, plus the files that `write_others` puts into the folder that it is given."""
+    layers, path = sublayers.by_name(_checked_model(op, model)), _files.as_folder(op, folder)
     tensors = {}
-    for name, tensor in _plain_tensors(_layers(model)).items():
+    for name, tensor in _plain_tensors(layers).items():
         if memory.holds_data(tensor):
             _checks.tensor(op, f"model's {name!r}", tensor, dtypes.ANY)
             tensors[name] = tensor
@@ -46,17 +58,19 @@ def save(model: nn.Layer, folder: str | os.PathLike[str]) -> None:
             raise ValueError(
                 f"{op}: model's {name!r} must have values, but was made under LazyGuard"
             )
-    layers: dict[str, dict[str, Any]] = {}
-    for name, weights in replacement.quantized_weights(model).items():
-        for role, q in weights.items():
+    fields: dict[str, dict[str, Any]] = {}
+    for name, layer in layers.items():
+        for role, q in _weights_of(layer).items():
             state = q.state_dict()
-            layers.setdefault(name, {})[role] = {key: state[key] for key in _saved_folder.FIELDS}
+            fields.setdefault(name, {})[role] = {key: state[key] for key in _saved_folder.FIELDS}
             tensors.update({f"{name}.{role}.{part}": t for part, t in q._tensors().items()})
-    _saved_folder.write(path, layers, tensors)
+    settings = {name: _settings.settings_of(layer) for name, layer in layers.items()}
+    contents = {"layers": fields, "settings": {name: own for name, own in settings.items() if own}}
+    _saved_folder.write(op, path, _settings.rank_of(layers), contents, tensors, write_others)
 
 
 def load(model: nn.Layer, folder: str | os.PathLike[str]) -> None:
-    """Fill `model` from what `save` wrote, and swap in the layers that were quantized then.
+    """Fill `model` from what `save` wrote, and give it the quantized layers and adapters it had.
 
     Build the model under `paddle.LazyGuard()`, so that its float weights never take memory. One
     that has values, or is quantized already, works too. Each tensor keeps its dtype and its device.
@@ -67,19 +81,76 @@ def load(model: nn.Layer, folder: str | os.PathLike[str]) -> None:
     """
     op = "load"
     model = _checked_model(op, model)
-    saved = _saved_folder.read(op, _files.as_folder(op, folder))
-    layers = _layers(model)
+    rank = _settings.rank_of(sublayers.by_name(model))
+    with _saved_folder.opened(op, _files.as_folder(op, folder), rank) as saved:
+        replaced = _fill(op, model, saved)
+    # A float weight that has outlived its layer is still in use somewhere.
+    for reference, layer, role, transposed in replaced:
+        if (weight := reference()) is not None and weight._is_initialized():
+            values = layer._as_floats(role, transposed).contiguous()
+            memory.assign(weight, values)
+
+
+def _fill(op: str, model: nn.Layer, saved: SavedModel) -> list[tuple[Any, Any, str, bool]]:
+    """For each float weight that it drops, returns a weak reference and where its values are."""
+    layers = sublayers.by_name(model)
+    adapters = _settings.missing_adapters(op, saved, layers)
+    for name, adapter in adapters.items():
+        layers |= {name: adapter, f"{name}.base": adapter.base}
+    _settings.check(op, saved, layers)
     entries = dict(saved.entries)
     weights = _take_weights(op, saved, entries, layers)
-    replacements = replacement.replacements(op, model, weights)
-    values = [
+    values = _keep_fitting_layers(layers, weights)
+    replacements = replacement.replacements(op, layers, weights)
+    values += [
         (tensor, _files.read_tensor(op, entry, dtype, memory.place_of(tensor)))
         for tensor, entry, dtype in _match(op, _plain_tensors(layers | replacements), entries)
     ]
     # Nothing has changed so far, and nothing can fail from here on.
+    replaced = [
+        (weakref.ref(getattr(layers[name], parameter)), new, role, rule.transposed)
+        for name, new in replacements.items()
+        if (rule := rules.rule_for(layers[name]))
+        for parameter, role in rule.roles.items()
+    ]
     for tensor, value in values:
-        memory.adopt(tensor, value)
-    replacement.install(model, replacements)
+        memory.assign(tensor, value)
+    if adapters:
+        lora.install(model, adapters)
+    replacement.install(model, replacements, op)
+    for name in saved.layers.keys() - replacements.keys():
+        layers[name]._has_float_weights = True
+    return replaced
+
+
+def _keep_fitting_layers(
+    layers: Mapping[str, nn.Layer], weights: dict[str, dict[str, QuantizedTensor]]
+) -> list[tuple[Tensor, Tensor]]:
+    """Take those layers out of `weights` that are quantized in the saved way already.
+
+    Returns their buffers with the new values. A layer stays only if it has the saved ties too.
+    """
+    pairs: dict[str, list[tuple[Tensor, Tensor]]] = {}
+    for name, given in weights.items():
+        layer = layers[name]
+        if isinstance(layer, QuantizedLayer) and layer._can_take(given):
+            own = layer._weights()
+            pairs[name] = [
+                (getattr(own[role], part), value)
+                for role, q in given.items()
+                for part, value in q._tensors().items()
+            ]
+    users: dict[int, set[str]] = {}
+    for name, given in weights.items():
+        for q in (*given.values(), *_weights_of(layers[name]).values()):
+            users.setdefault(id(q.codes), set()).add(name)
+    values = []
+    for name, own_pairs in pairs.items():
+        buffer, value = own_pairs[0]
+        if users[id(buffer)] == users[id(value)] <= pairs.keys():
+            values += own_pairs
+            del weights[name]
+    return values
 
 
 def _checked_model(op: str, model: nn.Layer) -> nn.Layer:
@@ -93,18 +164,19 @@ def _checked_model(op: str, model: nn.Layer) -> nn.Layer:
     return model
 
 
-def _layers(model: nn.Layer) -> dict[str, nn.Layer]:
-    return {"": model, **{slot.name: slot.layer for slot in sublayers.slots(model)}}
+def _weights_of(layer: nn.Layer) -> dict[str, QuantizedTensor]:
+    return layer._weights() if isinstance(layer, QuantizedLayer) else {}
 
 
 def _plain_tensors(layers: Mapping[str, nn.Layer]) -> dict[str, Tensor]:
     """The parameters and persistable buffers under all their names, but for codes and scales."""
     tensors = {}
     for name, layer in layers.items():
-        weights = layer._weights().values() if isinstance(layer, QuantizedLayer) else ()
-        quantized = {id(tensor) for q in weights for tensor in q._tensors().values()}
+        quantized = {id(t) for q in _weights_of(layer).values() for t in q._tensors().values()}
         for key, tensor in (*layer._parameters.items(), *layer._buffers.items()):
-            is_kept = key not in layer._non_persistable_buffer_names_set
+            is_kept = key not in layer._non_persistable_buffer_names_set and not marks.setting_in(
+                key
+            )
             if tensor is not None and is_kept and id(tensor) not in quantized:
                 tensors[f"{name}.{key}" if name else key] = tensor
     return tensors
@@ -120,7 +192,7 @@ def _take_weights(
 ) -> dict[str, dict[str, QuantizedTensor]]:
     """Read the quantized weights, and remove their tensors from `entries`. Ties are kept."""
     if lacking := [name for name in saved.layers if name not in layers]:
-        raise ValueError(f"{op}: model lacks the saved layer {_some(lacking)}")
+        raise ValueError(f"{op}: model lacks the saved layer {_some(lacking)}{_hint(lacking)}")
     read: dict[str, Tensor] = {}
     sources: dict[int, dict[str, str]] = {}
     weights: dict[str, dict[str, QuantizedTensor]] = {}
@@ -152,7 +224,7 @@ def _match(
 ) -> list[tuple[Tensor, Entry, str]]:
     """Each of the model's tensors once, with its saved value and the dtype to read that in."""
     if lacking := [name for name in entries if name not in tensors]:
-        raise ValueError(f"{op}: model lacks the saved tensor {_some(lacking)}")
+        raise ValueError(f"{op}: model lacks the saved tensor {_some(lacking)}{_hint(lacking)}")
     if extra := [n for n, t in tensors.items() if n not in entries and not _is_placeholder(t)]:
         raise ValueError(f"{op}: folder lacks the model's tensor {_some(extra)}")
     matches: dict[int, tuple[Tensor, Entry, str]] = {}
@@ -177,3 +249,9 @@ def _match(
 
 def _some(names: list[str]) -> str:
     return repr(names[0]) + (f" and {len(names) - 1} more" if names[1:] else "")
+
+
+def _hint(names: list[str]) -> str:
+    """Folders of version 1 hold adapters without their settings."""
+    has_adapters = any(name.endswith((".base", ".lora_A")) for name in names)
+    return ". First call add_lora, as for the saved model." if has_adapters else ""

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import bisect
+import fnmatch
+import re
+import sys
 from collections.abc import Iterable, Iterator
-from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from paddle import nn
 
 from .. import _checks
+
+_WILDCARD = re.compile(r"[*?[\]]")
 
 
 class Slot(NamedTuple):
@@ -29,19 +34,41 @@ def slots(parent: nn.Layer, prefix: str = "", above: tuple[int, ...] = ()) -> It
             yield from slots(layer, f"{prefix}{key}.", above)
 
 
+def by_name(model: nn.Layer) -> dict[str, nn.Layer]:
+    """Every layer under each of its full names. The model's own is empty."""
+    return {"": model, **{slot.name: slot.layer for slot in slots(model)}}
+
+
 def matching(op: str, argument: str, places: list[Slot], patterns: Iterable[str]) -> list[str]:
     """The full names that the patterns match. Each must match some."""
     if isinstance(patterns, (str, nn.Layer)) or not isinstance(patterns, Iterable):
         raise _checks.wrong_type(op, argument, "a list of names", patterns)
-    found = []
+    found, known = [], {slot.name for slot in places}
+    # A pattern's fixed start and end narrow it down to a range of one of these.
+    forward, backward = sorted(known), sorted(name[::-1] for name in known)
     for pattern in patterns:
         if not isinstance(pattern, str):
             kind = type(pattern).__name__
             raise TypeError(f"{op}: {argument} must hold only str, but has a {kind}")
-        names = [slot.name for slot in places if fnmatchcase(slot.name, pattern)]
+        if pattern in known and not _WILDCARD.search(pattern):
+            found.append(pattern)
+            continue
+        pieces = _WILDCARD.split(pattern)
+        by_start, by_end = _starting(forward, pieces[0]), _starting(backward, pieces[-1][::-1])
+        candidates = (
+            [forward[i] for i in by_start]
+            if len(by_start) <= len(by_end)
+            else [backward[i][::-1] for i in by_end]
+        )
+        names = fnmatch.filter(candidates, pattern)
         if not names:
             raise ValueError(
                 f"{op}: {argument} has {pattern!r}, which matches no sublayer's full name"
             )
         found += names
     return found
+
+
+def _starting(names: list[str], start: str) -> range:
+    """The indices of the sorted names that start so."""
+    return range(*(bisect.bisect_left(names, start + end) for end in ("", chr(sys.maxunicode))))

@@ -1,5 +1,6 @@
 """The build's decisions. test_install.py runs real builds."""
 
+import contextlib
 import importlib.util
 import subprocess
 import sys
@@ -280,3 +281,15 @@ def test_a_change_behind_a_precompiled_header_reaches_its_sources(tmp_path):
         (built,) = ninja.compile_objects(commands, tmp_path / "out", headers)
         assert word.encode() in Path(built).read_bytes()
     assert (tmp_path / "out/outer.h.gch").exists()
+
+
+@pytest.mark.parametrize(("driver", "fits"), [((12, 8), False), ((13, 0), True), ((14, 0), True)])
+def test_a_toolkit_that_the_driver_cannot_run_is_refused(tmp_path, driver, fits):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/nvcc").write_text(
+        "#!/bin/sh\necho 'Cuda compilation tools, release 13.1, V13'"
+    )
+    (tmp_path / "bin/nvcc").chmod(0o755)
+    refusal = pytest.raises(SystemExit, match=r"is CUDA 13\.1, .* up to CUDA 12\.8.* CUDA 12\.6")
+    with contextlib.nullcontext() if fits else refusal:
+        cuda.check_against_driver(tmp_path, driver, "12.6")

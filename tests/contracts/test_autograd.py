@@ -243,3 +243,25 @@ def test_a_result_that_gets_no_gradient(name):
     else:
         with pytest.raises(ValueError, match="return zeros instead"):
             result.backward()
+
+
+def third_derivative(function):
+    x = tensor(np.linspace(0.5, 1, 32, dtype=np.float32), grad=True)
+    result = (function(x) ** 3).sum()
+    for order in (1, 2):
+        result = (paddle.grad(result, x, create_graph=True)[0] ** 2).sum()
+        assert float(result) > 0, order
+    return paddle.grad(result, x)
+
+
+@pytest.mark.parametrize("op", ["matmul", "linear", "masked_scatter", "masked_scatter_"])
+def test_a_third_derivative_raises(builtins, op):
+    q, mask = pco.quantize(paddle.full([1, 32], 1 / 32)), tensor(np.arange(32) < 16)
+    function = {
+        "matmul": lambda x: pco.quantized_matmul(x, q),
+        "linear": lambda x: pco.quantized_matmul(x.detach(), q, x.mean(keepdim=True)),
+        "masked_scatter": lambda x: pco.masked_scatter(paddle.ones([32]), mask, x),
+        "masked_scatter_": lambda x: pco.masked_scatter_(x * 2, mask, paddle.ones([32])),
+    }[op]
+    with pytest.raises(ValueError, match="third derivatives are not implemented"):
+        third_derivative(function)

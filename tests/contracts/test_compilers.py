@@ -299,3 +299,34 @@ def test_several_updates_of_a_persistable_variable():
         executor = paddle.static.Executor("cpu")
         executor.run(paddle.static.default_startup_program())
         assert [executor.run(fetch_list=[result])[0].tolist() for _ in range(2)] == [[2], [0.5]]
+
+
+VIEWS = [lambda x: x[:1], lambda x: x.reshape([-1]), lambda x: x.t(), lambda x: x.unbind()[0]]
+
+
+@pytest.mark.parametrize("updated", ["the view", "its base"])
+@pytest.mark.parametrize("make_view", VIEWS)
+def test_an_update_that_would_miss_a_view_is_refused(make_view, updated):
+    with programs.static_program(), pytest.raises(ValueError, match="share this one's memory"):
+        x = paddle.static.data("x", [2, 2])
+        view = make_view(x)
+        pco.sampling_scaling_penalties_(view if updated == "the view" else x, 2)
+
+
+@pytest.mark.parametrize("traced_before", [False, True])
+def test_saving_an_update_of_a_buffer_is_refused(tmp_path, traced_before):
+    layer = paddle.jit.to_static(Halving(), [paddle.static.InputSpec([1])], full_graph=True)
+    if traced_before:
+        layer(tensor([0], np.float32))
+    with pytest.raises(ValueError, match="a saved program cannot update a buffer"):
+        paddle.jit.save(layer, str(tmp_path / "model"))
+
+
+def test_saving_an_update_of_a_parameter_is_refused(tmp_path):
+    with programs.static_program(), pytest.raises(ValueError, match="cannot update a buffer"):
+        x, level = paddle.static.data("x", [1]), paddle.create_parameter([1], "float32")
+        level.stop_gradient = True
+        y = x + pco.sampling_scaling_penalties_(level, 2)
+        executor = paddle.static.Executor("cpu")
+        executor.run(paddle.static.default_startup_program())
+        paddle.static.save_inference_model(str(tmp_path / "model"), [x], [y], executor)

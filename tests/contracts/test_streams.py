@@ -4,9 +4,10 @@ import numpy as np
 import paddle
 import pytest
 
+import paddle_custom_ops as pco
 from paddle_custom_ops._samples import SAMPLES
 from sample_functions import call_of
-from support import assert_same_bits, numpy, require_tensor_cores, tensor
+from support import assert_same_bits, bfloat16, numpy, tensor
 
 
 @pytest.fixture(scope="module")
@@ -19,11 +20,41 @@ def large_buffers():
 def test_an_op_waits_for_its_inputs_on_another_stream(
     gpu, either_way, large_buffers, name, validate
 ):
-    if name.startswith(("grouped_matmul", "fused_experts")):
-        require_tensor_cores()
     function, arrays, _ = call_of(name, validate)
-    unvalidated = call_of(name, False).function
-    expected = [numpy(t) for t in function(*(tensor(a).cpu() for a in arrays))]
+    on_cpu = [numpy(t) for t in function(*(tensor(a).cpu() for a in arrays))]
+    is_product = name.startswith(("grouped_matmul", "fused_experts"))  # BLAS has its own last bits.
+    expected = [numpy(t) for t in function(*map(tensor, arrays))] if is_product else on_cpu
+    check_on_another_stream(
+        large_buffers, function, call_of(name, False).function, arrays, expected
+    )
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, bfloat16])
+@pytest.mark.parametrize("kernels", ["gpu", "blas"])
+@pytest.mark.parametrize("op", ["quantized_matmul", "its gradients", "grouped_matmul"])
+def test_large_products_do_too(gpu, large_buffers, monkeypatch, rng, op, kernels, dtype):
+    """Paddle's BLAS stays on the stream of its first product, which is the default one here."""
+    monkeypatch.setenv("PCO_PRODUCTS", kernels)
+    q, counts = pco.quantize(tensor(rng.standard_normal((256, 256), np.float32))), tensor([1000])
+    weight, bias = pco.dequantize(q, np.dtype(dtype).name).unsqueeze(0), tensor(np.ones(256, dtype))
+
+    def gradients(x):
+        inputs = [x.detach(), bias.detach()]
+        for each in inputs:
+            each.stop_gradient = False
+        return paddle.grad(pco.quantized_matmul(inputs[0], q, inputs[1]), inputs, x)
+
+    function = {
+        "quantized_matmul": lambda x: [pco.quantized_matmul(x, q)],
+        "its gradients": gradients,
+        "grouped_matmul": lambda x: [pco.moe.grouped_matmul(x, weight, counts, validate=False)],
+    }[op]
+    x = rng.standard_normal((1000, 256)).astype(dtype)
+    expected = [numpy(t) for t in function(tensor(x))]
+    check_on_another_stream(large_buffers, function, function, [x], expected)
+
+
+def check_on_another_stream(large_buffers, function, unvalidated, arrays, expected):
     inputs, values = [tensor(np.zeros_like(a)) for a in arrays], [tensor(a) for a in arrays]
     unvalidated(*inputs)  # The first call of a kernel may wait for the whole device.
     busy, sink = large_buffers

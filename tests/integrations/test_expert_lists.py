@@ -9,7 +9,7 @@ import pytest
 from paddle import nn
 
 from paddle_custom_ops import moe
-from paddle_custom_ops.integrations.paddlenlp import _experts, _fingerprints
+from paddle_custom_ops.integrations.paddlenlp import _experts, _fingerprints, accelerate
 from paddle_custom_ops.quantization import quantize_model
 from support import tensor
 
@@ -124,3 +124,25 @@ def test_gradients_follow_the_mode_and_each_flag(experts):
     experts[0].up_proj.weight.stop_gradient = True
     check(experts).sum().backward()
     assert [p.grad is None for p in experts.parameters()] == [False, True] + [False] * 7
+
+
+def test_only_experts_that_differ_take_the_loop(experts, monkeypatch):
+    def fails(*_):
+        raise ValueError("a fault of the op")
+
+    x, routing = paddle.ones([1, HIDDEN]), moe.route(paddle.zeros([1, N_EXPERT]), N_EXPERT)
+    monkeypatch.setattr(_experts, "call_experts", fails)
+    with pytest.raises(ValueError, match="a fault of the op"):
+        _experts.run(experts, x, routing, True)
+    for name, shape in (("gate", (HIDDEN, 8)), ("up", (HIDDEN, 8)), ("down", (8, HIDDEN))):
+        setattr(experts[1], f"{name}_proj", nn.Linear(*shape, bias_attr=False))
+    expected = np.mean([expert(x).numpy() for expert in experts], axis=0)
+    np.testing.assert_allclose(_experts.run(experts, x, routing, True).numpy(), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["experts", "grouped_gemm_experts"])
+def test_a_model_of_paddlefleet_is_refused_by_that_name(name):
+    block = type("MoELayer", (nn.Layer,), {"__module__": "paddlefleet.transformer.moe"})()
+    block.add_sublayer(name, nn.LayerList([Expert()]))
+    with pytest.raises(ValueError, match=r"layers of PaddleFleet.* ends in Deprecated"):
+        accelerate(nn.Sequential(block))

@@ -94,15 +94,15 @@ def test_training_lowers_the_loss(name, patched, rng):
     assert losses[-1] < losses[0] / 2
 
 
-@pytest.mark.parametrize("name, right", [("naive_top1", True), ("naive", False)])
-def test_paddles_input_gradient_is_right_only_for_one_choice(name, right, patched, rng):
-    """The manual warns of this. Paddle's layer overwrites where it should add."""
+@pytest.mark.parametrize("name", ["naive_top1", "naive", "gshard"])
+def test_the_input_gradient_matches_finite_differences(name, patched, rng):
+    """With two choices, Paddle's own layer overwrites where it should add."""
     layer, x = build(GATES[name](), rng)
     point, direction = tensor(x, grad=True), rng.normal(size=x.shape).astype(np.float32)
     run(layer, point).sum().backward()
     ahead, behind = (float(run(layer, tensor(x + s * direction)).sum()) for s in (1e-3, -1e-3))
     slope = (point.grad.numpy() * direction).sum()
-    assert (slope == pytest.approx((ahead - behind) / 2e-3, abs=1e-2)) == right
+    assert slope == pytest.approx((ahead - behind) / 2e-3, abs=1e-2)
 
 
 def test_every_token_dropped(patched, rng):
@@ -120,7 +120,7 @@ def test_paddles_signatures(patched):
 
 def test_unpatch_restores_everything_even_after_two_patches():
     def contents():
-        return [dict(vars(module)) for module in (definitions, moe.utils)]
+        return [dict(vars(module)) for module in (definitions, moe.utils, moe.moe_layer)]
 
     before = contents()
     incubate.patch()
@@ -128,5 +128,5 @@ def test_unpatch_restores_everything_even_after_two_patches():
     changed = [sum(old[k] is not new[k] for k in old) for old, new in zip(before, contents())]
     incubate.unpatch()
     incubate.unpatch()
-    assert changed == [5, 4]
+    assert changed == [5, 4, 1]
     assert contents() == before

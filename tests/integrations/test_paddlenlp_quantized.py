@@ -129,6 +129,32 @@ def test_the_round_trip_keeps_a_cast_and_the_settings_before_formers_1(package, 
 
 
 @every_package
+def test_the_round_trip_with_adapters_and_another_dtype(package, rng, tmp_path):
+    model = quantized(f"{package}.llama_tied")
+    for parameter in add_lora(model, ["*.o_proj", "lm_head"], rank=2, alpha=32).values():
+        parameter.set_value(rng.normal(0, 0.1, parameter.shape).astype(np.float32))
+    save_quantized(model, tmp_path)
+    loaded = load_quantized(type(model), tmp_path)
+    loaded.eval()
+    assert_same_bits(logits(loaded), logits(model))
+    narrow = load_quantized(type(model), tmp_path, dtype="bfloat16")
+    assert narrow.get_input_embeddings()(token_ids()).dtype == paddle.bfloat16
+
+
+@every_package
+def test_save_pretrained_leaves_a_folder_of_ours_readable(package, tmp_path):
+    model = quantized(f"{package}.llama")
+    save_quantized(model, tmp_path)
+    with pytest.warns(UserWarning, match="from_pretrained will refuse"):
+        model.save_pretrained(
+            str(tmp_path), **({"save_checkpoint_format": ""} if FORMERS_1 else {})
+        )
+    with pytest.raises(ValueError, match="Use save_quantized and load_quantized"):
+        type(model).from_pretrained(str(tmp_path))
+    assert state_bytes(load_quantized(type(model), tmp_path)) == state_bytes(model)
+
+
+@every_package
 def test_loading_makes_no_float_weight(package, tmp_path, monkeypatch):
     model, load, had_values = quantized(f"{package}.llama"), pco.quantization.load, []
 
@@ -149,8 +175,10 @@ def test_the_stock_round_trip_is_never_silent_before_formers_1(package, tmp_path
     save_quantized(model, tmp_path / "ours")
     with pytest.raises(OSError, match="no file named"):
         type(model).from_pretrained(str(tmp_path / "ours"))
-    with pytest.warns(UserWarning, match="RANDOM weights. Use save_quantized"):
+    with pytest.warns(UserWarning, match="from_pretrained will refuse"):
         model.save_pretrained(str(tmp_path / "stock"), safe_serialization=False)
+    with pytest.raises(ValueError, match="Use save_quantized and load_quantized"):
+        type(model).from_pretrained(str(tmp_path / "stock"))
     with pytest.raises(ValueError, match="folder must hold what save wrote"):
         load_quantized(type(model), tmp_path / "stock")
     state = paddle.load(str(tmp_path / "stock" / "model_state.pdparams"))
@@ -196,11 +224,11 @@ def test_adapters_train(name):
 
 @needs("paddlenlp")
 class TestOnlyPaddleNLP:
-    def test_the_default_warns_of_deepseeks_subclasses_and_mixtrals_routers(self):
+    def test_linear_warns_of_deepseeks_subclasses_and_mixtrals_routers(self):
         with pytest.warns(UserWarning, match=r"left deepseek_v3\..* of a subclass of nn.Linear"):
-            assert quantize_model(build("paddlenlp.deepseek_v3")) == 0
+            assert quantize_model(build("paddlenlp.deepseek_v3"), layers="linear") == 0
         with pytest.warns(UserWarning, match=r"the router mixtral\..*\.gate and 1 more"):
-            quantize_model(build("paddlenlp.mixtral"))
+            quantize_model(build("paddlenlp.mixtral"), layers="linear")
 
     def test_a_lora_model_keeps_its_own_layers_and_trains(self):
         from paddlenlp.peft import LoRAConfig, LoRAModel

@@ -27,8 +27,8 @@ def build(family="Llama", **options):
     return model
 
 
-def generate(model, prompts=PROMPTS, seed=1, **options):
-    paddle.seed(seed)
+def generate(model, prompts=PROMPTS, paddles_seed=1, **options):
+    paddle.seed(paddles_seed)
     inputs = paddle.to_tensor(prompts)
     options = {"max_new_tokens": 12, "decode_strategy": "sampling", "use_cache": True, **options}
     ids, scores = model.generate(inputs, attention_mask=paddle.ones_like(inputs), **options)
@@ -111,8 +111,46 @@ def test_generates_options_reach_the_sampler():
 
 def test_paddles_seed_decides():
     model = accelerate(build(), sampling=True)
-    first, again, other = (generate(model, seed=seed)[0].tolist() for seed in (1, 1, 2))
+    first, again, other = (generate(model, paddles_seed=seed)[0].tolist() for seed in (1, 1, 2))
     assert first == again != other
+
+
+@pytest.mark.parametrize("seed", [7, [7, 8, 9]])
+def test_a_seed_decides_instead(seed):
+    model = accelerate(build(), sampling=True)
+    first, again = (
+        generate(model, paddles_seed=own, seed=seed, num_return_sequences=2, min_new_tokens=12)[
+            0
+        ].tolist()
+        for own in (1, 2)
+    )
+    assert first == again
+    assert len({tuple(row) for row in first}) == 6
+    assert all(len(set(row)) > 4 for row in first)  # Each step draws anew.
+
+
+@pytest.mark.parametrize("form", [list, np.array, paddle.to_tensor])
+@pytest.mark.parametrize(
+    ("name", "greedy", "free"), [("top_k", 1, -1), ("top_p", 1e-6, 1.0), ("min_p", 1.0, 0.0)]
+)
+def test_options_by_prompt(form, name, greedy, free):
+    model = accelerate(build(), sampling=True)
+    best = generate(model, top_k=1, min_new_tokens=12)[0].repeat(2, axis=0)
+    options = {name: form([greedy, free, greedy]), "num_return_sequences": 2}
+    found = generate(model, **options, min_new_tokens=12)[0]
+    assert (found == best).all(1).tolist() == [True, True, False, False, True, True]
+
+
+def test_min_p_from_the_generation_config():
+    model = accelerate(build(), sampling=True)
+    config = generation.GenerationConfig(min_p=1.0)
+    assert (generate(model, generation_config=config)[0] == generate(model, top_k=1)[0]).all()
+
+
+def test_the_stock_sampler_is_not_given_what_it_would_ignore():
+    model = accelerate(build(), sampling=True)
+    with pytest.raises(ValueError, match="but min_p is one"):
+        generate(model, min_p=0.1, synced_gpus=True)
 
 
 def test_with_penalties():

@@ -183,7 +183,6 @@ LEFT_TO_PADDLE = {
     "nine axes in x": lambda x, m, v: (x.reshape([1] * 7 + [2, 3]), m, v),
     "nine axes in value": lambda x, m, v: (x, m, v.reshape([1] * 8 + [7])),
     "an empty x": lambda x, m, v: map(tensor, arrays((0, 3), (0, 3))),
-    "a short value": lambda x, m, v: (x, m, v[:2]),
     "a value of another float": lambda x, m, v: (x, m, v.astype("float64")),
     "an integer mask": lambda x, m, v: (x, m.astype("int32"), v),
     "a number": lambda x, m, v: (x, m, 1.0),
@@ -301,6 +300,14 @@ def test_static_calls_that_go_to_paddles(shape, dtype):
         return []
 
     assert not compare(build)
+
+
+@pytest.mark.parametrize("name", ["masked_scatter", "masked_scatter_"])
+@pytest.mark.parametrize(("dtype", "length"), [("float32", 2), ("int8", 2), ("float32", 0)])
+def test_a_short_value_raises(builtins, name, dtype, length):
+    x, value = tensor(np.zeros(3, dtype)), tensor(np.ones(length, dtype))
+    with patched(), pytest.raises(ValueError, match=f"3 elements, but value has only {length}"):
+        getattr(x, name)(tensor([True]), value)
 
 
 def test_a_short_value_raises_in_a_program(builtins):

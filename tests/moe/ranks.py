@@ -1,6 +1,7 @@
 """One rank of test_expert_parallel.py, run as a script. It pickles what each case returns."""
 
 import contextlib
+import os
 import pickle
 import sys
 from typing import NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 import paddle_custom_ops as pco  # isort: skip
 import paddle
 from paddle import distributed, nn
+from paddle.incubate.distributed.models import moe
 
 from layer_cases import (
     HIDDEN,
@@ -202,6 +204,18 @@ def data_parallel(world, pair):
     return step(layer, *own_data(world), call=paddle.DataParallel(layer))
 
 
+def copies_under_data_parallel(world, pair):
+    return pair.rank < 0 or message_of(ValueError, check_ranks, spread(pair, *parts()), world)
+
+
+def check_ranks(layer, world):
+    """DataParallel's last step alone, since the first rank takes no part in the others."""
+    wrapper = paddle.DataParallel.__new__(paddle.DataParallel)
+    nn.Layer.__init__(wrapper)
+    wrapper._layers, wrapper.group = layer, world
+    wrapper.init_reducer()
+
+
 def buffers_under_data_parallel(world, pair):
     return arrays(pco.moe.full_state_dict(paddle.DataParallel(quantized_model(world))))
 
@@ -272,14 +286,54 @@ def states(world, pair):
     return results
 
 
-def clipping(world, pair):
+def with_gradients(world):
     model = spread(world, *parts())
     step(model, *own_data(world))
     for parameter in model.gate.parameters():
         distributed.all_reduce(parameter.grad)
-    clip = manual.run("moe.md", "grad_clip", paddle=paddle, model=model, group=world)["clip"]
-    paddle.optimizer.SGD(1.0, model.parameters(), grad_clip=clip).step()
-    return arrays(pco.moe.full_state_dict(model))
+    return model
+
+
+def clipping(world, pair):
+    """With the stock clip, with Paddle's for MoE models, and in place."""
+    for_moe = moe.ClipGradByGlobalNorm(1.0, lambda p: getattr(p, "no_sync", False), world)
+    results = []
+    for clip in (nn.ClipGradByGlobalNorm(1.0), for_moe, None):
+        model = with_gradients(world)
+        if clip is None:
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        paddle.optimizer.SGD(1.0, model.parameters(), grad_clip=clip).step()
+        results.append(arrays(pco.moe.full_state_dict(model)))
+    return results
+
+
+def overflow(world, pair):
+    """Whether this rank skips the step, if only the last one's experts have overflowed."""
+    model = gated_layer(world)
+    with mock.patch("paddle.base.core.Place.is_gpu_place"):  # Paddle scales only on a GPU.
+        scaler = paddle.amp.GradScaler(init_loss_scaling=1)
+    model(tensor(padded_data(5)[0]))[0].sum().backward()
+    if world.rank == world.nranks - 1:
+        model.experts.down_proj.grad.set_value(paddle.full_like(model.experts.down_proj, np.inf))
+    before = numpy(model.gate.weight)
+    scaler.step(paddle.optimizer.SGD(1.0, model.parameters()))
+    return (numpy(model.gate.weight) == before).all()
+
+
+def one_folder(world, pair):
+    """Outputs before and after loading. Then the last rank misses a save, as if it was killed."""
+    x, results = tensor(padded_data(5)[0]), []
+    for savers in (world.ranks, world.ranks, world.ranks[:-1]):
+        model = quantized_gated_layer(world, seed=len(results))
+        before = numpy(model(x)[0])
+        if world.rank in savers:
+            pco.quantization.save(model, "folder")
+        distributed.barrier()
+        model = gated_layer(world, seed=9)
+        pco.quantization.load(model, "folder")
+        results.append((before, numpy(model(x)[0]), len(os.listdir("folder"))))
+        distributed.barrier()
+    return results
 
 
 def sharded_tensor(world, pair):
@@ -306,7 +360,13 @@ CASES = [
     waits,
     bias_updates,
     clipping,
-    *([data_parallel, buffers_under_data_parallel, sharded_tensor] if PADDLE_3 else []),
+    overflow,
+    one_folder,
+    *(
+        [data_parallel, copies_under_data_parallel, buffers_under_data_parallel, sharded_tensor]
+        if PADDLE_3
+        else []
+    ),
 ]
 
 

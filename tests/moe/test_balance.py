@@ -66,15 +66,24 @@ def test_padding_adds_nothing(device, rng, score):
 
 
 @each_score
-@pytest.mark.parametrize("odd", [-np.inf, np.nan])
-def test_experts_that_are_masked_out_count_as_absent(device, rng, score, odd):
+def test_experts_that_are_masked_out_count_as_absent(device, rng, score):
     logits, load = rng.standard_normal((5, 4), np.float32), np.array([0, 5, 2, 3])
     results = []
-    for value in (odd, -500):
+    for value in (-np.inf, -500):
         logits[:, 0] = value
         results.append(loss_and_gradient(logits, load, 2, score=score, z_weight=1))
     for actual, expected in zip(*results):
         np.testing.assert_array_equal(actual, expected)
+
+
+@each_score
+@pytest.mark.parametrize("where", [np.s_[3, 2], np.s_[:]])
+def test_nan_reaches_the_loss_and_its_gradient(device, rng, score, where):
+    logits = rng.standard_normal((70, 9), np.float32)
+    logits[where] = np.nan
+    loss, grad = loss_and_gradient(logits, np.arange(9), 2, score=score)
+    assert np.isnan(loss)
+    assert np.isnan(grad).all(1).tolist() == np.isnan(logits).any(1).tolist()
 
 
 @each_score

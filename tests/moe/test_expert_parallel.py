@@ -219,8 +219,27 @@ def test_clipping_by_global_norm(processes):
     assert np.linalg.norm(gradients["gate.weight"]) > 1
     clip = paddle.nn.ClipGradByGlobalNorm(1.0)
     paddle.optimizer.SGD(1.0, layer.parameters(), grad_clip=clip).step()
-    for results in processes:
-        assert_close(results["clipping"], script.arrays(layer.state_dict()))
+    for states in zip(*(results["clipping"] for results in processes)):
+        assert_close(states[0], script.arrays(layer.state_dict()), 1e-6)
+        for state in states:
+            assert_same_bits(state["gate.weight"], states[0]["gate.weight"])
+
+
+def test_all_ranks_skip_a_step_if_one_overflows(processes):
+    assert [results["overflow"] for results in processes] == [True] * N_PROCESS
+
+
+def test_the_ranks_share_one_folder(processes):
+    for first, second, unfinished in (results["one_folder"] for results in processes):
+        for before, after, n_file in (first, second):
+            assert_same_bits(after, before)
+            assert n_file == 2 * N_PROCESS
+        assert_same_bits(unfinished[1], second[0])
+
+
+@needs_data_parallel
+def test_data_parallel_over_copies_of_the_experts_is_refused(processes):
+    assert "cannot keep copies of them alike" in processes[1]["copies_under_data_parallel"]
 
 
 @pytest.mark.skipif(not PADDLE_3, reason="Paddle 2.6 cannot gather a sharded tensor under gloo")
@@ -239,9 +258,10 @@ def test_data_parallel_leaves_the_experts_buffers(processes):
 
 
 @needs_data_parallel
-def test_data_parallel_averages_the_gate_and_leaves_the_experts(processes):
+def test_data_parallel_averages_all_gradients(processes):
     ranks = [results["data_parallel"] for results in processes]
     expected = step(Dense(*parts(), 2), *data(21))
+    expected |= {k: v / N_PROCESS for k, v in expected.items() if k.startswith("experts.")}
     assert_close(joined(ranks), expected)
     np.testing.assert_allclose(ranks[0]["gate.weight"], expected["gate.weight"] / N_PROCESS)
 

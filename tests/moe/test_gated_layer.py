@@ -157,19 +157,19 @@ def test_a_captured_graph_follows_new_routing(gpu, rng, options, training):
 def test_a_subclass_may_have_its_own_shared_expert_and_bias():
     class Own(MoELayer):
         def __init__(self, *arguments):
-            super().__init__(*arguments)
+            super().__init__(*arguments, normalize=True)
             self.shared_expert = nn.Linear(4, 4)
             self.register_buffer("selection_bias", paddle.to_tensor([0.0, 9.0]))
 
     parts, x = (nn.Linear(4, 2), [nn.Linear(4, 4), nn.Linear(4, 4)], 1), paddle.randn([20, 4])
-    for result, right in zip(Own(*parts)(x), MoELayer(*parts)(x)):
+    for result, right in zip(Own(*parts)(x), MoELayer(*parts, normalize=True)(x)):
         assert_same_bits(result, numpy(right))
 
 
 @pytest.mark.parametrize("training", [False, True])
 def test_the_gate_sees_zeros_for_padding(training):
     """It may mix the tokens, as a batch norm does."""
-    layer, seen = MoELayer(nn.Linear(1, 2), GatedExperts(2, 1, 1), 1), []
+    layer, seen = MoELayer(nn.Linear(1, 2), GatedExperts(2, 1, 1), 1, normalize=True), []
     layer.gate.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].tolist()))
     with paddle.set_grad_enabled(training):
         layer(paddle.to_tensor([[np.nan], [3.0]]), tensor([False, True]))
@@ -216,7 +216,9 @@ def test_a_saved_layer_is_served(builtins, tmp_path):
 
 def test_a_layer_that_is_made_in_a_static_program():
     with programs.static_program():
-        layer = MoELayer(nn.Linear(4, 2), GatedExperts(2, 4, 4), 1, selection_bias=True)
+        layer = MoELayer(
+            nn.Linear(4, 2), GatedExperts(2, 4, 4), 1, normalize=True, selection_bias=True
+        )
         load = layer(paddle.static.data("x", [-1, 4]))[2]
         executor = paddle.static.Executor("cpu")
         executor.run(paddle.static.default_startup_program())
@@ -268,7 +270,9 @@ CASTS = {
 
 @pytest.mark.parametrize("cast", CASTS)
 def test_the_bias_stays_float32(cast):
-    layer = MoELayer(nn.Identity(), [nn.Identity()] * 2, 1, score="sigmoid", selection_bias=True)
+    layer = MoELayer(
+        nn.Identity(), [nn.Identity()] * 2, 1, normalize=True, score="sigmoid", selection_bias=True
+    )
     model, bias = nn.Sequential(nn.Linear(2, 2), layer), np.array([8, 8.01], np.float32)
     assert model.set_state_dict({**model.state_dict(), "1.selection_bias": bias}) == ([], [])
     CASTS[cast](model)
@@ -282,3 +286,19 @@ def test_a_layer_without_a_bias_has_none_to_save_or_update():
     assert list(layer.state_dict()) == ["gate.weight", "experts.gate_up_proj", "experts.down_proj"]
     with pytest.raises(ValueError, match="Make it with selection_bias=True"):
         layer.update_bias(tensor([0] * 8))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, support.bfloat16])
+def test_a_quantized_16_bit_layer_with_a_shared_expert(builtins, rng, dtype):
+    layer = MoELayer(nn.Linear(32, 4), GatedExperts(4, 32, 32), 4, shared_expert=nn.Linear(32, 32))
+    pco.quantization.quantize_model(layer)
+    results = []
+    for each in (np.float32, dtype):
+        layer.to(dtype=np.dtype(each).name)
+        x = tensor(np.linspace(-1, 1, 96).reshape(3, 32), each, grad=True)
+        y = layer(x)[0]
+        y.backward(tensor(np.ones((3, 32), each)))
+        layer.clear_gradients(False)
+        assert y.dtype == x.dtype
+        results.append(np.float32([numpy(y), numpy(x.grad)]))
+    np.testing.assert_allclose(*results, atol=0.05)

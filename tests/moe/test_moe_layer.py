@@ -128,7 +128,7 @@ def test_no_tokens(builtins, leading):
 
 @pytest.mark.parametrize("factor", [1.1, 1 / 3, 5 / 3, 0.1 + 0.2, 1e-30, 2, np.float32(1.1)])
 def test_capacity_is_that_of_expert_capacity(builtins, factor):
-    layer = MoELayer(*parts(shunned=range(1, N_EXPERT)), 1, capacity_factor=factor)
+    layer = MoELayer(*parts(shunned=range(1, N_EXPERT)), 1, normalize=True, capacity_factor=factor)
     for n in (1, 17, 18, 60, 600):
         kept = numpy(layer(tensor(data(n)[0]))[0]).any(axis=1)
         assert kept.tolist() == [
@@ -270,3 +270,12 @@ def test_the_example_learns(options, monkeypatch, capsys):
     load = json.loads(lines[-1][1])
     assert sum(load) == 256 * 2
     assert max(load) < 2 * min(load)
+
+
+def test_one_choice_needs_a_word_on_normalizing():
+    with pytest.raises(ValueError, match="with k=1, normalize must be given"):
+        MoELayer(*parts(), 1)
+    for normalize in (False, True):
+        layer = MoELayer(*parts(), 1, normalize=normalize)
+        layer(tensor(data(9)[0]))[0].sum().backward()
+        assert (abs(layer.gate.weight.grad.numpy()).max() < 1e-12) == normalize

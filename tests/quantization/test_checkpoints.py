@@ -261,6 +261,72 @@ def test_the_scheme_and_the_dtype_may_be_those_of_a_text_model(tmp_path):
     assert (q.dtype, q.group_size) == (paddle.float16, (3, 2))
 
 
+@pytest.mark.parametrize("name", ["torch.bfloat16", "bf16", "bfloat17"])
+def test_other_spellings_of_the_dtype(tmp_path, name):
+    write(tmp_path, {"a.weight": ones((2, 2), E4M3), "a.weight_scale": ones(1)})
+    (tmp_path / "config.json").write_text(json.dumps({"torch_dtype": name}))
+    if name == "bfloat17":
+        with pytest.raises(ValueError, match="unknown dtype 'bfloat17'"):
+            read_checkpoint(tmp_path)
+    else:
+        assert read_checkpoint(tmp_path)["a.weight"].dtype == paddle.bfloat16
+
+
+def fp4(scale, dtype, **others):
+    scales = np.full((1, 2 if dtype is E4M3 else 1), scale, np.uint8).view(dtype)
+    return {"a.weight_packed": np.full((1, 16), 0x77, np.uint8), "a.weight_scale": scales, **others}
+
+
+def nvfp4(scale, divisor):
+    return fp4(scale, E4M3, **{"a.weight_global_scale": np.float32([divisor])})
+
+
+def fp8(code, scale):
+    return {"a.weight": np.uint8([[0, code]]).view(E4M3), "a.weight_scale": np.float32([scale])}
+
+
+NOT_FINITE = {
+    "an e4m3 NaN": (nvfp4(0x7F, 1), "a.weight_scale"),
+    "a negative one": (nvfp4(0xFF, 1), "a.weight_scale"),
+    "a divisor of 0": (nvfp4(0x38, 0), "a.weight_global_scale"),
+    "a divisor of NaN": (nvfp4(0x38, np.nan), "a.weight_global_scale"),
+    "an E8M0 NaN": (fp4(255, np.uint8), "a.weight_scale"),
+    "an exponent that overflows": (fp4(254, np.uint8), "a.weight_scale"),
+    "an infinite float": (fp8(0x38, np.inf), "a.weight_scale"),
+    "a float that overflows": (fp8(0x7E, 1e37), "a.weight_scale"),
+    "a code of NaN": (fp8(0x7F, 1), "a.weight"),
+    "a negative code of NaN": (fp8(0xFF, 1), "a.weight"),
+}
+
+
+@pytest.mark.parametrize("case", NOT_FINITE)
+def test_a_weight_that_is_not_finite_is_named(device, tmp_path, case):
+    tensors, name = NOT_FINITE[case]
+    with pytest.raises(ValueError, match=f"read_checkpoint: '{name}' in"):
+        values_of(write(tmp_path, tensors))
+
+
+def test_a_huge_scale_of_small_codes_is_no_fault(device, tmp_path):
+    assert_same_bits(values_of(write(tmp_path, fp8(0x38, 1e37))), np.float32([[0, 1e37]]))
+
+
+@pytest.mark.parametrize(
+    ("listed", "words"),
+    [
+        ({"a": 1, "c": 2}, "1-of-2.safetensors has 'b', which the index lacks"),
+        ({"a": 1, "b": 1}, "2-of-2.safetensors has 'b', which the index puts into"),
+        ({"a": 1, "b": 2, "c": 2}, "1-of-2.safetensors has 'b', which the index puts into"),
+    ],
+)
+def test_an_index_that_disagrees_with_its_shards(tmp_path, listed, words):
+    for number, names in ((1, "ab"), (2, "bc")):
+        save_file(dict.fromkeys(names, ones(1)), tmp_path / f"model-{number}-of-2.safetensors")
+    files = {name: f"model-{number}-of-2.safetensors" for name, number in listed.items()}
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": files}))
+    with pytest.raises(ValueError, match=words):
+        read_checkpoint(tmp_path)
+
+
 def test_a_snapshot_in_the_hugging_face_cache(tmp_path, sharded):
     snapshot = tmp_path / "snapshots/0123abc"
     snapshot.mkdir(parents=True)

@@ -59,3 +59,13 @@ def test_bits_depend_on_neither_instructions_nor_threads(rng, monkeypatch, forma
         for count in (1, 3):
             with threads(count):
                 assert_same_bits(pco.quantized_matmul(tensor(x), q), np.concatenate(rows))
+
+
+@pytest.mark.parametrize("format", ["fp4_e2m1", "mxfp4", "nvfp4", "fp8_e4m3"])
+@pytest.mark.parametrize("n_row", [1, 7])
+@pytest.mark.parametrize("sizes", [(1, 2.0**104), (2.0**104, 1)])
+def test_results_near_the_top_of_float32(rng, instructions, format, n_row, sizes):
+    x, weight = (s * rng.standard_normal((n, 64), np.float32) for n, s in zip((n_row, 40), sizes))
+    q = pco.quantize(tensor(weight), format)
+    expected = x.astype(np.float64) @ pco.dequantize(q).numpy().T
+    np.testing.assert_allclose(pco.quantized_matmul(tensor(x), q).numpy(), expected, atol=2.0**90)

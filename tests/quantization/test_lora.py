@@ -4,9 +4,10 @@ import numpy as np
 import paddle
 import pytest
 from paddle import nn
+from paddle.distributed.fleet.utils import recompute
 
 from paddle_custom_ops.quantization import add_lora, quantize_model
-from support import assert_same_bits, numpy, tensor
+from support import assert_same_bits, bfloat16, numpy, tensor
 from test_quantized_linear import assert_close, linear_of, normal, rounded
 
 
@@ -17,7 +18,8 @@ def test_an_adapter_starts_at_zero_and_adds_its_scaled_product(builtins, rng, ad
     if not adapters_first:
         quantize_model(model)
     adapters = add_lora(model, ["0"], rank=2, alpha=3)
-    quantize_model(model)
+    if adapters_first:
+        quantize_model(model)
     expected = x @ rounded(weight, "fp8_e4m3", None) + bias
     assert_close(model(tensor(x)), expected)
     adapters["0.lora_B"].set_value(b)
@@ -62,3 +64,36 @@ def test_only_linear_layers_without_an_adapter_get_one(target):
         add_lora(model, ["0", target])
     assert list(model.state_dict()) == names
     assert_same_bits(model[0](x), before)
+
+
+@pytest.mark.parametrize("holds_embedding", [False, True])
+def test_adapters_under_recompute_get_their_gradients(builtins, rng, holds_embedding):
+    model = nn.Sequential(nn.Embedding(5, 32), nn.Linear(32, 32), nn.Linear(32, 4))
+    quantize_model(model)
+    adapters, ids = add_lora(model, ["1", "2"]), tensor([3, 0])
+    for parameter in adapters.values():
+        parameter.set_value(normal(rng, *parameter.shape))
+    expected = paddle.grad(model(ids).sum(), list(adapters.values()))
+    first = (
+        (lambda ids: model[1](model[0](ids)), ids) if holds_embedding else (model[1], model[0](ids))
+    )
+    options = {"preserve_rng_state": False}  # Paddle cannot do that on a CPU.
+    recompute(model[2], recompute(*first, **options), **options).sum().backward()
+    for parameter, right in zip(adapters.values(), expected):
+        assert_same_bits(parameter.grad, numpy(right))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16])
+@pytest.mark.parametrize("cast_after", [False, True])
+def test_a_16_bit_model_trains(builtins, dtype, cast_after):
+    model = nn.Sequential(*(linear_of(np.ones((1, 1), np.float32)) for _ in "ab"))
+    quantize_model(model)
+    adapters = add_lora(model, ["*"], rank=1, alpha=2)
+    for parameter in adapters.values():
+        parameter.set_value(np.ones((1, 1), np.float32))
+    if cast_after:
+        model.to(dtype=np.dtype(dtype).name)
+    y = model(tensor([[1]], dtype))
+    assert_same_bits(y, np.full((1, 1), 9, dtype))
+    y.backward()
+    assert [numpy(parameter.grad).item() for parameter in adapters.values()] == [6] * 4

@@ -1,7 +1,6 @@
 """quantized_matmul. Most weights here are held exactly, so every kernel is compared exactly."""
 
 import dataclasses
-import os
 
 import numpy as np
 import paddle
@@ -29,22 +28,13 @@ def exact(rng, shape, format, group_size=None, **options):
     return weight.astype(np.float64), pco.quantize(tensor(weight), format, group_size, **options)
 
 
-def most_rows_without_blas(q):
-    if paddle.device.get_device() == "cpu":
-        return np.inf  # There the BLAS runs in float32.
-    if not support.has_tensor_cores() or q.format not in [*TUNED, "fp8_e4m3_full", "mxfp8"]:
-        return 12
-    is_hopper = paddle.device.cuda.get_device_capability() == (9, 0)
-    return 768 if is_hopper and os.environ["PCO_PRODUCTS"] != "ampere" else 64
-
-
 def check(rng, weight, q, dtype, rows=ROWS, offset=0):
     x = integers(rng, (max(rows), weight.shape[1]), dtype)
     expected = x.astype(np.float64) @ weight.T
+    by_blas = paddle.device.get_device() != "cpu" and not support.has_tensor_cores()
     for n_row in rows:
         result = numpy(pco.quantized_matmul(tensor(x[:n_row], offset=offset), q))
         assert (result.shape, result.dtype) == (expected[:n_row].shape, dtype)
-        by_blas = n_row > most_rows_without_blas(q)
         experts.assert_product(result, expected[:n_row], by_blas, f"{n_row} rows")
 
 
@@ -129,6 +119,18 @@ def test_second_derivatives(builtins, rng, of):
         (out_grad @ weight).tolist(),
         out_grad.sum(0).tolist(),
     )
+
+
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16])
+@pytest.mark.parametrize("n_row", [1, 100, 1500])
+def test_the_gradients_are_rounded_only_once(products, rng, dtype, n_row):
+    weight, q = exact(rng, (2050, 200), "fp4_e2m1")
+    inputs = [tensor(np.zeros(shape, dtype), grad=True) for shape in [(n_row, 200), 2050]]
+    grad = integers(rng, (n_row, 2050), np.float64) + 1
+    found = paddle.grad(pco.quantized_matmul(inputs[0], q, inputs[1]), inputs, tensor(grad, dtype))
+    by_blas = products != "cpu" and not support.has_tensor_cores()
+    for result, right in zip(found, [grad @ weight, grad.sum(0)]):
+        experts.assert_product(numpy(result), right, by_blas, "")
 
 
 def test_scales_that_ask_for_a_gradient_do_not_stall_that_of_x(rng):

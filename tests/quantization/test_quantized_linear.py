@@ -195,9 +195,8 @@ def test_state_of_the_same_shapes_and_another_meaning_is_refused(rng, other):
     model = nn.Sequential(QuantizedLinear(linear_of(weight), "fp8_e4m3", 8))
     state = nn.Sequential(QuantizedLinear(linear_of(weight + 1), *other)).state_dict()
     assert [t.shape for t in state.values()] == [t.shape for t in model.state_dict().values()]
-    with pytest.warns(UserWarning, match="Skip loading for 0.weight_v1_fp8_e4m3_g8_"):
-        missing, unexpected = model.set_state_dict(state)
-    assert (missing, unexpected) == (list(model.state_dict()), list(state))
+    with pytest.raises(ValueError, match=r"layer '0' has .*weight_v1_fp8_e4m3_g8_codes"):
+        model.set_state_dict(state)
     assert_close(model(paddle.eye(16)), rounded(weight, "fp8_e4m3", 8))
 
 

@@ -7,6 +7,7 @@ import signal
 import stat
 import subprocess
 import sys
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -64,9 +65,9 @@ def randomized(model, seed=0):
     return model
 
 
-def quantized(format="fp8_e4m3", seed=0, **options):
+def quantized(format="fp8_e4m3", seed=0, layers="linear", **options):
     model = randomized(Model(), seed)
-    quantize_model(model, format, skip=["head"], **options)
+    quantize_model(model, format, skip=["head"], layers=layers, **options)
     return model
 
 
@@ -105,6 +106,7 @@ TARGETS = {
     "lazy": lambda: lazily(Model),
     "float": Model,
     "quantized otherwise": lambda: quantized("fp6_e2m3", seed=1, group_size=8),
+    "quantized alike": lambda: quantized(seed=1),
 }
 
 
@@ -151,7 +153,26 @@ def test_published_experts(device, tmp_path):
     assert "gate_up_interleaved_v2_mxfp4_g32_codes" in model[0].state_dict()
 
 
-def test_version_1_as_the_manual_specifies_it(device, tmp_path):
+@pytest.mark.filterwarnings("ignore:this reads the weight")
+def test_interleaved_experts_show_their_weights_gate_first(rng, tmp_path):
+    gate_up, down = (
+        pco.quantize(tensor(rng.random(s, np.float32))) for s in [(2, 8, 6), (2, 6, 4)]
+    )
+    biases = {
+        "gate_up_bias": tensor(rng.random((2, 8), np.float32)),
+        "down_bias": paddle.ones([2, 6]),
+    }
+    experts = pco.moe.GatedExperts.from_quantized(gate_up, down, interleaved=True, **biases)
+    save(nn.Sequential(experts), tmp_path)
+    (own,) = loaded(tmp_path, lambda: nn.Sequential(pco.moe.GatedExperts(2, 6, 4, bias=True)))
+    inputs = tensor(rng.random((3, 6), np.float32)), pco.moe.route(paddle.zeros([3, 2]), 2)
+    biases = {name: getattr(own, name) for name in biases}
+    in_floats = pco.moe.fused_experts(*inputs, own.gate_up_proj, own.down_proj, **biases)
+    assert_same_bits(own(*inputs), numpy(experts(*inputs)))
+    np.testing.assert_allclose(numpy(in_floats), numpy(experts(*inputs)), 1e-5)
+
+
+def test_both_versions_as_the_manual_specifies_them(device, tmp_path):
     """Folders of this form exist, so this test must never change."""
     weight = {"shape": [1, 16], "dtype": "float32", "format": "nvfp4", "group_size": 16}
     manifest = {
@@ -177,7 +198,9 @@ def test_version_1_as_the_manual_specifies_it(device, tmp_path):
     save(model, tmp_path)
     shard = shard_in(tmp_path)
     shards = [str(shard.relative_to(tmp_path))]
-    assert json.loads((tmp_path / MANIFEST).read_text()) == {**manifest, "shards": shards}
+    checksums = {name: zlib.crc32(array.tobytes()) for name, array in arrays.items()}
+    added = {"version": 2, "shards": shards, "settings": {}, "checksums": checksums}
+    assert json.loads((tmp_path / MANIFEST).read_text()) == {**manifest, **added}
     assert load_file(shard).keys() == arrays.keys()
     for name, array in load_file(shard).items():
         assert_same_bits(array, arrays[name])
@@ -322,12 +345,18 @@ def in_shard(name, array):
     return damage
 
 
+def zero_the_tail(folder):
+    shard_in(folder).write_bytes(shard_in(folder).read_bytes()[:-900] + bytes(900))
+
+
 DAMAGES = {
+    "a tail of zeros": (zero_the_tail, "00001.safetensors is damaged"),
+    "no checksums": (in_manifest(lambda m: m.update(checksums={})), "wrong checksum"),
     "no folder": (shutil.rmtree, f"{MANIFEST} is missing"),
     "no shard": (lambda f: shard_in(f).unlink(), "00001.safetensors is missing"),
     "a short shard": (lambda f: os.truncate(shard_in(f), 3000), "00001.safetensors is cut short"),
     "a short manifest": (lambda f: os.truncate(f / MANIFEST, 50), "is not valid JSON"),
-    "a later version": (in_manifest(lambda m: m.update(version=2)), "has version 2"),
+    "a later version": (in_manifest(lambda m: m.update(version=3)), "has version 3"),
     "no layers": (in_manifest(lambda m: m.pop("layers")), "malformed"),
     "no weights": (in_manifest(lambda m: m["layers"].update(up={})), "layer 'up' needs weights"),
     "a shard outside": (in_manifest(lambda m: m.update(shards=["../a"])), "a file inside"),
@@ -411,9 +440,10 @@ def test_a_save_that_raises_leaves_the_folder_as_it_was(small_shards, tmp_path, 
     before, write = files_in(tmp_path), _files.write_shard
 
     def fails_second(path, tensors):
-        write(path, tensors)
+        checksums = write(path, tensors)
         if path.stem == "00002":
             raise error
+        return checksums
 
     monkeypatch.setattr(_files, "write_shard", fails_second)
     with pytest.raises(error):
@@ -474,6 +504,45 @@ def test_saves_into_one_folder_take_turns(small_shards, tmp_path):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(save, [model] * 12, [tmp_path] * 12))
     assert_state(loaded(tmp_path), state_of(model))
+
+
+def test_a_save_during_a_load_disturbs_neither(small_shards, tmp_path, monkeypatch):
+    old, new, read = quantized(), quantized(seed=1), _files.read_tensor
+    save(old, tmp_path)
+
+    def saves_first(*arguments, **options):
+        save(new, tmp_path)
+        return read(*arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(_files, "read_tensor", saves_first)
+        assert_state(loaded(tmp_path), state_of(old))
+    assert_state(loaded(tmp_path), state_of(new))
+    save(new, tmp_path)
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_load_and_a_save_during_a_save_disturb_none(tmp_path, monkeypatch):
+    old, new, write = quantized(), quantized(seed=1), _files.write_shard
+    save(old, tmp_path)
+
+    def others_first(*arguments):
+        monkeypatch.undo()
+        assert_state(loaded(tmp_path), state_of(old))
+        save(old, tmp_path)
+        return write(*arguments)
+
+    monkeypatch.setattr(_files, "write_shard", others_first)
+    save(new, tmp_path)
+    assert_state(loaded(tmp_path), state_of(new))
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    save(model := quantized(), "~/q")
+    assert [path.name for path in tmp_path.iterdir()] == ["q"]
+    assert_state(loaded("~/q"), state_of(model))
 
 
 def test_loading_takes_little_more_memory_than_the_files():

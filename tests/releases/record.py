@@ -84,7 +84,9 @@ class Layers(nn.Layer):
         super().__init__()
         experts = [nn.Linear(8, 8) for _ in range(4)]
         self.moe = pco.moe.MoELayer(nn.Linear(8, 4), experts, 2, capacity_factor=0.8)
-        pco.quantization.quantize_model(self, "fp6_e2m3", 4, skip=["moe.gate", "moe.experts.0"])
+        pco.quantization.quantize_model(
+            self, "fp6_e2m3", 4, skip=["moe.gate", "moe.experts.0"], layers="linear"
+        )
         self.heads = nn.LayerList(
             [pco.quantization.QuantizedLinear(nn.Linear(8, 2), format, 5) for format in FORMATS]
         )

@@ -1,5 +1,7 @@
 """`sample`'s options, its promise of the same tokens anywhere, and its answers to bad rows."""
 
+import functools
+
 import numpy as np
 import paddle
 import pytest
@@ -140,7 +142,7 @@ FAULTS = [
     ("logits", np.s_[2, 999], np.inf, r"logits must not hold \+inf"),
     ("logits", 2, -np.inf, "logits must have a finite value"),
     *(("temperature", 2, value, "temperature must") for value in (-1, np.nan, np.inf)),
-    ("top_k", 2, -1, "top_k must"),
+    ("top_k", 2, -2, "top_k must"),
     *((n, 2, value, f"{n} must") for n in ("top_p", "min_p") for value in (-0.1, 1.1, np.nan)),
 ]
 
@@ -198,3 +200,28 @@ def test_a_graph_that_could_never_draw_anew_is_refused(gpu):
 
     with captured(attempt) as replay:
         assert replay().shape == (2,)
+
+
+def test_a_top_k_of_minus_one_keeps_all(device, rng):
+    logits = tensor(rng.standard_normal((64, 700), np.float32))
+    expected = pco.sample(logits, seed=1).tolist()
+    for top_k in (-1, tensor([-1] * 64)):
+        assert pco.sample(logits, top_k=top_k, seed=1).tolist() == expected
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_a_one_element_tensor_on_the_cpu_counts_as_its_number(gpu, rng, shape):
+    """`to_static` makes one of `ids.shape[1]`."""
+    logits, ids = tensor(rng.standard_normal((64, 700), np.float32)), tensor([[1, 2]] * 64)
+    for function, name, number in [
+        (functools.partial(pco.sample, logits, seed=1), "step", np.int64(5)),
+        (functools.partial(pco.sample, logits, seed=1), "temperature", np.float32(0.5)),
+        (functools.partial(pco.apply_token_penalties, logits, ids), "presence", np.float32(2)),
+        (
+            functools.partial(pco.sampling_scaling_penalties, logits),
+            "scaling_penalties",
+            np.float32(2),
+        ),
+    ]:
+        on_cpu = paddle.to_tensor(np.full(shape, number), place="cpu")
+        assert function(**{name: on_cpu}).tolist() == function(**{name: number}).tolist()

@@ -86,15 +86,15 @@ def require_memory_pool():
 
 def has_tensor_cores():
     """Whether our own products run on the GPU's."""
-    portable = os.environ.get("PCO_PORTABLE", "") not in ("", "0")  # As the builder reads it.
-    is_allowed = not portable and os.environ.get("PCO_PRODUCTS") != "blas"
-    is_nvidia = library.BUILD["backend"] == "cuda"
-    return is_allowed and is_nvidia and paddle.device.cuda.get_device_capability() >= (8, 0)
+    if library.BUILD.get("portable", True) or os.environ.get("PCO_PRODUCTS") == "blas":
+        return False
+    major, minor = paddle.device.cuda.get_device_capability()
+    return max(arch for arch in library.BUILD["archs"] if arch <= 10 * major + minor) >= 80
 
 
 def require_tensor_cores():
     if not has_tensor_cores():
-        pytest.skip("the products use Paddle's BLAS here, so they wait, and ignore stream_guard")
+        pytest.skip("the products use Paddle's BLAS here, so they wait for the device")
 
 
 @contextlib.contextmanager

@@ -25,9 +25,10 @@ def copy_into(folder):
 def drop_ops(source, keep=()):
     """Leave what the package needs to import, and the ops whose files match these patterns."""
     shared = ("binding/*", "gpu/memory.cu", "cpu/*")
-    unused = ("description", "products", "quantized_tensor", "weight", "link_op", "forward_only_op")
+    unused = ("description", "products", "quantized_tensor", "weight", "blas_stream")
     for path in [*source.glob("csrc/**/*.cc"), *source.glob("csrc/**/*.cu")]:
-        if path.stem in unused or not any(map(path.match, [*shared, *keep])):
+        is_unused = path.stem in unused or path.match("binding/*_op.cc")
+        if is_unused or not any(map(path.match, [*shared, *keep])):
             path.unlink()
     return source
 

@@ -237,7 +237,8 @@ template <typename T, Form kForm, typename Shape>
 void launch(Gpu device, const Product& product, const Plan& plan) {
   using Own = Block<T, kForm, Shape>;
   constexpr int kStageBytes = sizeof(typename Own::Stage);
-  const bool has_room = Shape::kStages * kStageBytes <= gpu::max_shared_memory();
+  const bool has_room =
+      Shape::kStages * kStageBytes <= gpu::max_shared_memory() && !is_forced("two_stages");
   const int n_stage = has_room ? Shape::kStages : Shape::kFewerStages;
   const int bytes =
       max<int>(n_stage * kStageBytes, Shape::kTileM * sizeof(typename Own::ResultRow));

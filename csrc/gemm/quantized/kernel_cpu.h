@@ -20,15 +20,21 @@ namespace pco::gemm::quantized {
 namespace {
 
 // A decoder prepares each group's scale, and then gives the scaled values of a part.
-template <typename Isa>
+// With kIsExact, kFp4Factor is applied to each value instead of the sum, which then cannot overflow
+// before the true one does.
+template <typename Isa, bool kIsExact>
 struct E2M1Decoder {
   static constexpr int kBits = 4;
-  static constexpr float kFactor = Isa::kFp4Factor;  // For the finished sum.
+  static constexpr float kFactor = kIsExact ? 1 : Isa::kFp4Factor;  // For the finished sum.
   using Scale = decltype(Isa::fp4_table(1.0f));
 
   static Scale prepare(float scale) { return Isa::fp4_table(scale); }
   static auto decode(const uint8_t* run, int part, Scale table) {
-    return Isa::fp4(run, part, table);
+    if constexpr (kIsExact) {
+      return Isa::fp4(run, part, Isa::kFp4Factor) * table;
+    } else {
+      return Isa::fp4(run, part, table);
+    }
   }
 };
 
@@ -180,6 +186,27 @@ struct Kernel {
   }
 };
 
+template <typename Isa, bool kIsExact>
+void multiply_fp4(const PackedProduct& product, int first, int end) {
+  using Decoder = E2M1Decoder<Isa, kIsExact>;
+  if (product.byte_scales && product.b.group_size == kRun) {
+    return Kernel<Isa, Decoder, 1>::multiply(product, first, end);
+  }
+  if (product.byte_scales && product.b.group_size == 2 * kRun && product.k % (2 * kRun) == 0) {
+    return Kernel<Isa, Decoder, 2>::multiply(product, first, end);
+  }
+  Kernel<Isa, Decoder, 0>::multiply(product, first, end);
+}
+
+inline bool are_finite(const PackedProduct& product, int first, int end) {
+  int n_other = 0;
+  for (int64_t row = 0; row < product.n_row; ++row) {
+    const float* results = product.result + row * product.n;
+    for (int i = first; i < end; ++i) n_other |= results[i] - results[i] != 0;
+  }
+  return n_other == 0;
+}
+
 // Finds the weight's codes in kEncodings, from kIndex on, and runs the kernel with their decoder.
 template <typename Isa, size_t kIndex = 0>
 void multiply_rows(const PackedProduct& product, int first, int end) {
@@ -188,14 +215,10 @@ void multiply_rows(const PackedProduct& product, int first, int end) {
     if (product.b.element != kElement) return multiply_rows<Isa, kIndex + 1>(product, first, end);
   }
   if constexpr (kElement == Element::kE2M1) {
-    using Decoder = E2M1Decoder<Isa>;
-    if (product.byte_scales && product.b.group_size == kRun) {
-      return Kernel<Isa, Decoder, 1>::multiply(product, first, end);
+    multiply_fp4<Isa, false>(product, first, end);
+    if constexpr (Isa::kFp4Factor != 1) {
+      if (!are_finite(product, first, end)) multiply_fp4<Isa, true>(product, first, end);
     }
-    if (product.byte_scales && product.b.group_size == 2 * kRun && product.k % (2 * kRun) == 0) {
-      return Kernel<Isa, Decoder, 2>::multiply(product, first, end);
-    }
-    Kernel<Isa, Decoder, 0>::multiply(product, first, end);
   } else {
     Kernel<Isa, HalfDecoder<Isa, kElement>, 0>::multiply(product, first, end);
   }

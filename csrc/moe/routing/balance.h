@@ -14,7 +14,7 @@ template <typename T>
 struct RowSums {
   T best;
   T terms;   // The sum of `Gate::term`.
-  T loaded;  // The same, with each term times its expert's load.
+  T loaded;  // The same, with each term times its expert's load. NaN if a logit is.
   T exps;    // The sum of e^(logit - best). It is only there if the z-loss has a weight.
 
   PCO_HOST_DEVICE T mean_load() const { return loaded / terms; }
@@ -37,6 +37,12 @@ struct GateLoss : Gate {
   PCO_HOST_DEVICE static T bounded(T logit) {
     constexpr T kLargest = 1e30;
     return logit > -kLargest ? min(logit, kLargest) : -kLargest;
+  }
+
+  // Added to a sum, this passes on the NaN that `bounded` hides.
+  template <typename T>
+  PCO_HOST_DEVICE static T nan_or_zero(T logit) {
+    return logit == logit ? 0 : logit;
   }
 
   PCO_HOST_DEVICE int64_t load_of(int expert) const { return max<int64_t>(load[expert], 0); }
@@ -89,7 +95,7 @@ struct RowGrad {
   // `term_slope` is the derivative of the logit's term, and `exp` is e^(logit - best).
   PCO_HOST_DEVICE T operator()(T logit, T load, T term_slope, T exp) const {
     const T grad = per_term * term_slope * (load - mean_load) + per_exp * exp;
-    return GateLoss::bounded(logit) == logit ? grad : 0;
+    return GateLoss::bounded(logit) == logit ? grad : GateLoss::nan_or_zero(logit);
   }
 };
 

@@ -22,12 +22,12 @@ double total_load(const GateLoss& work) {
 template <typename Logit, typename T = Accumulator<Logit>>
 struct Row {
   const GateLoss work;
-  const int n, n_padded;  // Past `n`, the last three arrays hold zeros.
+  const int n, n_padded;  // Past `n`, the arrays hold zeros.
   T logits[kMaxGateExperts], loads[kMaxGateExperts], terms[kMaxGateExperts], exps[kMaxGateExperts];
 
   explicit Row(const GateLoss& work)
       : work(work), n(work.n_expert), n_padded(ceil_div(n, kLanes) * kLanes) {
-    for (T* array : {loads, terms, exps}) std::fill_n(array, n_padded, 0);
+    for (T* array : {logits, loads, terms, exps}) std::fill_n(array, n_padded, 0);
     for (int e = 0; e < n; ++e) loads[e] = work.load_of(e);
   }
 
@@ -58,7 +58,8 @@ struct Row {
       for (int e = 0; e < n; ++e) terms[e] = sigmoid(work.bounded(logits[e]));
     }
     const T all_terms = sum([&](int e) { return terms[e]; });
-    RowSums<T> sums{best, all_terms, sum([&](int e) { return terms[e] * loads[e]; }), all_terms};
+    const T loaded = sum([&](int e) { return terms[e] * loads[e] + work.nan_or_zero(logits[e]); });
+    RowSums<T> sums{best, all_terms, loaded, all_terms};
     if (!work.softmax && work.has_z()) {
       fill_exps(exps);
       sums.exps = sum([&](int e) { return exps[e]; });

@@ -35,6 +35,7 @@ __device__ RowSums<T> read_row(const GateLoss& work, const Logit* logits) {
     const T logit = work.bounded(static_cast<T>(logits[e])), term = work.term(logit, best);
     terms += term;
     loaded += term * static_cast<T>(work.load_of(e));
+    loaded += work.nan_or_zero(static_cast<T>(logits[e]));
     if (needs_exps) exps += exp_of_negative(logit - best);
   }
   terms = gpu::warp_sum(terms);

@@ -21,7 +21,8 @@ Dtypes loss_dtypes(DataType logits, DataType, const MaybeDtype&) { return {weigh
 
 GateLoss describe(const Tensor& logits, const Tensor& load, const MaybeTensor& mask, int64_t k,
                   const std::string& score, Losses<float> weights) {
-  loss_shapes(logits.shape(), load.shape(), shape_of(mask), k, score, weights.balance, weights.z);
+  loss_shapes(logits.shape(), load.shape(), shape_if_given(mask), k, score, weights.balance,
+              weights.z);
   kLoss.check_dtype({"load", load}, DataType::INT64);
   return {describe_gate(kLoss, logits, k, score, true, 1, mask), int64s(load), weights};
 }

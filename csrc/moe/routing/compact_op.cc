@@ -45,7 +45,7 @@ Tensors forward(const Tensor& weights, const Tensor& experts, const Tensor& slot
   const auto run = [&](auto device) {
     for (const Argument& argument : integers) kCompact.check_dtype(argument, DataType::INT64);
     out = allocate(compact_shapes(weights.shape(), experts.shape(), slots.shape(), counts.shape(),
-                                  shape_of(limits), numerator, offset, denominator, pad_idle),
+                                  shape_if_given(limits), numerator, offset, denominator, pad_idle),
                    compact_dtypes(weights.dtype(), {}, {}, {}, paddle::none), counts.place());
     int64_t* rows = int64s(out[4]);
     const Share share{static_cast<uint64_t>(numerator), static_cast<uint64_t>(offset),

@@ -54,9 +54,10 @@ Tensors forward(const Tensor& logits, const MaybeTensor& bias, const MaybeTensor
   Tensors out;
   const auto route = [&](auto device) {
     const Priority priority = choose_priority(kRoute, priority_name);
-    out = allocate(route_shapes(logits.shape(), shape_of(bias), shape_of(mask), k, capacity, score,
-                                normalize, priority_name, n_group, topk_group, group_score, scale),
-                   route_dtypes(logits.dtype(), paddle::none, paddle::none), logits.place());
+    out = allocate(
+        route_shapes(logits.shape(), shape_if_given(bias), shape_if_given(mask), k, capacity, score,
+                     normalize, priority_name, n_group, topk_group, group_score, scale),
+        route_dtypes(logits.dtype(), paddle::none, paddle::none), logits.place());
     const Gate gate = describe_gate(kRoute, logits, k, score, normalize, scale, mask);
     const Selection selection{optional_data<float>(kRoute, "bias", bias, DataType::FLOAT32),
                               static_cast<int>(n_group), static_cast<int>(topk_group),

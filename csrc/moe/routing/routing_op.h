@@ -1,6 +1,7 @@
 // What the bindings that read a gate's logits or give a `Routing` share.
 #pragma once
 
+#include "binding/per_row.h"
 #include "binding/register.h"
 #include "moe/checks.h"
 #include "moe/routing/assign.h"
@@ -23,10 +24,6 @@ inline Shape choices_shape(const Op& op, const Shape& logits, int64_t k) {
     op.fail("k must be from 1 to ", max_k, " for logits of shape ", logits, ", but is ", k);
   }
   return {logits[0], k};
-}
-
-inline MaybeShape shape_of(const MaybeTensor& tensor) {
-  return tensor ? MaybeShape(tensor->shape()) : MaybeShape();
 }
 
 // Null if the tensor is absent.

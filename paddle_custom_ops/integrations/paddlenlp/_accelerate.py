@@ -17,6 +17,11 @@ from ._sampling import FusedSampling
 
 _Model = TypeVar("_Model", bound=nn.Layer)
 
+_FLEET = (
+    "the model has layers of PaddleFleet, which are left alone. In paddleformers 1.2, classes such "
+    "as Qwen3MoeForCausalLM build those. Use the one whose name ends in Deprecated, or 0.4.1."
+)
+
 
 def accelerate(model: _Model, sampling: bool = False) -> _Model:
     """Switch the MoE blocks of a PaddleNLP or paddleformers model to this package's ops, in place.
@@ -33,7 +38,8 @@ def accelerate(model: _Model, sampling: bool = False) -> _Model:
         `model`.
 
     Raises:
-        ValueError: The model has no MoE block, or with `sampling` no `generate`.
+        ValueError: The model has no MoE block, or only PaddleFleet's, or with `sampling` no
+            `generate`.
     """
     if not isinstance(model, nn.Layer):
         raise _checks.wrong_type("accelerate", "model", "an nn.Layer", model)
@@ -44,6 +50,11 @@ def accelerate(model: _Model, sampling: bool = False) -> _Model:
         for name, layer in model.named_sublayers(include_self=True)
         if isinstance(getattr(layer, "experts", None), nn.Layer)
     }
+    if any(map(_is_of_fleet, model.sublayers(include_self=True))):
+        blocks = {name: block for name, block in blocks.items() if not _is_of_fleet(block)}
+        if not blocks and not sampling:
+            raise ValueError(f"accelerate: {_FLEET}")
+        warnings.warn(f"accelerate: {_FLEET}", stacklevel=2)
     if not blocks and not sampling:
         raise ValueError(
             f"accelerate: {type(model).__name__} has no MoE block, but the model must have one "
@@ -63,6 +74,10 @@ def accelerate(model: _Model, sampling: bool = False) -> _Model:
         where = names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
         warnings.warn(f"accelerate: left {kind} at {where} alone: {reason}", stacklevel=2)
     return model
+
+
+def _is_of_fleet(layer: nn.Layer) -> bool:
+    return any(cls.__module__.partition(".")[0] == "paddlefleet" for cls in type(layer).__mro__)
 
 
 def _switch_sampler(model: nn.Layer) -> None:

@@ -6,13 +6,12 @@ That must be quick for hundreds of experts, so the loops over them are native.
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 from paddle import Tensor, nn
 
-from ..._paddle import modes, ops, tracing
+from ..._paddle import amp, modes, ops, tracing
 from ..._paddle.library import NATIVE
 from ...formats.arguments import Weight, description_of
 from ...formats.layers import QuantizedLinear
@@ -45,11 +44,26 @@ def run(experts: nn.LayerList, tokens: Tensor, routing: Sequence[Tensor], run_id
         (busy,) = sizes.nonzero()
         if 0 < len(busy) < len(layers):
             layers, counts = [layers[i] for i in busy], Tensor(sizes[busy], counts.place)
-    # It raises if the experts differ in their shapes or dtypes.
-    with contextlib.suppress(TypeError, ValueError):
-        if found := _weights_of(layers):
+    if found := _weights_of(layers):
+        try:
             return call_experts(tokens, (weights, counts, rows, sources), *found, False)
+        except (TypeError, ValueError):
+            # The op compares the experts faster than Python can, so they are looked at only now.
+            if _are_alike(tokens, len(layers), *found[:2]):
+                raise
     return run_experts("accelerate", experts, tokens, routing, run_idle)
+
+
+def _are_alike(
+    x: Tensor, n_expert: int, matrices: list[Weight], biases: list[list[Tensor]]
+) -> bool:
+    """Whether all experts have the first one's shapes and dtypes, and their floats that of `x`."""
+    for tensors in [*(weight.tensors for weight in matrices), *biases]:
+        forms = [(tensor.shape, tensor.dtype) for tensor in tensors]
+        if forms != forms[: len(forms) // n_expert] * n_expert:
+            return False
+    floats = [*(weight.floats for weight in matrices), *biases]
+    return amp.is_on() or all(tensors[0].dtype == x.dtype for tensors in floats if tensors)
 
 
 def activation_of(layer: nn.Layer) -> str | None:

@@ -31,7 +31,7 @@ class TokenPenaltyProcessor:
     validate: bool = True
 
     def __call__(self, input_ids: Tensor, logits: Tensor) -> Tensor:
-        options = {name: _for_each_row(value, logits) for name, value in vars(self).items()}
+        options = {name: for_each_row(value, logits) for name, value in vars(self).items()}
         return apply_token_penalties(logits, input_ids, **options)
 
     @contextlib.contextmanager
@@ -107,7 +107,7 @@ class _Generation:
         return processor(input_ids, logits)
 
 
-def _for_each_row(value: Any, logits: Tensor) -> Any:
+def for_each_row(value: Any, logits: Tensor) -> Any:
     """`generate` repeats each prompt in consecutive rows. The op refuses any other mismatch."""
     if isinstance(value, Tensor) and isinstance(logits, Tensor) and value.ndim and logits.ndim:
         n_prompt, n_row = value.shape[0], logits.shape[0]

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import functools
+import json
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from paddle import Tensor, nn
 
-from ..._paddle import tracing
+from ..._paddle import patches, tracing
 from ...formats.layers import QuantizedEmbedding, QuantizedLinear
 from ...formats.quantized_layer import ByRole, QuantizedLayer
 from ...formats.tensor import DTYPES, dtype_name
@@ -37,6 +38,12 @@ _HEADS: dict[str, Callable[[nn.Layer], bool]] = {
 }
 _GPT_OSS = "paddleformers.transformers.gpt_oss.modeling.GptOssExperts"
 _STACKED = "paddleformers.nn.experts.MoeExperts"
+_REFUSAL = (
+    "a model that paddle_custom_ops has quantized. Use save_quantized and load_quantized, from "
+    "paddle_custom_ops.integrations.paddlenlp."
+)
+# In any process, the packages raise for an algorithm that they do not know, and quote it.
+REFUSED = {"weight_quantize_algo": _REFUSAL}
 # With any of these, a head exchanges tensors between processes or hands its weight to the loss.
 _HEAD_OPTIONS = (
     "sequence_parallel",
@@ -135,27 +142,27 @@ def adapt(model: nn.Layer) -> None:
     """Called whenever a model has got quantized layers."""
     for layer in model.sublayers(include_self=True):
         if base := _stock.find_base(layer, _stock.PRETRAINED):
-            _warn_when_saving(base)
+            # Of the class: a wrapper on the model would keep it alive in a cycle.
+            patches.wrap(base, "save_pretrained", _save_pretrained)
             embedding = layer._sub_layers.get("embed_tokens")
             if type(embedding) is QuantizedEmbedding and "paddleformers" in base.__module__:
                 embedding.__class__ = TokenEmbedding
 
 
-@functools.cache
-def _warn_when_saving(base: Any) -> None:
-    """Wrap the class's method, once. A wrapper on a model would keep it alive in a cycle."""
-    stock = base.save_pretrained
-
-    # It must still save: a Trainer loads its checkpoints into a model that is quantized already.
-    @functools.wraps(stock)
-    def save_pretrained(self: nn.Layer, *arguments: Any, **options: Any) -> Any:
-        if any(isinstance(layer, QuantizedLayer) for layer in self.sublayers()):
-            warnings.warn(
-                "save_pretrained: this model is quantized, so from_pretrained will give it RANDOM "
-                "weights. Use save_quantized and load_quantized, from "
-                "paddle_custom_ops.integrations.paddlenlp.",
-                stacklevel=2,
+def _save_pretrained(
+    stock: Callable[..., Any], model: nn.Layer, save_dir: str, *arguments: Any, **options: Any
+) -> Any:
+    """It must still save, since a Trainer loads its checkpoints into the quantized model. But
+    `from_pretrained` would find no float weights and leave them random, so it is made to raise."""
+    result = stock(model, save_dir, *arguments, **options)
+    if any(isinstance(layer, QuantizedLayer) for layer in model.sublayers()):
+        warnings.warn(f"save_pretrained: from_pretrained will refuse {_REFUSAL}", stacklevel=3)
+        path = Path(save_dir, "config.json")
+        if path.exists() and options.get("is_main_process", True):
+            path.write_text(
+                json.dumps(
+                    json.loads(path.read_text()) | {"quantization_config": REFUSED}, indent=2
+                )
+                + "\n"
             )
-        return stock(self, *arguments, **options)
-
-    base.save_pretrained = save_pretrained
+    return result

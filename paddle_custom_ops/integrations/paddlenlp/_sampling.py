@@ -2,19 +2,38 @@
 
 from __future__ import annotations
 
+import contextvars
 import sys
 import warnings
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
 from ...sampling import sample
 from . import _stock
+from ._processor import for_each_row
+
+# The options that the stock `generate` does not hand on to `sample`, during a call of it.
+_EXTRA: contextvars.ContextVar[dict[str, Any]] = contextvars.ContextVar("options")
+_EXTRA_NAMES = ("min_p", "seed")
 
 
 class FusedSampling:
     """Stands in for `GenerationMixin.sample`, with its arguments and results."""
+
+    def generate(
+        self: Any, input_ids: Any = None, generation_config: Any = None, *rest: Any, **options: Any
+    ) -> Any:
+        config = self.generation_config if generation_config is None else generation_config
+        extra = {name: options.pop(name, getattr(config, name, None)) for name in _EXTRA_NAMES}
+        token = _EXTRA.set(extra)
+        try:
+            stock_generate = super().generate  # type: ignore[misc]
+            return stock_generate(input_ids, generation_config, *rest, **options)
+        finally:
+            _EXTRA.reset(token)
 
     def sample(
         self: Any,
@@ -34,7 +53,12 @@ class FusedSampling:
         synced_gpus: bool = False,
         **state: Any,
     ) -> tuple[Tensor, Tensor]:
+        extra = {name: state.pop(name, _EXTRA.get({}).get(name)) for name in _EXTRA_NAMES}
+        given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, **extra}
+        options = _options(given, input_ids)
         if synced_gpus or min_tokens_to_keep > 1 or _is_parallel(self):
+            _check_stock_takes(options)
+            top_k = top_k and max(top_k, 0)
             warnings.warn(
                 "accelerate: this call uses the stock sampler, as any does with min_tokens_to_keep "
                 "or with several processes",
@@ -53,11 +77,6 @@ class FusedSampling:
         should_stop = stopping_criteria or stock.StoppingCriteriaList()
         if max_length is not None:
             should_stop = stock.validate_stopping_criteria(should_stop, max_length)
-        options: dict[str, Any] = {
-            "temperature": 1.0 if temperature is None else temperature,
-            "top_k": top_k or 0,
-            "top_p": 1.0 if top_p is None else min(top_p, 1.0),
-        }
         n_row, prompt_length = input_ids.shape
         is_running = paddle.ones([n_row, 1], "bool")
         scores = paddle.zeros([n_row, 1])
@@ -69,9 +88,10 @@ class FusedSampling:
                 logits = logits_processors(input_ids, logits)
             if logits.dtype == paddle.float64:
                 logits = logits.astype("float32")
-            tokens, logprobs = sample(logits, **options, return_logprobs=True)
-            tokens, logprobs = tokens.unsqueeze(1), logprobs.unsqueeze(1).astype(scores.dtype)
             n_made = input_ids.shape[1] - prompt_length
+            step = _step(given["seed"], n_made, n_row)
+            tokens, logprobs = sample(logits, **options, step=step, return_logprobs=True)
+            tokens, logprobs = tokens.unsqueeze(1), logprobs.unsqueeze(1).astype(scores.dtype)
             scores = self.update_scores_for_generation(scores, logprobs, n_made, is_running)
             if eos_token_id is not None:
                 tokens = paddle.where(is_running, tokens, paddle.full_like(tokens, pad_token_id))
@@ -89,6 +109,42 @@ class FusedSampling:
         if streamer is not None:
             streamer.end()
         return input_ids[:, prompt_length:] if trunc_input else input_ids, scores
+
+
+def _options(given: dict[str, Any], input_ids: Tensor) -> dict[str, Any]:
+    """For `sample`. A list, an array or a tensor has a value for each prompt."""
+    options = {}
+    for name, value in given.items():
+        if isinstance(value, (list, tuple, np.ndarray)):
+            value = paddle.to_tensor(value, place=input_ids.place)
+        if isinstance(value, Tensor):
+            is_integer = name in ("top_k", "seed")
+            options[name] = for_each_row(
+                value if is_integer else value.astype("float32"), input_ids
+            )
+        elif value is not None:
+            options[name] = min(value, 1.0) if name == "top_p" else value
+    return options
+
+
+def _step(seed: Any, n_made: int, n_row: int) -> Any:
+    """The sequences of one prompt share its seed, so each gets steps of its own."""
+    if seed is None:
+        return 0
+    n_prompt = seed.shape[0] if isinstance(seed, Tensor) and seed.ndim else np.size(seed)
+    n_sequence = n_row // n_prompt if n_prompt > 1 else 1
+    if n_sequence <= 1:
+        return n_made
+    return paddle.to_tensor(n_made * n_sequence + np.arange(n_row) % n_sequence)
+
+
+def _check_stock_takes(options: dict[str, Any]) -> None:
+    for name, value in options.items():
+        if isinstance(value, Tensor) or name == "seed" or (name == "min_p" and value):
+            raise ValueError(
+                f"generate: with min_tokens_to_keep or several processes, the stock sampler runs. "
+                f"It takes no min_p, no seed and no option by row, but {name} is one."
+            )
 
 
 def _forward(model: Any, input_ids: Tensor, state: dict[str, Any]) -> tuple[Any, Tensor]:

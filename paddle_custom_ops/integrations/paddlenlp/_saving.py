@@ -6,10 +6,9 @@ import contextlib
 import copy
 import os
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import paddle
 from paddle import nn
@@ -19,8 +18,9 @@ from ... import _checks, quantization
 from ..._paddle import dtypes
 from ...formats.quantized_layer import QuantizedLayer
 from ...formats.tensor import dtype_name
-from ...quantization import _files
+from ...quantization import _files, _saved_folder, saving
 from . import _stock
+from ._quantized_layers import REFUSED
 
 _Model = TypeVar("_Model", bound=nn.Layer)
 
@@ -37,24 +37,26 @@ def save_quantized(model: nn.Layer, folder: str | os.PathLike[str]) -> None:
     op = "save_quantized"
     if _stock.find_base(model, _stock.PRETRAINED) is None:
         raise _checks.wrong_type(op, "model", "a PretrainedModel", model)
-    path = _files.as_folder(op, folder)
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], _float_dtype(model)
-    quantization.save(model, path)
-    with tempfile.TemporaryDirectory(dir=path) as scratch:  # So that no config is left cut short.
-        config.save_pretrained(scratch)
+
+    def write_configs(subfolder: Path) -> None:
+        config.save_pretrained(str(subfolder))
         if model.can_generate():
-            model.generation_config.save_pretrained(scratch)
-        for file in list(Path(scratch).iterdir()):
-            file.replace(path / file.name)
+            model.generation_config.save_pretrained(str(subfolder))
+
+    saving.save_with(op, model, folder, write_configs)
 
 
-def load_quantized(model_class: type[_Model], folder: str | os.PathLike[str]) -> _Model:
+def load_quantized(
+    model_class: type[_Model], folder: str | os.PathLike[str], *, dtype: Any = None
+) -> _Model:
     """Use this in place of `model_class.from_pretrained`. It never holds the float weights.
 
     Args:
         model_class: Such as `LlamaForCausalLM`, and not an `Auto` class.
-        folder: What `save_quantized` wrote. Nothing is downloaded.
+        folder: What `save_quantized` wrote. Nothing is downloaded. Saved adapters are added.
+        dtype: float32, float16 or bfloat16, for what is not quantized. By default the saved one.
 
     Raises:
         ValueError: If the folder is damaged, or does not fit the class.
@@ -70,8 +72,21 @@ def load_quantized(model_class: type[_Model], folder: str | os.PathLike[str]) ->
         raise ValueError(
             f"{op}: folder must hold what save_quantized wrote, but {path} has no {_CONFIG}"
         )
-    package = sys.modules[base.__module__]
-    config = model_class.config_class.from_dict(_files.read_json(op, path / _CONFIG))
+    dtype = None if dtype is None else dtype_name(op, "dtype", dtype)
+    with _saved_folder.locked(path):  # So that the configs and the weights are of one save.
+        return _load(op, model_class, sys.modules[base.__module__], path, dtype)
+
+
+def _load(
+    op: str, model_class: type[_Model], package: Any, path: Path, dtype: str | None
+) -> _Model:
+    settings = _files.read_json(op, path / _CONFIG)
+    if not any(path.glob("quantized_model*.json")):
+        raise ValueError(f"{op}: folder must hold what save wrote, but {path} has no manifest")
+    if settings.get("quantization_config") == REFUSED:  # `save_pretrained` has written here too.
+        del settings["quantization_config"]
+    config = model_class.config_class.from_dict(settings)
+    config.dtype = dtype or config.dtype
     with package.no_init_weights(), _without_values():
         model = model_class.from_config(config)
     quantization.load(model, path)

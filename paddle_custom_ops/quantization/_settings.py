@@ -1,0 +1,74 @@
+"""What `save` stores of a model besides its tensors: its layers' settings, and its rank."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from paddle import nn
+
+from ..moe import parallel
+from ..moe.gated import GatedExperts
+from ..moe.layer import MoELayer
+from . import lora
+from ._saved_folder import Rank, SavedModel
+from .lora import LoRALinear
+
+_CHOICE_OPTIONS = ("normalize", "n_group", "topk_group", "group_score", "scale")
+
+
+def settings_of(layer: nn.Layer) -> dict[str, Any]:
+    """Those that the tensors were trained for. A capacity often differs in serving, so is none."""
+    if isinstance(layer, LoRALinear):
+        return {"rank": layer.lora_A.shape[1], "alpha": layer.alpha}
+    if isinstance(layer, GatedExperts):
+        return {"activation": layer._activation}
+    if isinstance(layer, MoELayer):
+        options = dict(zip(_CHOICE_OPTIONS, layer._choice_options))
+        return {"k": layer._k, "score": layer._score, **options}
+    return {}
+
+
+def check(op: str, saved: SavedModel, layers: Mapping[str, nn.Layer]) -> None:
+    for name in saved.settings.keys() & layers.keys():
+        for key, value in settings_of(layers[name]).items():
+            if saved.settings[name].get(key) != value:
+                raise ValueError(
+                    f"{op}: model's layer {name!r} has {key}={value!r}, but the saved one had "
+                    f"{key}={saved.settings[name].get(key)!r}. Build it with that."
+                )
+
+
+def missing_adapters(
+    op: str, saved: SavedModel, layers: Mapping[str, nn.Layer]
+) -> dict[str, LoRALinear]:
+    """New adapters, by name, around the layers that had one when they were saved."""
+    made: dict[int, LoRALinear] = {}
+    for name, settings in saved.settings.items():
+        if name and "alpha" in settings and isinstance(layers.get(name), lora.ADAPTABLE):
+            try:
+                options = lora.checked(op, settings.get("rank", 0), settings["alpha"])
+            except TypeError as error:
+                raise ValueError(f"{error}, in {saved.path}") from None
+            entry = saved.entries.get(f"{name}.lora_A")
+            if entry and entry.shape[1:] == [options[0]] and id(layers[name]) not in made:
+                made[id(layers[name])] = LoRALinear(layers[name], *options)
+    return {name: made[id(layer)] for name, layer in layers.items() if id(layer) in made}
+
+
+def rank_of(layers: Mapping[str, nn.Layer]) -> Rank:
+    """From the groups over which the model's experts, matrices or stages are split."""
+    splits: dict[object, tuple[int, int]] = {}
+    moments = {}
+    for layer in layers.values():
+        group = vars(layer).get("model_parallel_group")  # That of Paddle's tensor-parallel layers.
+        if isinstance(layer, MoELayer) and (group := layer._group):
+            moments[group.id] = parallel.moment(group)
+        if group is not None and group.nranks > 1:
+            splits[tuple(group.ranks)] = group.rank, group.nranks
+        if vars(layer).get("_num_stages", 1) > 1:  # Paddle's PipelineLayer.
+            splits["stages"] = layer._stage_id, layer._num_stages
+    number, count = 0, 1
+    for rank, n_rank in splits.values():
+        number, count = number * n_rank + rank, count * n_rank
+    return Rank(number, count, " ".join(moments.values()))
