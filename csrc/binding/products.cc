@@ -152,10 +152,18 @@ Tensor Products<Device>::multiply(const Tensor& a, WeightProduct product) {
   if constexpr (kIsGpu) has_kernel = gemm::choose_kernel(device_, product);
   if (!has_kernel && !is_grouped_) {
     if (!has_dense_kernels()) return finished(product, sums(product, 0, {0, product.m}, 0));
+    Tensor b;
+    if (formats::is_code(product.b[0].element)) {  // Without a transpose, this is faster.
+      b = dequantized(*product.weights[0], 0, like_.tensor.dtype());
+      product.b[0] = {product.a.element, {Arrays::at(data_of(b))}};
+      product.b[0].fields[0].step = bytes_of(b);
+      product.form = product.form == Form::kPlain ? Form::kTransposed : Form::kPlain;
+    }
     product.n_expert = 1;
     return as_one_group().multiply(a, product);
   }
-  if (has_kernel && product.weights[0]->quantized && !product.a.elements().are_aligned(16)) {
+  if (has_kernel && formats::is_code(product.b[0].element) &&
+      !product.a.elements().are_aligned(16)) {
     return multiply(copy_of(device_, a), product);
   }
   Tensor out = new_rows(n_out);
@@ -298,18 +306,26 @@ Tensor Products<Device>::sums(const WeightProduct& product, int expert, gemm::Ro
   const Tensor a =
       for_blas(product.a_data<char>() + first * product.lda * bytes, rows.count, product.lda);
   if (formats::is_code(product.b[part].element)) {
-    const Weight<Tensor>& weight = *product.weights[part];
-    const bool is_list = weight.size() > 1;
-    const QuantizedTensor q = weight.quantized_at(is_list ? expert : 0);
-    Tensor b = allocate({q.height, q.width}, blas_dtype_, place);
-    const FloatType type = op_.float_type({weight.name, b});
-    dequantize(device_, q.rows(is_list ? 0 : expert * q.height, q.height, type, b.data()));
+    const Tensor b = dequantized(*product.weights[part], expert, blas_dtype_);
     return blas(a, b, false, product.form == Form::kPlain);
   }
   const char* b = product.b[part].elements().of<char>(expert);
   if (is_weight_grad) return blas(a, for_blas(b + first * n * bytes, rows.count, n), true, false);
   if (product.form == Form::kPlain) return blas(a, for_blas(b, k, n), false, false);
   return blas(a, for_blas(b, n, k), false, true);
+}
+
+// One expert's matrix, as it is stored: [N, K] for Form::kPlain.
+template <typename Device>
+Tensor Products<Device>::dequantized(const Weight<Tensor>& weight, int expert,
+                                     DataType dtype) const {
+  const bool is_list = weight.size() > 1;
+  const QuantizedTensor q = weight.quantized_at(is_list ? expert : 0);
+  Tensor b = allocate({q.height, q.width}, dtype, like_.tensor.place());
+  if (b.numel() == 0) return b;
+  const FloatType type = op_.float_type({weight.name, b});
+  dequantize(device_, q.rows(is_list ? 0 : expert * q.height, q.height, type, b.data()));
+  return b;
 }
 
 // Runs the epilogue of a product without groups, unless it would only copy.
@@ -329,8 +345,18 @@ Tensor Products<Device>::blas(const Tensor& a, const Tensor& b, bool transposes_
                               bool transposes_b) const {
   const BlasOnStream on_stream(device_, a.place());
   const Tensor sums = paddle::matmul(a, b, transposes_a, transposes_b);
-  const DataType dtype = like_.tensor.dtype();
-  return kIsGpu && blas_dtype_ != dtype ? paddle::experimental::cast(sums, dtype) : sums;
+  return kIsGpu ? cast(sums, like_.tensor.dtype()) : sums;
+}
+
+template <typename Device>
+Tensor Products<Device>::cast(const Tensor& x, DataType dtype) const {
+  if (x.dtype() == dtype) return x;
+  if constexpr (kIsGpu) {
+    const Tensor out = allocate(x.shape(), dtype, x.place());
+    gemm::convert(device_, op_.floats({"", x}), op_.floats({"", out}), x.numel());
+    return out;
+  }
+  return paddle::experimental::cast(x, dtype);
 }
 
 template <typename Device>
@@ -338,7 +364,7 @@ Tensor Products<Device>::for_blas(const void* matrix, int64_t n_row, int64_t n_c
   const Tensor& like = like_.tensor;
   const Tensor view = paddle::from_blob(const_cast<void*>(matrix), {n_row, n_column}, like.dtype(),
                                         phi::DataLayout::NCHW, like.place());
-  return blas_dtype_ == like.dtype() ? view : paddle::experimental::cast(view, blas_dtype_);
+  return cast(view, blas_dtype_);
 }
 
 template <typename Device>

@@ -75,8 +75,10 @@ class Products {
 
   void multiply_each(const WeightProduct&);
   Tensor sums(const WeightProduct&, int expert, gemm::Rows, int part) const;
+  Tensor dequantized(const Weight<Tensor>&, int expert, DataType) const;
   Tensor finished(gemm::Product, const Tensor& sums) const;
   Tensor blas(const Tensor& a, const Tensor& b, bool transposes_a, bool transposes_b) const;
+  Tensor cast(const Tensor&, DataType) const;
   Tensor for_blas(const void* matrix, int64_t n_row, int64_t n_column) const;
 
   const Op& op_;

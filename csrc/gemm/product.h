@@ -106,6 +106,9 @@ struct Finish {
 void finish(Cpu, const Finish&);
 void finish(Gpu, const Finish&);
 
+// Between bfloat16 and float32, for a BLAS that takes only the second.
+void convert(Gpu, Floats from, Floats to, int64_t count);
+
 // For `Epilogue::n_dot`.
 inline int dots_for(Cpu, FloatType, int n_out) { return n_out > 0; }
 int dots_for(Gpu, FloatType, int n_out);

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 import paddle
 from paddle.base import core
-from paddle.jit.dy2static.program_translator import ProgramCache
+from paddle.jit.dy2static.program_translator import ProgramCache, StaticFunction
 
 from .modes import PADDLE_3
 
@@ -83,6 +83,16 @@ def traced_forward(function: _Function) -> _Function:
 def is_none(value: object) -> bool:
     """For code that SOT steps into. It breaks the graph at `if tensor is None`."""
     return isinstance(value, _NONE_TYPE)
+
+
+def has_another_forward(layer: Any) -> bool:
+    """Whether the layer has a `forward` of its own, other than one that `to_static` has left."""
+    own = vars(layer).get("forward")
+    if own is None or getattr(own, "__func__", None) is type(layer).forward:
+        return False
+    was_traced = "forward" in layer._original_funcs
+    is_converted = getattr(own, "__self__", None) is layer and own.__name__ == "forward"
+    return not (was_traced and (is_converted or isinstance(own, StaticFunction)))
 
 
 def forget_programs(tensors: list[Any]) -> None:

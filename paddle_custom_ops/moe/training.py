@@ -89,10 +89,10 @@ def _clip(stock: Callable[..., _Pairs], clip: Any, pairs: _Pairs) -> _Pairs:
     ids = {id(parameter) for parameter, _ in experts}
     is_double = experts[0][1].dtype == paddle.float64
     stand_in = _stand_in(_norm_of_experts(experts, 2), "float64" if is_double else "float32")
-    before = float(stand_in.grad)
+    before = stand_in.grad.item()
     others = [pair for pair in pairs if id(pair[0]) not in ids]
     *others, (_, after) = stock(clip, [*others, (stand_in, stand_in.grad)])
-    factor = float(after) / before if before else 1.0
+    factor = after.item() / before if before else 1.0
     clipped = {id(p): g for p, g in others} | {id(p): g * factor for p, g in experts}
     return [(p, clipped[id(p)]) for p, _ in pairs if id(p) in clipped]
 
@@ -110,12 +110,13 @@ def _clip_in_place(
     if not experts:
         return stock(parameters, max_norm, norm_type, *arguments, **options)
     stand_in = _stand_in(_norm_of_experts(experts, float(norm_type)), experts[0][1].dtype)
-    before = float(stand_in.grad)
+    before = stand_in.grad.item()
     others = [parameter for parameter in parameters if not _is_expert(parameter)]
     norm = stock([*others, stand_in], max_norm, norm_type, *arguments, **options)
-    factor = float(stand_in.grad) / before if before else 1.0
-    for _, gradient in experts:
-        gradient.scale_(factor)
+    factor = stand_in.grad.item() / before if before else 1.0
+    with paddle.no_grad():
+        for _, gradient in experts:
+            gradient.scale_(factor)
     return norm
 
 

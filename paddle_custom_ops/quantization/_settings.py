@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import paddle
 from paddle import nn
 
 from ..moe import parallel
@@ -45,14 +46,16 @@ def missing_adapters(
     """New adapters, by name, around the layers that had one when they were saved."""
     made: dict[int, LoRALinear] = {}
     for name, settings in saved.settings.items():
-        if name and "alpha" in settings and isinstance(layers.get(name), lora.ADAPTABLE):
-            try:
-                options = lora.checked(op, settings.get("rank", 0), settings["alpha"])
-            except TypeError as error:
-                raise ValueError(f"{error}, in {saved.path}") from None
-            entry = saved.entries.get(f"{name}.lora_A")
-            if entry and entry.shape[1:] == [options[0]] and id(layers[name]) not in made:
-                made[id(layers[name])] = LoRALinear(layers[name], *options)
+        layer = layers.get(name) if name and "alpha" in settings else None
+        if layer is None or isinstance(layer, LoRALinear) or id(layer) in made:
+            continue
+        try:
+            (n_in, _), (_, n_out) = (saved.entries[f"{name}.lora_{x}"].shape for x in "AB")
+            options = lora.checked(op, settings["rank"], settings["alpha"])
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{op}: {name!r} in {saved.path} is damaged ({error!r})") from None
+        with paddle.LazyGuard():
+            made[id(layer)] = LoRALinear(layer, n_in, n_out, *options)
     return {name: made[id(layer)] for name, layer in layers.items() if id(layer) in made}
 
 

@@ -67,7 +67,8 @@ def _check(layers: dict[str, nn.Layer], own: Mapping[str, Any], state: Mapping[s
         holder = path
         while holder not in layers:
             holder = holder.rpartition(".")[0]
-        setting, is_adapted = marks.setting_in(key), path.rpartition(".")[2] == "base"
+        setting = marks.setting_in(key)
+        is_adapted = name.startswith("lora_") or holder != path
         if isinstance(layers[holder], LoRALinear):
             advice = _ADAPT_ALIKE
         elif holder in spread:
@@ -75,7 +76,7 @@ def _check(layers: dict[str, nn.Layer], own: Mapping[str, Any], state: Mapping[s
         elif key not in own and holder == path and setting:
             advice = _ADAPT_ALIKE if setting.startswith("alpha") else _SPREAD_ALIKE
         elif isinstance(layers[holder], QuantizedLayer):
-            advice = _QUANTIZE_ALIKE if holder == path or not is_adapted else _ADAPT_ALIKE
+            advice = _ADAPT_ALIKE if is_adapted else _QUANTIZE_ALIKE
         elif holder == path and _QUANTIZED.fullmatch(name):
             advice = _QUANTIZE_ALIKE
         else:

@@ -14,6 +14,7 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
+from .. import _checks
 from .._paddle import dtypes
 from ..formats import schemes
 from ..formats.functions import dequantize
@@ -29,6 +30,8 @@ _SHARD_NUMBER = re.compile(r"\d+(?=-of-\d+)")
 
 _E4M3, _E8M0 = "float8_e4m3fn", "float8_e8m0fnu"
 _FLOATS = dtypes.UP_TO_FLOAT32
+# From these on, a number rounds to infinity.
+_OVERFLOWS = {"float16": 65520.0, "bfloat16": 2.0**128 - 2.0**119, "float32": _checks.FLOAT32_MAX}
 _EXPONENTS = ("uint8", _E8M0)
 
 
@@ -279,7 +282,6 @@ def _read_weight(weight: _Weight, dtype: str) -> QuantizedTensor:
 
 def _check_is_finite(weight: _Weight, q: QuantizedTensor, dtype: str) -> None:
     """Only a weight whose largest code times its largest scale would overflow is dequantized."""
-    import ml_dtypes
 
     def refuse(entry: Entry, fault: str) -> ValueError:
         return ValueError(f"{_OP}: {entry.name!r} in {entry.path} {fault}")
@@ -303,10 +305,10 @@ def _check_is_finite(weight: _Weight, q: QuantizedTensor, dtype: str) -> None:
         codes = q.codes.numpy()
         if codes.max() == 0xFF or codes.view(np.int8).max() == 0x7F:
             raise refuse(weight.codes, "holds NaN")
-    if bound * (448 if is_fp8 else 6) > float(ml_dtypes.finfo(_files.numpy_dtype(dtype)).max):
-        values = dequantize(q).numpy().view(_files.numpy_dtype(dtype))
-        if not np.isfinite(values).all():
-            raise refuse(weight.scales, f"makes its weight infinite in {dtype}")
+    may_overflow = bound * (448 if is_fp8 else 6) >= _OVERFLOWS[dtype]
+    # `dequantize` gives the largest float32 for what is larger.
+    if may_overflow and np.abs(dequantize(q, "float32").numpy()).max() >= _OVERFLOWS[dtype]:
+        raise refuse(weight.scales, f"makes its weight infinite in {dtype}")
 
 
 def _read_column(entry: Entry, length: int) -> NDArray[np.float32]:

@@ -14,20 +14,14 @@ from .._paddle import dtypes, marks, patches, tracing
 from ..formats.layers import QuantizedLinear
 from . import replacement, sublayers
 
-ADAPTABLE = (nn.Linear, QuantizedLinear)
-
 _MAX_RANK = 2**16
 
 
 class LoRALinear(nn.Layer):
     """`base(x) + alpha / rank * x @ lora_A @ lora_B`. The two matrices are float32."""
 
-    def __init__(self, base: nn.Layer, rank: int, alpha: float) -> None:
+    def __init__(self, base: nn.Layer, n_in: int, n_out: int, rank: int, alpha: float) -> None:
         super().__init__()
-        if isinstance(base, QuantizedLinear):
-            n_in, n_out = base.in_features, base.out_features
-        else:
-            n_in, n_out = base.weight.shape
         bound = max(n_in, 1) ** -0.5
         random, zeros = nn.initializer.Uniform(-bound, bound), nn.initializer.Constant(0)
         self.base, self.training = base, base.training
@@ -66,6 +60,12 @@ def _with_marks(value: Any) -> Any:
     return result
 
 
+def _features(linear: nn.Layer) -> list[int]:
+    if isinstance(linear, QuantizedLinear):
+        return [linear.in_features, linear.out_features]
+    return linear.weight.shape
+
+
 def checked(op: str, rank: int, alpha: float) -> tuple[int, float]:
     rank = _checks.integer(op, "rank", rank, 1, _MAX_RANK)
     return rank, _checks.float32(op, "alpha", alpha, _checks.FLOAT32_TINY)
@@ -102,12 +102,12 @@ def add_lora(
         raise ValueError(f"{op}: targets must name at least one layer, but is empty")
     adapters = {}
     for name, parent, _, layer in (slot for slot in slots if slot.name in names):
-        if not isinstance(layer, ADAPTABLE) or isinstance(parent, LoRALinear):
+        if not isinstance(layer, (nn.Linear, QuantizedLinear)) or isinstance(parent, LoRALinear):
             raise ValueError(
                 f"{op}: targets must name linear layers that have no adapter, "
                 f"but {name!r} is a {type(layer).__name__} in a {type(parent).__name__}"
             )
-        adapters[id(layer)] = LoRALinear(layer, rank, alpha)
+        adapters[id(layer)] = LoRALinear(layer, *_features(layer), rank, alpha)
     return install(model, {s.name: adapters[id(s.layer)] for s in slots if id(s.layer) in adapters})
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple, Optional
 
 from paddle import nn
 
+from .._paddle import tracing
 from ..formats.layers import QuantizedEmbedding, QuantizedLinear
 from ..formats.quantized_layer import QuantizedLayer
 from ..moe.gated import GatedExperts, QuantizedExperts
@@ -82,7 +83,7 @@ def obstacle(layer: nn.Layer, rule: Rule) -> str | None:
             is_public = not name.startswith("_") or name in ("__call__", "__getattr__")
             if is_method and is_public and name not in _HARMLESS_METHODS:
                 return f"its class {cls.__name__} has its own {name}"
-    if "forward" in vars(layer):
+    if tracing.has_another_forward(layer):
         return "its forward was replaced"
     if layer._forward_pre_hooks or layer._forward_post_hooks:
         return "it has forward hooks"

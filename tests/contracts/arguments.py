@@ -189,7 +189,7 @@ PARTICULAR = {
     "sample": {
         "logits": up_to_float32((), (N,), (N, 0), (N, 1, HIDDEN), (0, 2**30 + 1), (2**31, 0)),
         "temperature": also(-1, 1e39, shapes=FOR_EACH_ROW),
-        "top_k": also(2**63, shapes=FOR_EACH_ROW),
+        "top_k": lambda top_k: top_k.allowing(-1).also(-2, 2**63, shapes=FOR_EACH_ROW),
         "top_p": also(-0.1, 1.1, shapes=FOR_EACH_ROW),
         "min_p": also(-0.1, 1.1, shapes=FOR_EACH_ROW),
         "seed": shapes(*FOR_EACH_ROW),
@@ -269,7 +269,7 @@ MOE_LAYER = {
     "k": bounds(1, 2)(integer(2)),
     "capacity_factor": FACTOR.optional(),
     "score": choice("sigmoid"),
-    "normalize": flag(True),
+    "normalize": flag(True).optional(),
     "selection_bias": flag(True),
     "n_group": bounds(1, 32, 3)(integer(2)),
     "topk_group": bounds(2, 2)(integer(2)).optional(),

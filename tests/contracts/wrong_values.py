@@ -30,6 +30,10 @@ class Argument(NamedTuple):
             value_errors=[*self.value_errors, *values, *(ones(s, good.dtype) for s in shapes)],
         )
 
+    def allowing(self, number):
+        kept = [v for v in self.value_errors if type(v) is not int or v != number]
+        return self._replace(value_errors=kept)
+
     def optional(self):
         return self._replace(type_errors=[v for v in self.type_errors if v is not None])
 

@@ -297,8 +297,7 @@ def test_a_quantized_16_bit_layer_with_a_shared_expert(builtins, rng, dtype):
         layer.to(dtype=np.dtype(each).name)
         x = tensor(np.linspace(-1, 1, 96).reshape(3, 32), each, grad=True)
         y = layer(x)[0]
-        y.backward(tensor(np.ones((3, 32), each)))
-        layer.clear_gradients(False)
+        (grad,) = paddle.grad(y, x, tensor(np.ones((3, 32), each)))
         assert y.dtype == x.dtype
-        results.append(np.float32([numpy(y), numpy(x.grad)]))
+        results.append(np.float32([numpy(y), numpy(grad)]))
     np.testing.assert_allclose(*results, atol=0.05)

@@ -44,9 +44,9 @@ class Applying(paddle.nn.Layer):
 @pytest.mark.parametrize("score", ["softmax", "sigmoid"])
 @pytest.mark.parametrize(
     ("odd", "like"),
-    [([-np.inf], [-500]), ([np.nan], [-500]), ([np.inf], [500]), ([-np.inf] * 3, [-500] * 3)],
+    [([-np.inf], [-500]), ([np.inf], [500]), ([-np.inf] * 3, [-500] * 3)],
 )
-def test_logits_that_are_not_finite_give_a_finite_balance(builtins, rng, score, odd, like):
+def test_infinite_logits_give_a_finite_balance(builtins, rng, score, odd, like):
     results = []
     logits = rng.standard_normal((5, 3), np.float32)
     for values in (odd, like):
@@ -57,6 +57,11 @@ def test_logits_that_are_not_finite_give_a_finite_balance(builtins, rng, score, 
         results.append([float(balance), *numpy(paddle.grad(balance, x)[0])[:, len(odd) :].ravel()])
         assert np.isfinite(results[-1]).all()
     np.testing.assert_allclose(*results, atol=1e-6)
+
+
+def test_a_gate_of_nan_gives_a_loss_of_nan(builtins):
+    layer = MoELayer(Applying(paddle.clone), [Applying(paddle.ones_like)] * 3, 2)
+    assert np.isnan(float(layer(paddle.full([5, 3], np.nan))[1]))
 
 
 def test_a_gate_or_an_expert_that_returns_the_wrong_thing(builtins):

@@ -123,11 +123,14 @@ def test_second_derivatives(builtins, rng, of):
 
 @pytest.mark.parametrize("dtype", [np.float16, bfloat16])
 @pytest.mark.parametrize("n_row", [1, 100, 1500])
-def test_the_gradients_are_rounded_only_once(products, rng, dtype, n_row):
+def test_the_fallback_rounds_its_sums_only_once(products, rng, dtype, n_row):
     weight, q = exact(rng, (2050, 200), "fp4_e2m1")
-    inputs = [tensor(np.zeros(shape, dtype), grad=True) for shape in [(n_row, 200), 2050]]
+    x, bias = np.zeros((n_row, 200), dtype), integers(rng, 2050, dtype)
+    inputs = [tensor(x, grad=True), tensor(bias, grad=True)]
+    out = pco.quantized_matmul(inputs[0], q, inputs[1])
+    np.testing.assert_array_equal(numpy(out), np.tile(bias, (n_row, 1)))
     grad = integers(rng, (n_row, 2050), np.float64) + 1
-    found = paddle.grad(pco.quantized_matmul(inputs[0], q, inputs[1]), inputs, tensor(grad, dtype))
+    found = paddle.grad(out, inputs, tensor(grad, dtype))
     by_blas = products != "cpu" and not support.has_tensor_cores()
     for result, right in zip(found, [grad @ weight, grad.sum(0)]):
         experts.assert_product(numpy(result), right, by_blas, "")

@@ -1,5 +1,6 @@
 // The epilogue by itself, for a product that Paddle's BLAS has computed. Memory is the limit.
 #include "gemm/epilogue/rounded_gpu.cuh"
+#include "gpu/for_each.cuh"
 
 namespace pco::gemm {
 namespace {
@@ -26,7 +27,17 @@ __global__ void __launch_bounds__(kThreads) finish_kernel(Finish work, int n_col
   });
 }
 
+struct Convert {
+  Floats from, to;
+
+  __device__ void operator()(int64_t i) const { to.set(i, from.get<float>(i)); }
+};
+
 }  // namespace
+
+void convert(Gpu device, Floats from, Floats to, int64_t count) {
+  for_each(device, count, Convert{from, to});
+}
 
 int dots_for(Gpu, FloatType type, int n_out) {
   return ceil_div(int64_t{n_out} * size_of(type), gpu::kWarp * gpu::kVectorBytes);
