@@ -131,7 +131,7 @@ def _moe() -> dict[str, Sample]:
 
 
 def _experts() -> dict[str, Sample]:
-    """Small integers make every product exact, even in TF32, and from 32 on the sigmoid is exactly 1."""
+    """Small integers make every product exact, even in TF32. From 32 on, the sigmoid is 1."""
 
     def integers(*shape: int) -> Array:
         return _random.integers(-1, 2, shape).astype(np.float32)
@@ -143,7 +143,7 @@ def _experts() -> dict[str, Sample]:
     width, ids = 8, _random.integers(0, EXPERTS, (TOKENS, 2))
     weights = integers(*ids.shape) / 2
     gate_up, down = integers(EXPERTS, HIDDEN, 2 * width), integers(EXPERTS, width, HIDDEN)
-    bias = np.tile(np.float32([60, 1]).repeat(width), (EXPERTS, 1))
+    bias = np.tile(np.array([60, 1], np.float32).repeat(width), (EXPERTS, 1))
     down_bias = integers(EXPERTS, HIDDEN)
     gate, up = np.split(np.einsum("th,tjhw->tjw", x, gate_up[ids]) + bias[ids], 2, axis=2)
     outputs = np.einsum("tjw,tjwh->tjh", gate * up, down[ids]) + down_bias[ids]

@@ -24,7 +24,7 @@ def add(layer: nn.Layer, setting: str) -> str | None:
 
 
 def value() -> Tensor:
-    return paddle.to_tensor([0], "int32")
+    return paddle.to_tensor([0], "float32")
 
 
 def setting_in(key: object) -> str | None:

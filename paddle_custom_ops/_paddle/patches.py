@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -15,10 +16,14 @@ from paddle import Tensor
 
 from . import modes
 
+_wrapped: set[tuple[Any, str]] = set()
 
-@functools.cache
+
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """From now on, a function of a class or module calls `wrapper(the stock function, ...)`."""
+    if (owner, name) in _wrapped:
+        return
+    _wrapped.add((owner, name))
     stock = getattr(owner, name)
 
     @functools.wraps(stock)
@@ -26,6 +31,19 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         return wrapper(stock, *arguments, **options)
 
     setattr(owner, name, wrapped)
+
+
+@functools.cache
+def wrap_function(function: Any, wrapper: Callable[..., Any]) -> None:
+    """The same for a function that programs import by name. Only its code is replaced."""
+    inner = inspect.unwrap(function)
+    stock = types.FunctionType(inner.__code__, inner.__globals__, argdefs=inner.__defaults__)
+
+    def call(*arguments: Any, _wrapped: Any, **options: Any) -> Any:
+        return _wrapped(*arguments, **options)
+
+    inner.__code__, inner.__defaults__ = call.__code__, None
+    inner.__kwdefaults__ = {"_wrapped": functools.partial(wrapper, stock)}
 
 
 @functools.cache

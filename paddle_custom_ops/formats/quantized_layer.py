@@ -98,7 +98,10 @@ class QuantizedLayer(nn.Layer):
         if not self._has_float_weights:
             raise AttributeError(f"{type(self).__name__} has no {role}: it is stored quantized")
         _warn_of_copy()
-        return self._read_only(self._as_floats(role, transposed))
+        copy = self._read_only(self._as_floats(role, transposed))
+        if isinstance(copy, ReadOnly) and role == "weight":
+            copy._codes = self._flat(role)[0][0]
+        return copy
 
     def _read_only(self, copy: Tensor) -> Tensor:
         if not modes.in_dynamic_mode():
@@ -113,6 +116,8 @@ class QuantizedLayer(nn.Layer):
         hook = self.register_forward_pre_hook(refuse)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(value, "_codes") and any(value._codes is own for own in self._buffers.values()):
+            return  # It ties this layer to one whose codes it shares already.
         if name in ("weight", "gate_up_proj", "down_proj"):
             raise ValueError(f"{type(self).__name__}: {_READ_ONLY}")
         super().__setattr__(name, value)

@@ -6,6 +6,7 @@ scale of all others. Otherwise the ranks' copies of the gate drift apart, with n
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -27,7 +28,7 @@ def mark(experts: nn.Layer, group: Group) -> None:
         parameter._expert_group = group.id
     patches.wrap(paddle.DataParallel, "init_reducer", _start_averaging)
     patches.wrap(nn.ClipGradByGlobalNorm, "_dygraph_clip", _clip)
-    patches.wrap(nn.utils, "clip_grad_norm_", _clip_in_place)
+    patches.wrap_function(nn.utils.clip_grad_norm_, _clip_in_place)
     patches.wrap(paddle.amp.AmpScaler, "_unscale", _unscale)
 
 
@@ -123,6 +124,9 @@ def _clip_in_place(
 def _unscale(stock: Callable[..., None], scaler: Any, optimizer: Any) -> None:
     """If one rank's experts have overflowed, all ranks skip the step."""
     stock(scaler, optimizer)
-    for group, _ in _by_group(optimizer._parameter_list) if scaler._enable else ():
+    if not scaler._enable:
+        return
+    lists = (own["params"] if isinstance(own, dict) else [own] for own in optimizer._parameter_list)
+    for group, _ in _by_group(itertools.chain(*lists)):
         has_overflowed = parallel.gather(bool(scaler._found_inf), group).any()
         scaler._found_inf = paddle.to_tensor([has_overflowed])

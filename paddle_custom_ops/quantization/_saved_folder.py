@@ -231,7 +231,10 @@ def opened(op: str, folder: Path, rank: Rank) -> Iterator[SavedModel]:
 def _find_manifest(op: str, folder: Path, rank: Rank) -> Path:
     saves = [s for s in _rank_saves(folder) if s.manifest.exists()] if folder.exists() else []
     if any(save[:2] == rank[:2] for save in saves):
-        if together := _latest_together(op, folder, rank.of):
+        together = _latest_together(op, folder, rank.of)
+        latest = {save.rank: save for save in saves if save.of == rank.of}
+        # If every rank has saved since, that was no unfinished save.
+        if together.items() & latest.items():
             return together[rank.number].manifest
         raise ValueError(
             f"{op}: {folder} holds the ranks' shares of different saves. "

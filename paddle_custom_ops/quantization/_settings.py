@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import collections
+import copy
+import os
+import zlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import paddle
 from paddle import nn
 
+from .._paddle import memory
 from ..moe import parallel
 from ..moe.gated import GatedExperts
 from ..moe.layer import MoELayer
@@ -16,12 +22,13 @@ from ._saved_folder import Rank, SavedModel
 from .lora import LoRALinear
 
 _CHOICE_OPTIONS = ("normalize", "n_group", "topk_group", "group_score", "scale")
+_n_saves: collections.Counter[tuple[Path, int, int]] = collections.Counter()
 
 
 def settings_of(layer: nn.Layer) -> dict[str, Any]:
     """Those that the tensors were trained for. A capacity often differs in serving, so is none."""
     if isinstance(layer, LoRALinear):
-        return {"rank": layer.lora_A.shape[1], "alpha": layer.alpha}
+        return {"rank": layer.lora_A.shape[1], "alpha": layer._alpha}
     if isinstance(layer, GatedExperts):
         return {"activation": layer._activation}
     if isinstance(layer, MoELayer):
@@ -43,19 +50,25 @@ def check(op: str, saved: SavedModel, layers: Mapping[str, nn.Layer]) -> None:
 def missing_adapters(
     op: str, saved: SavedModel, layers: Mapping[str, nn.Layer]
 ) -> dict[str, LoRALinear]:
-    """New adapters, by name, around the layers that had one when they were saved."""
+    """New adapters, by name, around copies of the layers that had one when they were saved."""
     made: dict[int, LoRALinear] = {}
     for name, settings in saved.settings.items():
         layer = layers.get(name) if name and "alpha" in settings else None
         if layer is None or isinstance(layer, LoRALinear) or id(layer) in made:
             continue
+        if all(map(memory.holds_data, layers[""].parameters())):
+            # An optimizer or other code may hold it, and would know nothing of new parameters.
+            raise ValueError(
+                f"{op}: the saved layer {name!r} has an adapter. Build the model under LazyGuard, "
+                f"or first call add_lora with {settings}."
+            )
         try:
             (n_in, _), (_, n_out) = (saved.entries[f"{name}.lora_{x}"].shape for x in "AB")
             options = lora.checked(op, settings["rank"], settings["alpha"])
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{op}: {name!r} in {saved.path} is damaged ({error!r})") from None
         with paddle.LazyGuard():
-            made[id(layer)] = LoRALinear(layer, n_in, n_out, *options)
+            made[id(layer)] = LoRALinear(copy.copy(layer), n_in, n_out, *options)
     return {name: made[id(layer)] for name, layer in layers.items() if id(layer) in made}
 
 
@@ -75,3 +88,11 @@ def rank_of(layers: Mapping[str, nn.Layer]) -> Rank:
     for rank, n_rank in splits.values():
         number, count = number * n_rank + rank, count * n_rank
     return Rank(number, count, " ".join(moments.values()))
+
+
+def rank_for_saving(layers: Mapping[str, nn.Layer], folder: Path) -> Rank:
+    """Its moment also tells apart saves with no exchange between them, of this run or another."""
+    number, count, exchanges = rank_of(layers)
+    _n_saves[folder, number, count] += 1
+    run = zlib.crc32(os.environ.get("PADDLE_TRAINER_ENDPOINTS", "").encode())  # Its ports vary.
+    return Rank(number, count, f"{run:x} {_n_saves[folder, number, count]} {exchanges}")

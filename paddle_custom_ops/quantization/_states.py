@@ -10,15 +10,19 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
-from paddle import nn
+import numpy as np
+from paddle import Tensor, nn
 
-from .._paddle import marks, patches
+from .._paddle import dtypes, marks, patches
 from ..formats.quantized_layer import QuantizedLayer
+from ..moe.gated import GatedExperts
+from ..moe.layer import MoELayer
 from ..moe.state import spread_experts
 from . import sublayers
 from .lora import LoRALinear
 
 _OP = "set_state_dict"
+_OUR_LAYERS = (QuantizedLayer, LoRALinear, GatedExperts, MoELayer)
 _QUANTIZED = re.compile(r"\w+_v\d+_\w+_g[\dx]+_(codes|scales)")  # See `QuantizedLayer._hold`.
 _QUANTIZE_ALIKE = (
     "Load a float state before quantizing. For a quantized state, quantize the model as the saved "
@@ -28,6 +32,7 @@ _ADAPT_ALIKE = (
     "Load a state without adapters before add_lora. For one with adapters, first call add_lora "
     "with the same targets, rank and alpha."
 )
+_CAST_ALIKE = "Give the model the saved dtype with Layer.to, or use quantization.save and load."
 _SPREAD_ALIKE = (
     "Load a rank's own state only on that rank, and one with all the experts by "
     "moe.set_full_state_dict."
@@ -55,38 +60,51 @@ def _set_state_dict(
         return stock(model, state_dict, False)
     own = model._state_dict_impl(use_hook=False)
     _check(layers, own, state_dict)
-    # States of earlier releases have no marks.
-    absent = {key: own[key] for key in own if marks.setting_in(key) and key not in state_dict}
-    return stock(model, {**state_dict, **absent} if absent else state_dict)
+    # Only a mark's name counts, and the states of earlier releases have none.
+    own_marks = {key: own[key] for key in own if marks.setting_in(key)}
+    return stock(model, {**state_dict, **own_marks} if own_marks else state_dict)
 
 
 def _check(layers: dict[str, nn.Layer], own: Mapping[str, Any], state: Mapping[str, Any]) -> None:
     spread = {prefix.removesuffix(".") for prefix, _, _ in spread_experts(layers[""])}
+    ours = {name for name, layer in layers.items() if isinstance(layer, _OUR_LAYERS)}
     for key in [key for key in state if isinstance(key, str) and "@@" not in key]:
         path, _, name = key.rpartition(".")
-        holder = path
-        while holder not in layers:
-            holder = holder.rpartition(".")[0]
-        setting = marks.setting_in(key)
-        is_adapted = name.startswith("lora_") or holder != path
-        if isinstance(layers[holder], LoRALinear):
-            advice = _ADAPT_ALIKE
-        elif holder in spread:
-            advice = _SPREAD_ALIKE
-        elif key not in own and holder == path and setting:
-            advice = _ADAPT_ALIKE if setting.startswith("alpha") else _SPREAD_ALIKE
-        elif isinstance(layers[holder], QuantizedLayer):
-            advice = _ADAPT_ALIKE if is_adapted else _QUANTIZE_ALIKE
-        elif holder == path and _QUANTIZED.fullmatch(name):
-            advice = _QUANTIZE_ALIKE
-        else:
-            continue
+        above = [".".join(path.split(".")[:n]) for n in range(path.count(".") + 1, -1, -1)]
+        holder = next(prefix for prefix in above if prefix in layers)
+        advice = _advice(layers[holder], holder in spread, key.removeprefix(holder).lstrip("."))
         if key not in own:
-            names = [k.rpartition(".")[2] for k in own if k.rpartition(".")[0] == holder]
-            _refuse(f"{key!r}, but the model's layer {holder!r} has {names}", advice)
-        shape = getattr(state[key], "shape", None)
-        if isinstance(shape, (list, tuple)) and list(shape) != list(own[key].shape):
-            _refuse(f"{key!r} of shape {list(shape)}, not {list(own[key].shape)}", advice)
+            if advice:
+                names = [k.rpartition(".")[2] for k in own if k.rpartition(".")[0] == holder]
+                _refuse(f"{key!r}, but the model's layer {holder!r} has {names}", advice)
+        elif ours and not marks.setting_in(name) and isinstance(state[key], (Tensor, np.ndarray)):
+            shape, dtype = list(state[key].shape), _dtype_of(state[key])
+            if shape == list(own[key].shape):
+                if dtype != dtypes.of(own[key]):  # Paddle would raise, but only halfway through.
+                    _refuse(f"{key!r} in {dtype}, not {dtypes.of(own[key])}", _CAST_ALIKE)
+            elif not ours.isdisjoint(above):
+                found = f"{key!r} of shape {shape}, not {list(own[key].shape)}"
+                _refuse(found, advice or "Build the model with the saved sizes.")
+
+
+def _advice(layer: nn.Layer, is_spread: bool, name: str) -> str | None:
+    """What to do if the layer has no tensor that fits this name. None if that is not our matter."""
+    setting = marks.setting_in(name) if "." not in name else None
+    if is_spread or (setting or "").startswith("rank"):
+        return _SPREAD_ALIKE
+    is_quantized = isinstance(layer, QuantizedLayer)
+    is_in_adapter = name.startswith("base.") and isinstance(layer, (nn.Linear, QuantizedLayer))
+    if isinstance(layer, LoRALinear) or setting or is_in_adapter:
+        return _ADAPT_ALIKE
+    if is_quantized and name.startswith("lora_"):
+        return _ADAPT_ALIKE
+    return _QUANTIZE_ALIKE if is_quantized or _QUANTIZED.fullmatch(name) else None
+
+
+def _dtype_of(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return dtypes.of(value)
+    return "bfloat16" if value.dtype == np.uint16 else value.dtype.name
 
 
 def _refuse(found: str, advice: str) -> NoReturn:

@@ -25,17 +25,30 @@ class LoRALinear(nn.Layer):
         bound = max(n_in, 1) ** -0.5
         random, zeros = nn.initializer.Uniform(-bound, bound), nn.initializer.Constant(0)
         self.base, self.training = base, base.training
-        self.alpha, self.scale = alpha, alpha / rank
+        self._alpha, self._scale = alpha, alpha / rank
         self.lora_A = self.create_parameter([n_in, rank], None, "float32", False, random)
         self.lora_B = self.create_parameter([rank, n_out], None, "float32", False, zeros)
-        self.lora_B._mark = marks.add(self, f"alpha_{alpha:.9g}")
+        self._mark = marks.add(self, f"alpha_{alpha:.9g}")
+        self._prepare()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._prepare()
+
+    def _prepare(self) -> None:
+        """A copy of a parameter loses its attributes, and another process has wrapped nothing."""
+        self.lora_B._mark = self._mark
         patches.keep_gradients_under_recompute()
-        for name in ("_legacy_save", "_pickle_save"):
+        for name in vars(io).keys() & {"_legacy_save", "_pickle_save", "_safe_save"}:
             patches.wrap(io, name, _save)
+
+    @property
+    def scale(self) -> float:
+        return self._scale
 
     def forward(self, x: Tensor, *arguments: Any, **options: Any) -> Tensor:
         y = self.base(x, *arguments, **options)
-        return _add_update(y, x, self.lora_A, self.lora_B, self.scale)
+        return _add_update(y, x, self.lora_A, self.lora_B, self._scale)
 
 
 @tracing.traced_whole
@@ -60,10 +73,11 @@ def _with_marks(value: Any) -> Any:
     return result
 
 
-def _features(linear: nn.Layer) -> list[int]:
+def _features(linear: nn.Layer) -> tuple[int, int]:
     if isinstance(linear, QuantizedLinear):
-        return [linear.in_features, linear.out_features]
-    return linear.weight.shape
+        return linear.in_features, linear.out_features
+    n_in, n_out = linear.weight.shape
+    return n_in, n_out
 
 
 def checked(op: str, rank: int, alpha: float) -> tuple[int, float]:
@@ -111,9 +125,11 @@ def add_lora(
     return install(model, {s.name: adapters[id(s.layer)] for s in slots if id(s.layer) in adapters})
 
 
-def install(model: nn.Layer, adapters: Mapping[str, LoRALinear]) -> dict[str, Tensor]:
-    """Put them in under these names, and freeze the rest. Returns what `add_lora` does."""
-    replacement.install(model, adapters)
+def install(
+    model: nn.Layer, adapters: Mapping[str, LoRALinear], op: str | None = None
+) -> dict[str, Tensor]:
+    """As `replacement.install`, and freezes the rest. Returns what `add_lora` does."""
+    replacement.install(model, adapters, op)
     trained = {
         f"{name}.{key}": parameter
         for name, layer in model.named_sublayers()

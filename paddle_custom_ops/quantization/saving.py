@@ -66,14 +66,16 @@ def save_with(
             tensors.update({f"{name}.{role}.{part}": t for part, t in q._tensors().items()})
     settings = {name: _settings.settings_of(layer) for name, layer in layers.items()}
     contents = {"layers": fields, "settings": {name: own for name, own in settings.items() if own}}
-    _saved_folder.write(op, path, _settings.rank_of(layers), contents, tensors, write_others)
+    rank = _settings.rank_for_saving(layers, path)
+    _saved_folder.write(op, path, rank, contents, tensors, write_others)
 
 
 def load(model: nn.Layer, folder: str | os.PathLike[str]) -> None:
     """Fill `model` from what `save` wrote, and give it the quantized layers and adapters it had.
 
     Build the model under `paddle.LazyGuard()`, so that its float weights never take memory. One
-    that has values, or is quantized already, works too. Each tensor keeps its dtype and its device.
+    that has values, or is quantized already, works too, but must have its adapters.
+    Each tensor keeps its dtype and its device.
     One without values goes to the current device.
 
     Raises:
@@ -102,21 +104,28 @@ def _fill(op: str, model: nn.Layer, saved: SavedModel) -> list[tuple[Any, Any, s
     weights = _take_weights(op, saved, entries, layers)
     values = _keep_fitting_layers(layers, weights)
     replacements = replacement.replacements(op, layers, weights)
+    tensors = _plain_tensors(layers | replacements)
+    kept = {id(tensor): name for name, tensor in tensors.items()}
+    replaced = []
+    for name, new in replacements.items():
+        rule = rules.rule_for(layers[name])
+        for parameter, role in rule.roles.items() if rule else ():
+            weight = getattr(layers[name], parameter)
+            if id(weight) in kept:
+                raise ValueError(
+                    f"{op}: model ties {kept[id(weight)]!r} to its layer {name!r}, "
+                    "but the saved one did not"
+                )
+            replaced.append((weakref.ref(weight), new, role, bool(rule and rule.transposed)))
     values += [
         (tensor, _files.read_tensor(op, entry, dtype, memory.place_of(tensor)))
-        for tensor, entry, dtype in _match(op, _plain_tensors(layers | replacements), entries)
+        for tensor, entry, dtype in _match(op, tensors, entries)
     ]
     # Nothing has changed so far, and nothing can fail from here on.
-    replaced = [
-        (weakref.ref(getattr(layers[name], parameter)), new, role, rule.transposed)
-        for name, new in replacements.items()
-        if (rule := rules.rule_for(layers[name]))
-        for parameter, role in rule.roles.items()
-    ]
     for tensor, value in values:
         memory.assign(tensor, value)
     if adapters:
-        lora.install(model, adapters)
+        lora.install(model, adapters, op)
     replacement.install(model, replacements, op)
     for name in saved.layers.keys() - replacements.keys():
         layers[name]._has_float_weights = True

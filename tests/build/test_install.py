@@ -57,6 +57,23 @@ def source(tmp_path):
     return copy_into(tmp_path)
 
 
+def test_a_second_install_compiles_nothing(environment, source):
+    """The first has a temporary Paddle to build against, and the second the one that it brought."""
+
+    def objects():
+        return {path: path.stat().st_mtime_ns for path in source.glob("build/objects-*/*.o")}
+
+    for path in source.glob("csrc/**/*.cc"):  # The others would only take time.
+        if path.name not in ("limit_op.cc", "limit_cpu.cc"):
+            path.unlink()
+    assert "paddlepaddle" not in environment.pip("freeze")
+    environment.pip("install", source)
+    before = objects()
+    environment.pip("install", "-e", source)
+    assert len(before) == 2
+    assert objects() == before
+
+
 def test_from_git(environment, source):
     """pip clones it, and then installs that folder."""
     drop_ops(source, ONE_OP)
@@ -83,23 +100,6 @@ def test_from_a_wheel_made_from_the_sdist(environment, source, tmp_path):
     assert {name.parts[0] for name in names} == {"paddle_custom_ops"}
     assert {n.name for n in names if n.suffix != ".py"} == {"_lib.so", "_build.json", "py.typed"}
     environment.check_install(wheel)
-
-
-def test_a_second_install_compiles_nothing(environment, source):
-    """The first has a temporary Paddle to build against, and the second the one that it brought."""
-
-    def objects():
-        return {path: path.stat().st_mtime_ns for path in source.glob("build/objects-*/*.o")}
-
-    for path in source.glob("csrc/**/*.cc"):  # The others would only take time.
-        if path.name not in ("limit_op.cc", "limit_cpu.cc"):
-            path.unlink()
-    environment.pip("uninstall", "-y", "paddlepaddle", "paddle-custom-ops")
-    environment.pip("install", source)
-    before = objects()
-    environment.pip("install", "-e", source)
-    assert len(before) == 2
-    assert objects() == before
 
 
 def test_a_syntax_error_fails_the_build_and_is_shown(environment, source):

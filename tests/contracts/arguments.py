@@ -509,6 +509,7 @@ ENTRIES = {
         {
             "model_class": Argument(pretrained.PretrainedModel, [None, "a", nn.Linear, LINEAR], []),
             "folder": FOLDER._replace(good=partial(pretrained.saved_in, SCRATCH.name)).also(TESTS),
+            "dtype": Argument("float32", [1, "int8", np.int32], []),
         },
         static=False,
     ),

@@ -44,7 +44,7 @@ def saved_in(folder):
     return folder
 
 
-def load_quantized(model_class, folder):
+def load_quantized(model_class, folder, dtype=None):
     package = SimpleNamespace(no_init_weights=contextlib.nullcontext)
     with mock.patch.dict(sys.modules, {PretrainedModel.__module__: package}):
-        return paddlenlp.load_quantized(model_class, folder)
+        return paddlenlp.load_quantized(model_class, folder, dtype=dtype)

@@ -19,7 +19,9 @@ from support import assert_same_bits, numpy, predictor, programs, tensor
 
 def moe_layer(width, n_expert=4, k=2, factor=1.0):
     experts = [nn.Linear(width, width) for _ in range(n_expert)]
-    return pco.moe.MoELayer(nn.Linear(width, n_expert), experts, k, capacity_factor=factor)
+    return pco.moe.MoELayer(
+        nn.Linear(width, n_expert), experts, k, capacity_factor=factor, normalize=True
+    )
 
 
 def quantized(width, n_out=3, bias=True):

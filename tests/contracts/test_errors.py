@@ -114,7 +114,7 @@ def test_every_argument_of_every_public_function_has_wrong_values():
 
 
 def test_the_samples_call_every_registered_op(monkeypatch):
-    helpers = {"pco_forward_only", "pco_link"}
+    helpers = {"pco_forward_only", "pco_last_derivative", "pco_link"}
     legacy = "".join(path.read_text() for path in ROOT.glob("csrc/legacy/*.cc"))
     only_in_saved_programs = set(re.findall(r"PD_BUILD_OP\((\w+)\)", legacy))
     called, run = set(), ops.call

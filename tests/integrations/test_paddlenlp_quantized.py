@@ -1,5 +1,6 @@
 """Quantized models of PaddleNLP or paddleformers, against stock ones with rounded weights."""
 
+import importlib
 import re
 import warnings
 
@@ -152,6 +153,26 @@ def test_save_pretrained_leaves_a_folder_of_ours_readable(package, tmp_path):
     with pytest.raises(ValueError, match="Use save_quantized and load_quantized"):
         type(model).from_pretrained(str(tmp_path))
     assert state_bytes(load_quantized(type(model), tmp_path)) == state_bytes(model)
+
+
+@every_package
+@pytest.mark.parametrize("change", [quantize_model, lambda model: add_lora(model, ["*.o_proj"])])
+def test_from_pretrained_refuses_a_trainers_checkpoint(package, change, tmp_path):
+    checkpoints = importlib.import_module(f"{package}.trainer.unified_checkpoint.utils")
+    change(model := build(f"{package}.llama"))
+    with pytest.warns(UserWarning, match="from_pretrained will refuse"):
+        checkpoints.save_model_config(model, str(tmp_path))
+    with pytest.raises(ValueError, match="Use save_quantized and load_quantized"):
+        type(model).from_pretrained(str(tmp_path))
+
+
+@every_package
+@pytest.mark.filterwarnings("ignore:this reads the weight")
+def test_tying_tied_weights_again_changes_nothing(package):
+    model = quantized(f"{package}.llama_tied")
+    before = logits(model)
+    model.tie_weights()
+    assert_same_bits(logits(model), before)
 
 
 @every_package

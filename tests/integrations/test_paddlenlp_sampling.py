@@ -141,6 +141,11 @@ def test_options_by_prompt(form, name, greedy, free):
     assert (found == best).all(1).tolist() == [True, True, False, False, True, True]
 
 
+def test_one_prompts_sequences_differ_under_its_seed():
+    ids, _ = generate(accelerate(build(), True), PROMPTS[:1], seed=[1], num_return_sequences=2)
+    assert ids[0].tolist() != ids[1].tolist()
+
+
 def test_min_p_from_the_generation_config():
     model = accelerate(build(), sampling=True)
     config = generation.GenerationConfig(min_p=1.0)

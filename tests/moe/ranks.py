@@ -13,6 +13,7 @@ import paddle_custom_ops as pco  # isort: skip
 import paddle
 from paddle import distributed, nn
 from paddle.incubate.distributed.models import moe
+from paddle.nn.utils import clip_grad_norm_
 
 from layer_cases import (
     HIDDEN,
@@ -301,7 +302,7 @@ def clipping(world, pair):
     for clip in (nn.ClipGradByGlobalNorm(1.0), for_moe, None):
         model = with_gradients(world)
         if clip is None:
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            clip_grad_norm_(model.parameters(), 1.0)
         paddle.optimizer.SGD(1.0, model.parameters(), grad_clip=clip).step()
         results.append(arrays(pco.moe.full_state_dict(model)))
     return results
@@ -316,7 +317,7 @@ def overflow(world, pair):
     if world.rank == world.nranks - 1:
         model.experts.down_proj.grad.set_value(paddle.full_like(model.experts.down_proj, np.inf))
     before = numpy(model.gate.weight)
-    scaler.step(paddle.optimizer.SGD(1.0, model.parameters()))
+    scaler.step(paddle.optimizer.SGD(1.0, [{"params": model.parameters()}]))
     return (numpy(model.gate.weight) == before).all()
 
 

@@ -299,6 +299,9 @@ WRITES = {
     "set_value": lambda layer: layer.weight.set_value(np.ones((16, 16), np.float32)),
     "an index": lambda layer: layer.weight.__setitem__(0, 1),
     "a method": lambda layer: layer.weight.zero_(),
+    "a view": lambda layer: layer.weight.T[0].zero_(),
+    "detached": lambda layer: layer.weight.detach().copy_(paddle.ones([16, 16]), True),
+    "an initializer": lambda layer: nn.initializer.Constant(0)(layer.weight),
     "data": lambda layer: layer.weight.data.copy_(paddle.ones([16, 16]), True),
     "a new parameter": lambda layer: setattr(layer, "weight", square().weight),
 }
@@ -319,3 +322,11 @@ def test_a_write_to_the_weight_raises_at_once_or_at_the_next_call(write):
     with pytest.raises(ValueError, match="cannot be written to"):
         WRITES[write](model[0]) if write in WRITES else model(x)
     assert model(x).tolist() == before
+
+
+@pytest.mark.filterwarnings("ignore:this reads the weight")
+def test_a_copy_of_the_weight_can_be_changed_and_saved(tmp_path):
+    quantize_model(model := nn.Sequential(square()))
+    assert not model[0].weight.clone().zero_().numpy().any()
+    paddle.save(model[0].weight.clone(), str(tmp_path / "weight"))
+    assert paddle.load(str(tmp_path / "weight")).tolist() == model[0].weight.tolist()

@@ -45,6 +45,8 @@ def test_a_traced_model_gives_the_saved_output(builtins, tmp_path, full_graph, f
     expected, model = saved_output(tmp_path, adapted), Model()
     if format:
         quantize_model(model, format)
+    if adapted:
+        add_lora(model, ["a"])
     traced = paddle.jit.to_static(nn.Sequential(model), full_graph=full_graph)
     traced(tensor(X))
     load(model, tmp_path)
@@ -107,3 +109,25 @@ def test_quantized_layers_get_the_saved_ties(tmp_path, saved_is_tied):
     assert_gives(model, numpy(models[0](tensor(X))))
     first, second = (layer.quantized_weight().codes for layer in model)
     assert (first is second) == saved_is_tied
+
+
+def test_a_tie_between_a_float_layer_and_a_quantized_one_is_refused(tmp_path):
+    saved, model = (nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32)) for _ in "ab")
+    quantize_model(saved, skip=["0"])
+    save(saved, tmp_path)
+    model[1].weight = model[0].weight
+    with pytest.raises(ValueError, match=r"ties '0\.weight' to its layer '1'"):
+        load(model, tmp_path)
+
+
+def test_only_a_lazy_model_gets_new_adapters(tmp_path):
+    add_lora(saved := nn.Sequential(nn.Linear(32, 32)), ["0"])
+    save(saved, tmp_path)
+    with pytest.raises(ValueError, match="LazyGuard, or first call add_lora"):
+        load(nn.Sequential(nn.Linear(32, 32)), tmp_path)
+    with paddle.LazyGuard():
+        model = nn.Sequential(old := nn.Linear(32, 32))
+    load(model, tmp_path)
+    assert_gives(model, numpy(saved(tensor(X))))
+    with pytest.raises(ValueError, match="load has replaced this layer"):
+        old(tensor(X))

@@ -1,5 +1,6 @@
 """A state or a folder loads only into a model with the settings and the rank that saved it."""
 
+import copy
 import json
 
 import numpy as np
@@ -64,6 +65,11 @@ MISFITS = {
     ),
     "the default alpha": (adapted, lambda: adapted(alpha=0.5), "alpha_8"),
     "another inner size": (lambda: adapted(rank=2), adapted, "same targets, rank and alpha"),
+    "narrower experts": (
+        lambda: nn.Sequential(GatedExperts(2, 4, 2)),
+        lambda: nn.Sequential(GatedExperts(2, 4, 4)),
+        "the saved sizes",
+    ),
     "another rank": (lambda: block(0, 2), lambda: block(1, 2), "rank_0_of_2.* only on that rank"),
     "another rank's list": (lambda: listed(1, 2), lambda: listed(0, 2), "only on that rank"),
     "one rank into all": (lambda: listed(1, 2), listed, "only on that rank"),
@@ -82,6 +88,23 @@ def test_a_state_that_does_not_fit_loads_nothing(case, method):
     with pytest.raises(ValueError, match=words):
         getattr(model, method)(state)
     assert_state(model, before)
+
+
+def test_a_state_of_another_dtype_loads_nothing():
+    saved, model = quantized(), quantized()
+    saved.to(dtype="bfloat16")
+    before = state_of(model)
+    with pytest.raises(ValueError, match="in bfloat16, not float32"):
+        model.set_state_dict(saved.state_dict())
+    assert_state(model, before)
+
+
+def test_adapters_from_before_the_marks_need_adapters_too():
+    state = {
+        key: value for key, value in adapted(plain).state_dict().items() if "saved_" not in key
+    }
+    with pytest.raises(ValueError, match="first call add_lora"):
+        plain().set_state_dict(state)
 
 
 def test_names_cannot_be_bypassed():
@@ -123,7 +146,8 @@ def trained():
 @pytest.mark.filterwarnings("ignore:Skip loading")
 @pytest.mark.parametrize("is_nested", [False, True])
 def test_adapters_that_are_saved_alone_keep_their_alpha(tmp_path, is_nested):
-    path, adapters = str(tmp_path / "adapters.pdparams"), trained()[1]
+    path, copied = str(tmp_path / "adapters.pdparams"), copy.deepcopy(trained()[0])
+    adapters = {name: p for name, p in copied.named_parameters() if "lora" in name}
     paddle.save({"model": adapters, "step": 3} if is_nested else adapters, path)
     state = paddle.load(path)["model"] if is_nested else paddle.load(path)
     with pytest.raises(ValueError, match="alpha_32"):
@@ -188,4 +212,18 @@ def test_a_folder_holds_the_last_split_of_the_model(tmp_path, build):
         for rank, expected in enumerate(saved):
             load(model := build(rank, n_rank), tmp_path)
             state = state_of(expected)
-            assert_state(model, state | {k: np.int32([0]) for k in state if "saved_" in k})
+            assert_state(model, state | {k: np.float32([0]) for k in state if "saved_" in k})
+
+
+@pytest.mark.parametrize("build", [block, tensor_parallel])
+def test_a_save_counts_only_once_every_rank_has_made_it(tmp_path, build):
+    old, new = ([randomized(build(rank, 2), seed) for rank in (0, 1)] for seed in (0, 1))
+    for model in (*old, new[0]):
+        save(model, tmp_path)
+    load(model := build(0, 2), tmp_path)
+    assert model.parameters()[0].tolist() == old[0].parameters()[0].tolist()
+    save(new[0], tmp_path)
+    next(tmp_path.glob("*rank-0-of-2-2-*.json")).unlink()
+    save(new[1], tmp_path)
+    with pytest.raises(ValueError, match="shares of different saves"):
+        load(model, tmp_path)

@@ -103,7 +103,7 @@ def test_pickled_tensors_load(path):
 @pytest.mark.parametrize("version", ["2.6.2", "3.3.1"])
 def test_the_saved_programs_call_every_op(version):
     """Except for those that no release writes into a program."""
-    unsaved = {"pco_link", "pco_moe_step_bias", *DELETED}
+    unsaved = {"pco_link", "pco_last_derivative", "pco_moe_step_bias", *DELETED}
     pinned = {op for release in RELEASES for op in json.loads((release / "ops.json").read_text())}
     ops = {op for op in pinned - unsaved if "_inplace" not in op}
     files = [f for end in ("json", "pdmodel") for f in HERE.glob(f"*/paddle-{version}/*.{end}")]

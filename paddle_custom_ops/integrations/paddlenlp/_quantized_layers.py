@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import json
-import warnings
 from collections.abc import Callable
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from paddle import Tensor, nn
 
-from ..._paddle import patches, tracing
+from ..._paddle import tracing
 from ...formats.layers import QuantizedEmbedding, QuantizedLinear
-from ...formats.quantized_layer import ByRole, QuantizedLayer
+from ...formats.quantized_layer import ByRole
 from ...formats.tensor import DTYPES, dtype_name
 from ...moe.gated import QuantizedExperts
 from ...moe.routing import assign
 from ...moe.tokens import as_rows, shaped_like
 from ...quantization.rules import Rule
-from . import _stacked, _stock
+from . import _refusal, _stacked, _stock
 from ._experts import activation_of
 from ._fingerprints import design_of
 
@@ -38,12 +35,6 @@ _HEADS: dict[str, Callable[[nn.Layer], bool]] = {
 }
 _GPT_OSS = "paddleformers.transformers.gpt_oss.modeling.GptOssExperts"
 _STACKED = "paddleformers.nn.experts.MoeExperts"
-_REFUSAL = (
-    "a model that paddle_custom_ops has quantized. Use save_quantized and load_quantized, from "
-    "paddle_custom_ops.integrations.paddlenlp."
-)
-# In any process, the packages raise for an algorithm that they do not know, and quote it.
-REFUSED = {"weight_quantize_algo": _REFUSAL}
 # With any of these, a head exchanges tensors between processes or hands its weight to the loss.
 _HEAD_OPTIONS = (
     "sequence_parallel",
@@ -72,7 +63,8 @@ class TokenEmbedding(QuantizedEmbedding):
     @property
     def weight(self) -> Any:
         dtype = DTYPES[dtype_name("QuantizedEmbedding", "dtype", self._dtype)]
-        return SimpleNamespace(dtype=dtype, shape=[self.num_embeddings, self.embedding_dim])
+        shape = [self.num_embeddings, self.embedding_dim]
+        return SimpleNamespace(dtype=dtype, shape=shape, _codes=self.quantized_weight().codes)
 
 
 class GptOssExperts(QuantizedExperts):
@@ -139,30 +131,10 @@ def _rule_for_experts(layer: nn.Layer, base: type, obstacle: str | None) -> Rule
 
 
 def adapt(model: nn.Layer) -> None:
-    """Called whenever a model has got quantized layers."""
+    """Called whenever a model has got quantized layers or adapters."""
     for layer in model.sublayers(include_self=True):
         if base := _stock.find_base(layer, _stock.PRETRAINED):
-            # Of the class: a wrapper on the model would keep it alive in a cycle.
-            patches.wrap(base, "save_pretrained", _save_pretrained)
+            _refusal.install(layer)
             embedding = layer._sub_layers.get("embed_tokens")
             if type(embedding) is QuantizedEmbedding and "paddleformers" in base.__module__:
                 embedding.__class__ = TokenEmbedding
-
-
-def _save_pretrained(
-    stock: Callable[..., Any], model: nn.Layer, save_dir: str, *arguments: Any, **options: Any
-) -> Any:
-    """It must still save, since a Trainer loads its checkpoints into the quantized model. But
-    `from_pretrained` would find no float weights and leave them random, so it is made to raise."""
-    result = stock(model, save_dir, *arguments, **options)
-    if any(isinstance(layer, QuantizedLayer) for layer in model.sublayers()):
-        warnings.warn(f"save_pretrained: from_pretrained will refuse {_REFUSAL}", stacklevel=3)
-        path = Path(save_dir, "config.json")
-        if path.exists() and options.get("is_main_process", True):
-            path.write_text(
-                json.dumps(
-                    json.loads(path.read_text()) | {"quantization_config": REFUSED}, indent=2
-                )
-                + "\n"
-            )
-    return result

@@ -131,8 +131,8 @@ def _step(seed: Any, n_made: int, n_row: int) -> Any:
     """The sequences of one prompt share its seed, so each gets steps of its own."""
     if seed is None:
         return 0
-    n_prompt = seed.shape[0] if isinstance(seed, Tensor) and seed.ndim else np.size(seed)
-    n_sequence = n_row // n_prompt if n_prompt > 1 else 1
+    shape = seed.shape if isinstance(seed, Tensor) else np.shape(seed)
+    n_sequence = n_row // max(shape[0], 1) if shape else 1
     if n_sequence <= 1:
         return n_made
     return paddle.to_tensor(n_made * n_sequence + np.arange(n_row) % n_sequence)

@@ -19,8 +19,7 @@ from ..._paddle import dtypes
 from ...formats.quantized_layer import QuantizedLayer
 from ...formats.tensor import dtype_name
 from ...quantization import _files, _saved_folder, saving
-from . import _stock
-from ._quantized_layers import REFUSED
+from . import _refusal, _stock
 
 _Model = TypeVar("_Model", bound=nn.Layer)
 
@@ -83,10 +82,13 @@ def _load(
     settings = _files.read_json(op, path / _CONFIG)
     if not any(path.glob("quantized_model*.json")):
         raise ValueError(f"{op}: folder must hold what save wrote, but {path} has no manifest")
-    if settings.get("quantization_config") == REFUSED:  # `save_pretrained` has written here too.
+    if (
+        settings.get("quantization_config") == _refusal.MARK
+    ):  # `save_pretrained` has written here too.
         del settings["quantization_config"]
     config = model_class.config_class.from_dict(settings)
-    config.dtype = dtype or config.dtype
+    if dtype:
+        config.dtype = dtype
     with package.no_init_weights(), _without_values():
         model = model_class.from_config(config)
     quantization.load(model, path)
