@@ -17,6 +17,8 @@ HERE = Path(__file__).parent
 RELEASES = sorted(path.parent for path in HERE.glob("*/ops.json"))
 # Registered by a release, which never wrote them into a program.
 DELETED = {"pco_copy", "pco_quantize_unfolded"}
+# Their defaults have changed, and CHANGELOG.md has the upgrade step.
+NEW_DEFAULTS = {("MoELayer", "normalize"), ("quantize_model", "layers")}
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 
 
@@ -131,5 +133,7 @@ def test_signatures_only_gain_optional_parameters(release):
         new = current[name]
         positional = [parameter for parameter in old if parameter[1] != "KEYWORD_ONLY"]
         assert new[: len(positional)] == positional, name
-        assert all(parameter in new for parameter in old), name
+        changed = {(name.rpartition(".")[2], p[0]) for p in old if p not in new}
+        assert changed <= NEW_DEFAULTS, name
+        assert all(parameter[:2] in [p[:2] for p in new] for parameter in old), name
         assert all(parameter[2] is not None for parameter in new if parameter not in old), name
