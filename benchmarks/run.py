@@ -20,7 +20,6 @@ FAMILIES = [
     "accelerated",
     "quantization",
     "products",
-    "transformer",
     "penalties",
     "sampling",
     "decode",

@@ -10,7 +10,7 @@ PYTHON = [
     {"integrations"},
     {"quantization"},
     {"moe"},
-    {"transformer", "scatter", "penalties", "sampling"},
+    {"scatter", "penalties", "sampling"},
     {"formats"},
     {"_checks"},
     {"_paddle"},
@@ -18,7 +18,7 @@ PYTHON = [
 NATIVE = [
     {"legacy"},
     {"moe"},
-    {"transformer", "scatter", "quantization", "penalties", "sampling"},
+    {"scatter", "quantization", "penalties", "sampling"},
     {"binding"},
     {"gemm"},
     {"formats"},

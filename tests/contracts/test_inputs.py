@@ -72,11 +72,9 @@ def test_gradients_of_replicated_tensors(name):
         with pytest.raises(TypeError, match="no gradient can reach a distributed tensor"):
             function(*inputs)
         return
-    out, *_ = function(*inputs)
+    (out,) = function(*inputs)
     out.backward(out.detach())
-    for i, right in zip(
-        wrt, programs.dygraph(function, arrays, wrt, numpy(out), None)[-len(wrt) :]
-    ):
+    for i, right in zip(wrt, programs.dygraph(function, arrays, wrt, numpy(out), None)[1:]):
         assert_same_bits(inputs[i].grad, right)
 
 

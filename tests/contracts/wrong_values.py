@@ -118,6 +118,5 @@ _KINDS = {
 
 def for_annotation(annotation, good):
     kind, _, optional = annotation.partition(" | ")
-    is_omitted = kind == "Tensor" and good is None
-    argument = other(good) if is_omitted else _KINDS.get(kind, other)(good)
+    argument = _KINDS.get(kind, other)(good)
     return argument.optional() if optional else argument

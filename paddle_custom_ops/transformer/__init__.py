@@ -1,1 +1,0 @@
-"""The parts of a decoder layer besides its matrix products. See docs/transformer.md."""
