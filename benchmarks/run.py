@@ -20,6 +20,7 @@ FAMILIES = [
     "accelerated",
     "quantization",
     "products",
+    "transformer",
     "penalties",
     "sampling",
     "decode",

@@ -21,6 +21,8 @@ from .penalties import (
 )
 from .sampling import sample
 from .scatter import masked_scatter, masked_scatter_
+from .transformer.norm import rms_norm
+from .transformer.rope import rope
 
 # So that `quantize_model` and `load` know these layers, whatever else a program imports.
 quantization.rules.register(_quantized_layers.rule_for, _quantized_layers.adapt)
@@ -44,6 +46,8 @@ __all__ = [
     "quantize",
     "quantized_matmul",
     "random_routing",
+    "rms_norm",
+    "rope",
     "sample",
     "sampling_scaling_penalties",
     "sampling_scaling_penalties_",

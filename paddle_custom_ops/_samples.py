@@ -291,6 +291,28 @@ def _products() -> dict[str, Sample]:
     }
 
 
+def _transformer() -> dict[str, Sample]:
+    """Small integers make the sums of squares exact, and no angle but 0 has an exact cosine."""
+    random = np.random.default_rng(2)
+    x, residual = (random.integers(-3, 4, _X.shape).astype(np.float32) for _ in range(2))
+    weight = random.standard_normal(HIDDEN, np.float32)
+    normalized = x * (1 / np.sqrt((x * x).mean(1, keepdims=True) + np.float32(0.25))) * weight
+    norm = {"x": x, "weight": weight, "epsilon": 0.25}
+
+    heads, positions = _X.reshape(TOKENS, 1, 2, -1), np.arange(TOKENS)[:, None]
+    still = {"x": heads, "positions": positions, "frequencies": np.zeros(8, np.float32), "scale": 2}
+    turning = {**still, "frequencies": random.random(16, np.float32), "interleaved": True}
+    scaled = np.where(np.arange(heads.shape[3]) < 16, 2 * heads, heads)
+    return {
+        "rms_norm": Sample("rms_norm", norm, normalized, "", (x, weight)),
+        "rms_norm, residual": Sample(
+            "rms_norm", {**norm, "residual": residual}, differentiable=(x, residual, weight)
+        ),
+        "rope": Sample("rope", still, scaled),
+        "rope, interleaved": Sample("rope", turning, differentiable=(heads,)),
+    }
+
+
 def _penalties() -> dict[str, Sample]:
     factors = 1 + _random.random(HIDDEN, np.float32)
     by_token = {"logits": _X, "scaling_penalties": factors}
@@ -350,6 +372,7 @@ SAMPLES = {
     **_gate(),
     **_quantization(),
     **_products(),
+    **_transformer(),
     **_penalties(),
     **_sampling(),
 }

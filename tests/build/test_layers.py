@@ -10,7 +10,7 @@ PYTHON = [
     {"integrations"},
     {"quantization"},
     {"moe"},
-    {"scatter", "penalties", "sampling"},
+    {"transformer", "scatter", "penalties", "sampling"},
     {"formats"},
     {"_checks"},
     {"_paddle"},
@@ -18,7 +18,7 @@ PYTHON = [
 NATIVE = [
     {"legacy"},
     {"moe"},
-    {"scatter", "quantization", "penalties", "sampling"},
+    {"transformer", "scatter", "quantization", "penalties", "sampling"},
     {"binding"},
     {"gemm"},
     {"formats"},

@@ -23,6 +23,7 @@ KERNEL_TESTS = [
     "moe/test_routing.py",
     "moe/test_permute.py",
     "quantization/test_quantize.py",
+    "transformer",
     "penalties",
     "contracts/test_errors.py",
 ]

@@ -182,6 +182,20 @@ PARTICULAR = {
         "q.codes": shapes((), (30,), (5, 4)),
         "q.scales": also(types=[[1], ones((5, 1), np.int64)]),
     },
+    "rms_norm": {
+        "x": up_to_float32((), (N, 0), (1, 16385)),
+        "weight": up_to_float32((), (0,), (3,), (1, HIDDEN)),
+        "residual": lambda _: (
+            up_to_float32((), (0,), (HIDDEN,), (N, 3))(tensor(ones((N, HIDDEN))))
+            .also(dtypes=[np.float16])
+            .optional()
+        ),
+    },
+    "rope": {
+        "x": up_to_float32((), (N, 1, HIDDEN), (N, 1, 1, 4098)),
+        "positions": shapes((), (N,), (N, 2), (1, N)),
+        "frequencies": up_to_float32((), (0,), (17,), (1, 8)),
+    },
     "sampling_scaling_penalties": SCALING,
     "sampling_scaling_penalties_": SCALING,
     "apply_token_penalties": TOKEN_PENALTIES,

@@ -74,7 +74,7 @@ class _Source:
 
 def _outputs(name, sample):
     kind = signature_of(sample).return_annotation
-    if sample.arguments.get("return_logprobs"):
+    if sample.arguments.keys() & {"return_logprobs", "residual"}:
         return [f"{name}[0]", f"{name}[1]"]
     if kind == "Routing":
         return [f"{name}.{field}" for field in pco.moe.Routing._fields]

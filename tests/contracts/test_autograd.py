@@ -105,7 +105,7 @@ def test_recompute(builtins, name, reentrant):
     seed = numpy(out)
     out.backward(tensor(seed))
     expected = programs.dygraph(function, arrays, wrt, seed, None)
-    for leaf, right in zip(leaves, expected[1:]):
+    for leaf, right in zip(leaves, expected[-len(wrt) :]):
         assert_same_bits(leaf.grad, right)
 
 
@@ -237,7 +237,7 @@ def test_a_result_that_gets_no_gradient(name):
     """Paddle's own ops take zeros for it, or crash."""
     (out, leaf), other = graph_of(name), tensor([1], np.float32, grad=True)
     result = OnlySecond.apply(out, other)
-    if name.startswith(("masked_scatter", "QuantizedLinear", "quantized_matmul")):
+    if name.startswith(("masked_scatter", "QuantizedLinear", "quantized_matmul", "rms_norm")):
         result.backward()
         assert not numpy(leaf.grad).any()
     else:

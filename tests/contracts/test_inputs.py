@@ -72,9 +72,11 @@ def test_gradients_of_replicated_tensors(name):
         with pytest.raises(TypeError, match="no gradient can reach a distributed tensor"):
             function(*inputs)
         return
-    (out,) = function(*inputs)
+    out, *_ = function(*inputs)
     out.backward(out.detach())
-    for i, right in zip(wrt, programs.dygraph(function, arrays, wrt, numpy(out), None)[1:]):
+    for i, right in zip(
+        wrt, programs.dygraph(function, arrays, wrt, numpy(out), None)[-len(wrt) :]
+    ):
         assert_same_bits(inputs[i].grad, right)
 
 

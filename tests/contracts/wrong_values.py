@@ -118,5 +118,6 @@ _KINDS = {
 
 def for_annotation(annotation, good):
     kind, _, optional = annotation.partition(" | ")
-    argument = _KINDS.get(kind, other)(good)
+    is_omitted = kind == "Tensor" and good is None
+    argument = other(good) if is_omitted else _KINDS.get(kind, other)(good)
     return argument.optional() if optional else argument

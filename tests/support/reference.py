@@ -251,3 +251,31 @@ def sampling_probabilities(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.
 def log_softmax(logits):
     shifted = logits.astype(np.float64) - logits.astype(np.float64).max(-1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def rms_norm(x, weight, epsilon):
+    x, weight = x.astype(np.float64), weight.astype(np.float64)
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon) * weight
+
+
+def rms_norm_grad(x, weight, epsilon, grad):
+    """The gradients of `x` and of `weight`."""
+    x, weight, grad = (a.astype(np.float64) for a in (x, weight, grad))
+    variance = (x * x).mean(-1, keepdims=True) + epsilon
+    variance_grad = -0.5 * variance**-1.5 * (grad * weight * x).sum(-1, keepdims=True)
+    x_grad = grad * weight * variance**-0.5 + variance_grad * 2 * x / x.shape[-1]
+    return x_grad, (grad * x * variance**-0.5).reshape(-1, x.shape[-1]).sum(0)
+
+
+def rope(x, positions, frequencies, interleaved=False, scale=1):
+    """Each pair as a complex number."""
+    n, out = len(frequencies), x.astype(np.float64)
+    angles = (positions[..., None, None].astype(np.float32) * frequencies).astype(np.float64)
+    real, imaginary = (
+        (np.s_[0 : 2 * n : 2], np.s_[1 : 2 * n : 2])
+        if interleaved
+        else (np.s_[:n], np.s_[n : 2 * n])
+    )
+    turned = (out[..., real] + 1j * out[..., imaginary]) * np.exp(1j * angles) * scale
+    out[..., real], out[..., imaginary] = turned.real, turned.imag
+    return out
