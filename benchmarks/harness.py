@@ -38,6 +38,7 @@ class Work:
     products: Call | None = None  # Its matrix products alone, which are a floor too.
     # Peers that are timed as `calls` are.
     rivals: dict[str, Sequence[Call]] = dataclasses.field(default_factory=dict)
+    torch_rivals: dict[str, Sequence[Call]] = dataclasses.field(default_factory=dict)
 
 
 def noise(shape: tuple[int, ...], dtype: str, seed: int = 0, scale: float = 1) -> Array:

@@ -21,6 +21,7 @@ FAMILIES = [
     "quantization",
     "products",
     "transformer",
+    "attention",
     "penalties",
     "sampling",
     "decode",
@@ -41,6 +42,10 @@ def _measure(family: str, work: Work, bandwidth: float, with_peers: bool) -> dic
     floor = max(work.bytes_moved / bandwidth, products)
     others = [f"{name} {us:.1f}" for name, us in zip(peers, times)]
     others += [f"{name} {timer.timed(calls).us:.1f}" for name, calls in work.rivals.items()]
+    if with_peers:
+        others += [
+            f"{name} {timer.timed_in_torch(calls):.1f}" for name, calls in work.torch_rivals.items()
+        ]
     cells = [
         family,
         work.name,

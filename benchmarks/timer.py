@@ -102,6 +102,21 @@ def _replayed(calls: Sequence[Call]) -> Timing:
     return Timing(microseconds, nodes and nodes // count)
 
 
+def timed_in_torch(calls: Sequence[Call]) -> float:
+    """What `timed` measures, for calls of torch."""
+    import torch
+
+    if not on_gpu():
+        return queued(calls[0])
+    for call in calls:
+        call()
+    count, graph = max(_CALLS_IN_A_GRAPH, len(calls)), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for turn in range(count):
+            calls[turn % len(calls)]()
+    return queued(graph.replay) / count
+
+
 def copy_bandwidth() -> float:
     """Bytes read and written a microsecond, by a large copy between buffers that exist."""
     source = np.random.default_rng(0).integers(0, 255, 2**30 if on_gpu() else 2**28, np.uint8)

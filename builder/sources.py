@@ -12,9 +12,10 @@ _UNFUSED = (
     "penalties/token_[cg]pu.*",
     "quantization/quantize_*[cg]pu.*",
     "sampling/sample_[cg]pu.*",
+    "transformer/append_[cg]pu.*",
     "transformer/rope_[cg]pu.*",
 )
-_ON_CUTLASS = ("gemm/dense/mma_gpu.cu", "gemm/*/*_sm90.cu")
+_ON_CUTLASS = ("gemm/dense/mma_gpu.cu", "transformer/attention/mma_gpu.cu", "*_sm90.cu")
 _NO_FUSING = {"cxx": "-ffp-contract=off", "hipcc": "-ffp-contract=off", "nvcc": "-fmad=false"}
 
 

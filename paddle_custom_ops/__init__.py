@@ -21,6 +21,7 @@ from .penalties import (
 )
 from .sampling import sample
 from .scatter import masked_scatter, masked_scatter_
+from .transformer.attention import append_kv_, attention
 from .transformer.norm import rms_norm
 from .transformer.rope import rope
 
@@ -31,9 +32,11 @@ __version__ = "0.3.0"
 
 __all__ = [
     "QuantizedTensor",
+    "append_kv_",
     "apply_token_penalties",
     "apply_token_penalties_",
     "assign_pos",
+    "attention",
     "dequantize",
     "get_scales",
     "limit_by_capacity",

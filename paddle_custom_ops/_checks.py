@@ -80,6 +80,17 @@ def option_tensor(
     return value
 
 
+def no_gradient(op: str, **tensors: Tensor | None) -> None:
+    """For an op that has no gradient at all."""
+    if not is_grad_enabled():
+        return
+    for name, value in tensors.items():
+        if value is not None and not value.stop_gradient and name_of(value.dtype) in FLOAT:
+            raise ValueError(
+                f"{op}: it has no gradient, but {name} needs one. Run it under paddle.no_grad()."
+            )
+
+
 def integer(op: str, name: str, value: int, minimum: int, maximum: int = INT64_MAX) -> int:
     """Return the value as a Python int."""
     if type(value) is not int:

@@ -313,6 +313,29 @@ def _transformer() -> dict[str, Sample]:
     }
 
 
+def _attention() -> dict[str, Sample]:
+    """Equal scores make a result the mean of 1, 2 or 4 small integers, which is exact."""
+    random = np.random.default_rng(3)
+    k, v = (random.integers(-9, 9, (TOKENS, 4, 1, 8)).astype(np.float32) for _ in range(2))
+    lengths = random.choice([1, 2, 4], TOKENS)
+    weights = (np.arange(4) < lengths[:, None]) / lengths[:, None]
+    means = (weights[..., None, None] * v).sum(1, keepdims=True).repeat(2, 2)
+    plain = {"q": np.zeros((TOKENS, 1, 2, 8), np.float32), "k": k, "v": v, "lengths": lengths}
+    mask, sinks = random.random((TOKENS, 1, 1, 4)) < 0.8, np.float32([0, 1])
+    options = {**plain, "q": _X[:, :32].reshape(TOKENS, 2, 2, 8), "mask": mask, "sinks": sinks}
+
+    qkv = _X[:, None, :32].copy()
+    new = {"k": k, "v": v, "qkv": qkv, "lengths": lengths}
+    weight, frequencies = random.random(8, np.float32), random.random(4, np.float32)
+    turned = {**new, "frequencies": frequencies, "q_weight": weight, "k_weight": weight + 1}
+    return {
+        "attention": Sample("attention", plain, means),
+        "attention, masked": Sample("attention", {**options, "window": 3}),
+        "append_kv_": Sample("append_kv_", new, qkv[..., :16].reshape(TOKENS, 1, 2, 8)),
+        "append_kv_, turned": Sample("append_kv_", turned),
+    }
+
+
 def _penalties() -> dict[str, Sample]:
     factors = 1 + _random.random(HIDDEN, np.float32)
     by_token = {"logits": _X, "scaling_penalties": factors}
@@ -373,6 +396,7 @@ SAMPLES = {
     **_quantization(),
     **_products(),
     **_transformer(),
+    **_attention(),
     **_penalties(),
     **_sampling(),
 }

@@ -5,6 +5,7 @@ import os
 os.environ.update(MIN_GRAPH_SIZE="0", STRICT_MODE="1", COST_MODEL="False")
 os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # Compare float32 products at float32's precision.
 os.environ.setdefault("OMP_NUM_THREADS", "3")
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy's threads spin, which is slow on a busy machine.
 os.environ.update(OMP_WAIT_POLICY="passive", KMP_BLOCKTIME="0")  # There may be fewer cores.
 
 import hypothesis

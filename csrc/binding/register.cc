@@ -49,7 +49,7 @@ class PlainInputs {
     }
   }
 
-  void convert(const Op& op, bool in_place) {
+  void convert(const Op& op, size_t n_updated) {
     for (size_t i = 0; i < inputs_.size(); ++i) {
       const Tensor& input = inputs_[i];
       const Glance dense(input);
@@ -59,21 +59,28 @@ class PlainInputs {
       } else if (dense.meta->layout == phi::DataLayout::ONEDNN) {
         // The CPU predictor hands on oneDNN's blocked layouts. Any built-in op reorders them.
         replace(i, paddle::experimental::assign(input));
-      } else if (in_place && i > 0 && Glance(inputs_[0]) && overlap(input, inputs_[0])) {
+      } else if (i >= n_updated && overlaps_any(input, n_updated)) {
         // The op would read some of this input after it has overwritten it.
         op.run({{"an input", input}}, [&](auto device) { replace(i, copy_of(device, input)); });
       }
     }
   }
 
-  // If the first input was replaced, gives its new values to the original.
-  void write_back() {
-    if (originals_.empty() || originals_[0].first != 0) return;
-    Tensor& original = originals_[0].second;
-    original.copy_(inputs_[0], original.place(), /*blocking=*/true);
+  // Gives the original of each updated input that was replaced its new values.
+  void write_back(size_t n_updated) {
+    for (auto& [i, original] : originals_) {
+      if (i < n_updated) original.copy_(inputs_[i], original.place(), /*blocking=*/true);
+    }
   }
 
  private:
+  bool overlaps_any(const Tensor& input, size_t n_updated) const {
+    for (size_t i = 0; i < n_updated; ++i) {
+      if (Glance(inputs_[i]) && overlap(input, inputs_[i])) return true;
+    }
+    return false;
+  }
+
   void replace(size_t i, const Tensor& copy) {
     originals_.emplace_back(i, Tensor(inputs_[i].impl()));
     inputs_[i].set_impl(copy.impl());
@@ -85,14 +92,14 @@ class PlainInputs {
 
 }  // namespace
 
-void run_kernel(const Op& op, paddle::KernelFunc function, bool in_place,
+void run_kernel(const Op& op, paddle::KernelFunc function, size_t n_updated,
                 paddle::CustomOpKernelContext* context) {
   check_inputs_are_saved(op, *context);
   try {
     PlainInputs inputs(*context->AllMutableInput());
-    inputs.convert(op, in_place);
+    inputs.convert(op, n_updated);
     function(context);
-    if (in_place) inputs.write_back();
+    inputs.write_back(n_updated);
   } catch (const std::bad_alloc&) {
     PADDLE_THROW(phi::errors::ResourceExhausted("%s: out of host memory", op.name()));
   }

@@ -7,18 +7,18 @@
 namespace pco {
 
 // Calls an op's function with inputs that it can read as plain arrays, and raises for failures that
-// would otherwise end the process. `in_place` says that the function updates its first input.
-void run_kernel(const Op&, paddle::KernelFunc, bool in_place, paddle::CustomOpKernelContext*);
+// would otherwise end the process. The function updates its first `n_updated` inputs.
+void run_kernel(const Op&, paddle::KernelFunc, size_t n_updated, paddle::CustomOpKernelContext*);
 
-template <typename Result, typename First, typename... Rest>
-constexpr bool updates_first_input(Result (*)(First, Rest...)) {
-  return std::is_same_v<First, Tensor&>;
+template <typename Result, typename... Parameters>
+constexpr size_t count_updated(Result (*)(Parameters...)) {
+  return (std::is_same_v<Parameters, Tensor&> + ... + 0);
 }
 
 template <const Op& kOp, auto kFunction>
 void kernel(paddle::CustomOpKernelContext* context) {
   run_kernel(kOp, paddle::KernelFuncImpl<decltype(kFunction), kFunction>::Compute,
-             updates_first_input(kFunction), context);
+             count_updated(kFunction), context);
 }
 
 // For a double grad op, whose `count` inputs from `first` on are the gradients that it maps.

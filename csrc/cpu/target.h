@@ -2,6 +2,9 @@
 // shared headers first: the linker keeps one copy of an inline function, and any CPU may run it.
 #pragma once
 
+#define PCO_AVX2 "avx2,fma,f16c"
+#define PCO_AVX512 "avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c"
+
 #define PCO_PRAGMA(text) _Pragma(#text)
 
 #ifdef __clang__

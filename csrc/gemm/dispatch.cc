@@ -62,7 +62,7 @@ constexpr CpuKernel kCpuKernels[] = {
 // The codes that decoders_gpu.cuh turns into the operands of tensor cores.
 constexpr EnumSet<E> kPairCodes = {E::kE4M3, E::kE4M3Full, E::kE2M1};
 
-// The dense kernels read a plan. binding/products.cc makes one group of a 16-bit product without.
+// The dense kernels need groups. binding/products.cc turns a plain 16-bit product into one group.
 bool is_grouped(const Product& product, int64_t) { return product.n_expert > 0; }
 
 bool fits_quantized_mma(const Product& product, int64_t = 0) {
@@ -159,11 +159,7 @@ const CpuKernel* choose_kernel(Cpu, const Product& product, int64_t n_row) {
 
 #ifdef PCO_WITH_GPU
 const GpuKernel* choose_kernel(Gpu device, const Product& product) {
-  const bool as_ampere = is_forced("ampere") || is_forced("two_stages");
-  const Arch limit = is_forced("blas") ? Arch::kPortable
-                     : as_ampere       ? Arch::kAmpere
-                                       : Arch::kHopper;
-  const Arch arch = min(current_arch(device), limit);
+  const Arch arch = allowed_arch(device);
   const int64_t mean_rows = ceil_div(product.m, max(product.n_expert, 1));
   for (const GpuKernel& kernel : kGpuKernels) {
     if (kernel.arch > arch || (product.sources && !kernel.gathers)) continue;

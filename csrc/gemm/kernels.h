@@ -19,6 +19,24 @@ inline bool is_forced(std::string_view name) {
 enum class Arch { kPortable, kAmpere, kHopper };
 Arch current_arch(Gpu);
 
+// The same, but no newer than PCO_PRODUCTS allows.
+inline Arch allowed_arch(Gpu device) {
+  if (is_forced("blas")) return Arch::kPortable;
+  const bool as_ampere = is_forced("ampere") || is_forced("two_stages");
+  return min(current_arch(device), as_ampere ? Arch::kAmpere : Arch::kHopper);
+}
+
+// The widest vector instructions that the CPU has, and that PCO_PRODUCTS allows.
+enum class Isa { kBaseline, kAvx2, kAvx512 };
+inline Isa allowed_isa() {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && !is_forced("portable")) {
+    return __builtin_cpu_supports("avx512bw") && !is_forced("avx2") ? Isa::kAvx512 : Isa::kAvx2;
+  }
+#endif
+  return Isa::kBaseline;
+}
+
 // A GPU kernel computes a whole product, with its epilogue.
 using GpuFunction = void(Gpu, const Product&, const Plan&);
 

@@ -4,36 +4,18 @@
 
 #include "cpu/threads.h"
 #include "transformer/norm.h"
+#include "transformer/rows_cpu.h"
 
 namespace pco::transformer {
 namespace {
 
-// A row is summed in this many interleaved parts, so that it vectorizes in a fixed order.
-constexpr int kLanes = 32;
 constexpr int64_t kMaxParts = 64, kMinPartRows = 16;
-
-PCO_HOST_DEVICE float dot(const float* a, const float* b, int64_t count) {
-  float parts[kLanes] = {};
-  const int64_t n_whole = count / kLanes * kLanes;
-  for (int64_t first = 0; first < n_whole; first += kLanes) {
-#pragma omp simd
-    for (int64_t lane = 0; lane < kLanes; ++lane) parts[lane] += a[first + lane] * b[first + lane];
-  }
-  for (int64_t i = n_whole; i < count; ++i) parts[i - n_whole] += a[i] * b[i];
-  for (int half = kLanes / 2; half > 0; half /= 2) {
-    for (int lane = 0; lane < half; ++lane) parts[lane] += parts[lane + half];
-  }
-  return parts[0];
-}
 
 // In float32. `copy` holds it if it has another type.
 const float* weight_of(const NormRows& work, std::vector<float>& copy) {
   if (work.weight.type == FloatType::kFloat32) return static_cast<const float*>(work.weight.data);
   copy.resize(work.width);
-  visit_up_to_float32(work.weight.type, [&](auto element) {
-    const auto* given = static_cast<const decltype(element)*>(work.weight.data);
-    for (int i = 0; i < work.width; ++i) copy[i] = static_cast<float>(given[i]);
-  });
+  widen(work.weight, 0, work.width, copy.data());
   return copy.data();
 }
 

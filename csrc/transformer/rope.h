@@ -35,6 +35,12 @@ PCO_HOST_DEVICE Turn turn_by(float angle) {
   return {sign * (is_odd ? -sin : cos), sign * (is_odd ? cos : sin)};
 }
 
+// The angle is rounded to float32, as in the models' own code.
+PCO_HOST_DEVICE Turn turn_at(float position, float frequency, float scale) {
+  const Turn plain = turn_by(position * frequency);
+  return {plain.cos * scale, plain.sin * scale};
+}
+
 // Both arrays are [n_token, n_head, size] of `type`, which is not float64, and are not empty.
 struct Rope {
   FloatType type;
@@ -47,10 +53,9 @@ struct Rope {
   const void* x;
   void* out;
 
-  // The angle is rounded to float32, as in the models' own code.
   PCO_HOST_DEVICE Turn turn(float position, int pair) const {
-    const Turn plain = turn_by(position * frequencies[pair]);
-    return {plain.cos * scale, plain.sin * scale * direction};
+    const Turn forward = turn_at(position, frequencies[pair], scale);
+    return {forward.cos, forward.sin * direction};
   }
 };
 

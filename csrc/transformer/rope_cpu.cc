@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "cpu/threads.h"
-#include "transformer/rope.h"
+#include "transformer/rows_cpu.h"
 
 namespace pco::transformer {
 namespace {
@@ -10,29 +10,14 @@ namespace {
 template <typename T>
 PCO_CPU_CLONES void rotate_tokens(const Rope work, int64_t first, int64_t end) {
   const int n = work.n_pair;
-  float cos[kMaxHeadSize / 2], sin[kMaxHeadSize / 2];
+  Turns<kMaxHeadSize> turns(n, work.is_interleaved);
   for (int64_t token = first; token < end; ++token) {
     const float position = work.positions[token];
-#pragma GCC ivdep
-    for (int i = 0; i < n; ++i) {
-      const Turn turn = work.turn(position, i);
-      cos[i] = turn.cos, sin[i] = turn.sin;
-    }
+    turns.set([&](int pair) { return work.turn(position, pair); });
     for (int64_t head = token * work.n_head; head < (token + 1) * work.n_head; ++head) {
       const T* x = static_cast<const T*>(work.x) + head * work.size;
       T* out = static_cast<T*>(work.out) + head * work.size;
-      const auto rotate_pair = [&](int pair, int a, int b) __attribute__((always_inline)) {
-        const Turn turn{cos[pair], sin[pair]};
-        const float p = float(x[a]), q = float(x[b]);
-        out[a] = T(turn.first(p, q)), out[b] = T(turn.second(p, q));
-      };
-      if (work.is_interleaved) {
-#pragma GCC ivdep
-        for (int i = 0; i < n; ++i) rotate_pair(i, 2 * i, 2 * i + 1);
-      } else {
-#pragma GCC ivdep
-        for (int i = 0; i < n; ++i) rotate_pair(i, i, i + n);
-      }
+      turns.apply(x, out);
       std::copy(x + 2 * n, x + work.size, out + 2 * n);
     }
   }

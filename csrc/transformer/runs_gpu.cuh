@@ -19,6 +19,19 @@ class Run {
                         [&](int v) { return gpu::Span<T>{from + v * kSize, count - v * kSize}; });
   }
 
+  // Loads run i from `span_of(i)`, with all of them in flight together.
+  template <int kCount, typename SpanOf>
+  __device__ static void load_all(Run (&runs)[kCount], SpanOf span_of) {
+    constexpr int kVectors = kRun / kSize;
+    gpu::Vector<T> vectors[kCount * kVectors];
+    gpu::load<kAligned>(vectors, [&](int v) {
+      const gpu::Span<T> run = span_of(v / kVectors);
+      return gpu::Span<T>{run.data + v % kVectors * kSize, run.count - v % kVectors * kSize};
+    });
+#pragma unroll
+    for (int v = 0; v < kCount * kVectors; ++v) runs[v / kVectors].vectors_[v % kVectors] = vectors[v];
+  }
+
   __device__ void store(T* to, int count) const {
 #pragma unroll
     for (int v = 0; v < kRun / kSize; ++v) {
@@ -45,13 +58,20 @@ class Run {
   gpu::Vector<T> vectors_[kRun / kSize];
 };
 
-// Calls `function` with a value of the type, and with whether all these arrays have aligned runs.
-// Each row is cut into runs at multiples of `length`. An array may be null.
+// Whether all these arrays have aligned runs, if each row is cut into runs at multiples of
+// `length`. An array may be null.
+inline bool has_aligned_runs(int length, std::initializer_list<const void*> arrays) {
+  for (const void* array : arrays) {
+    if (gpu::misalignment(array) != 0) return false;
+  }
+  return length % kRun == 0;
+}
+
+// Calls `function` with a value of the type, and with whether the runs are aligned.
 template <typename Function>
 void visit_runs(FloatType type, int length, std::initializer_list<const void*> arrays,
                 Function function) {
-  bool is_aligned = length % kRun == 0;
-  for (const void* array : arrays) is_aligned = is_aligned && gpu::misalignment(array) == 0;
+  const bool is_aligned = has_aligned_runs(length, arrays);
   visit_up_to_float32(type, [&](auto element) {
     visit_bool(is_aligned, [&](auto aligned) { function(element, aligned); });
   });

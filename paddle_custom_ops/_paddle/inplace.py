@@ -72,12 +72,42 @@ def update(
         return x
     else:
         result = _compute(op, name, x, arguments)
-    if is_distributed:
+    _assign(result, x)
+    return x
+
+
+def update_several(
+    op: str, name: str, targets: tuple[Tensor, ...], arguments: tuple[Any, ...]
+) -> Tensor:
+    """The same for an op without a gradient, whose first outputs are the new `targets`.
+
+    Returns its one other output.
+    """
+    inputs = (*targets, *arguments)
+    if not modes.in_dynamic_mode():
+        if len(set(map(id, targets))) < len(targets) and not _is_finding_shapes():
+            raise ValueError(f"{op}: the tensors that it updates must not share memory")
+        for x in targets:
+            _check_program_can_update(op, x, "Update it outside the program.")
+        *results, other = ops.call(name, *inputs)
+        for x, result in zip(targets, results):
+            _store_in_program(op, result, x)
+        return other
+    is_local = not any(issubclass(type(value), Tensor) and value.is_dist() for value in inputs)
+    if is_local and all(x.is_contiguous() and all(x.shape) for x in targets):
+        return ops.call(name + "_inplace", *inputs)[-1]
+    *results, other = ops.call(name, *inputs)
+    for x, result in zip(targets, results):
+        _assign(result, x)
+    return other
+
+
+def _assign(result: Tensor, x: Tensor) -> None:
+    if result.is_dist():
         result = (
             dist_tensors.placed_like(result, x) if x.is_dist() else dist_tensors.to_local(result)
         )
     paddle.assign(result, x)
-    return x
 
 
 def _update_in_program(
@@ -89,19 +119,26 @@ def _update_in_program(
             f"{op}: a static program cannot differentiate an in-place update. "
             "Call the plain form, or run under paddle.no_grad()."
         )
+    _check_program_can_update(op, x, f"Write x = {op[:-1]}(x, ...).")
+    result = _compute(op, name, x, arguments)
+    if tracked:
+        (result,) = ops.call("pco_forward_only", result, op)
+    return _store_in_program(op, result, x)
+
+
+def _check_program_can_update(op: str, x: Tensor, advice: str) -> None:
     if modes.in_control_flow():
         raise ValueError(
-            f"{op}: a static program loses in-place updates inside a branch or loop. "
-            f"Write x = {op[:-1]}(x, ...)."
+            f"{op}: a static program loses in-place updates inside a branch or loop. {advice}"
         )
     if _has_views(x):
         raise ValueError(
             f"{op}: in a static program, an update would not reach the tensors that share this "
-            f"one's memory through a slice, a reshape or a transpose. Write x = {op[:-1]}(x, ...)."
+            f"one's memory through a slice, a reshape or a transpose. {advice}"
         )
-    result = _compute(op, name, x, arguments)
-    if tracked:
-        (result,) = ops.call("pco_forward_only", result, op)
+
+
+def _store_in_program(op: str, result: Tensor, x: Tensor) -> Tensor:
     if _is_weight(x):
         _refuse_saving(op)
     result = _assign_in_program(result, x)
@@ -145,6 +182,12 @@ def _is_within(*functions: str) -> bool:
     return any(f"{f.f_globals.get('__name__')}.{f.f_code.co_name}" in functions for f in frames)
 
 
+def _is_finding_shapes() -> bool:
+    """SOT does that for all calls in one program, where equal shapes are one tensor. The real
+    program comes later."""
+    return _is_within("paddle.jit.sot.infer_meta.infer_meta")
+
+
 def _is_weight(x: Tensor) -> bool:
     if isinstance(x, paddle.pir.Value):
         return x.get_defining_op().name() == "builtin.parameter"
@@ -153,8 +196,8 @@ def _is_weight(x: Tensor) -> bool:
 
 def _has_views(x: Tensor) -> bool:
     """Whether `x` is a view in dygraph, or the program has taken one of it."""
-    if _is_within("paddle.jit.sot.infer_meta.infer_meta"):
-        return False  # SOT finds the shapes of all calls in one program. The real one comes later.
+    if _is_finding_shapes():
+        return False
     if isinstance(x, Tensor):  # A buffer, which to_static has yet to convert.
         return False
     if isinstance(x, paddle.pir.Value):

@@ -51,6 +51,11 @@ def up_to_float32(*wrong):
     return shapes(*wrong, dtypes=[np.float64])
 
 
+def omitted(good, extend):
+    """For an optional tensor that the sample leaves out."""
+    return lambda _: extend(tensor(good)).optional()
+
+
 def bounds(minimum, maximum=2**63 - 1, *others):
     return also(minimum - 1, maximum + 1, *others)
 
@@ -68,6 +73,7 @@ def scatter(*wrong_masks):
     }
 
 
+LENGTHS = shapes((), (0,), (3,), (N, 1))
 MISTYPED = [2**40, 2**63 - 1]
 DTYPE = also(types=["int8", paddle.float64, np.int32, [], HUGE])
 SLOTS = bounds(0, 2**28 // EXPERTS)
@@ -185,16 +191,36 @@ PARTICULAR = {
     "rms_norm": {
         "x": up_to_float32((), (N, 0), (1, 16385)),
         "weight": up_to_float32((), (0,), (3,), (1, HIDDEN)),
-        "residual": lambda _: (
-            up_to_float32((), (0,), (HIDDEN,), (N, 3))(tensor(ones((N, HIDDEN))))
-            .also(dtypes=[np.float16])
-            .optional()
+        "residual": omitted(
+            ones((N, HIDDEN)), shapes((), (0,), (HIDDEN,), (N, 3), dtypes=[np.float16, np.float64])
         ),
     },
     "rope": {
         "x": up_to_float32((), (N, 1, HIDDEN), (N, 1, 1, 4098)),
         "positions": shapes((), (N,), (N, 2), (1, N)),
         "frequencies": up_to_float32((), (0,), (17,), (1, 8)),
+    },
+    "attention": {
+        "q": up_to_float32((), (N, 2, 8), (N, 1, 0, 8), (N, 1, 2, 0), (N, 1, 2, 257)),
+        "k": up_to_float32((), (3, 4, 1, 8), (N, 4, 3, 8), (N, 4, 0, 8), (N, 4, 1, 7)),
+        "v": shapes((), (N, 5, 1, 8), (N, 4, 2, 8), (N, 4, 1, 257), dtypes=[np.float16]),
+        "lengths": LENGTHS,
+        "window": lambda _: bounds(1)(integer(2)).optional(),
+        "sinks": omitted(ones(2), up_to_float32((), (0,), (3,), (1, 2))),
+        "mask": omitted(
+            ones((N, 1, 1, 4), np.bool_),
+            shapes((), (4,), (0, 1, 1, 4), (N, 3, 1, 4), (N, 1, 1, 5), dtypes=[np.float16]),
+        ),
+        "scale": lambda _: number(0.5).also(0, 1e-60).optional(),
+    },
+    "append_kv_": {
+        "k": up_to_float32((), (N, 4, 8), (N, 4, 0, 8), (N, 4, 1, 257)),
+        "v": shapes((), (N, 5, 1, 8), (N, 4, 1, 4), dtypes=[np.float16]),
+        "qkv": up_to_float32((), (N, 32), (3, 1, 32), (N, 1, 16), (N, 1, 33)),
+        "lengths": LENGTHS,
+        "frequencies": omitted(ones(4), up_to_float32((), (0,), (5,), (1, 4))),
+        "q_weight": omitted(ones(8), up_to_float32((), (0,), (4,), (1, 8))),
+        "k_weight": omitted(ones(8), up_to_float32((), (0,), (4,), (1, 8))),
     },
     "sampling_scaling_penalties": SCALING,
     "sampling_scaling_penalties_": SCALING,

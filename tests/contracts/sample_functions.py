@@ -62,6 +62,11 @@ class _Source:
         self.makes_an_object |= sample.function == "moe.grouped_matmul"  # It may take one.
         first = next(iter(signature.parameters))
         in_place = sample.function.endswith("_")
+        if sample.function == "append_kv_":  # It updates two tensors, and returns a third.
+            in_place = False
+            for cache in "kv":
+                self.lines.append(f"{name}_{cache} = {arguments[cache]}.clone()")
+                arguments[cache] = f"{name}_{cache}"
         if in_place:  # Update a copy, and then read that rather than what the op returns.
             if not isinstance(sample.arguments[first], Sample):
                 self.lines.append(f"updated = {arguments[first]}.clone()")
@@ -76,6 +81,8 @@ def _outputs(name, sample):
     kind = signature_of(sample).return_annotation
     if sample.arguments.keys() & {"return_logprobs", "residual"}:
         return [f"{name}[0]", f"{name}[1]"]
+    if sample.function == "append_kv_":
+        return [name, f"{name}_k.clone()", f"{name}_v.clone()"]
     if kind == "Routing":
         return [f"{name}.{field}" for field in pco.moe.Routing._fields]
     return [f"{name}.codes", f"pco.get_scales({name})"] if kind == "QuantizedTensor" else [name]

@@ -355,16 +355,10 @@ def test_backward_keeps_neither_x_nor_value(device):
 
 @pytest.mark.parametrize("mask_shape", [(2048, 4096), (2048, 1), (4096,)])
 def test_scratch_is_at_most_a_quarter_byte_an_element(gpu, rng, mask_shape):
-    support.require_memory_pool()
     x, mask = tensor(np.ones((2048, 4096), np.float16)), tensor(rng.random(mask_shape) < 0.5)
     value = x.clone()
-    # Paddle cannot reset its peak, so first rise to it.
-    cuda = paddle.device.cuda
-    ballast = paddle.empty([cuda.max_memory_allocated() - cuda.memory_allocated() + 1], "uint8")
-    before = cuda.memory_allocated()
-    pco.masked_scatter_(x, mask, value)
-    assert 0 < cuda.max_memory_allocated() - before <= 0.25 * 2048 * 4096
-    del ballast
+    peak = support.peak_gpu_bytes(lambda: pco.masked_scatter_(x, mask, value))
+    assert 0 < peak <= 0.25 * 2048 * 4096
 
 
 def test_captured_graph_follows_a_changed_mask(gpu):

@@ -136,6 +136,18 @@ def captured(function):
         graph.reset()
 
 
+def peak_gpu_bytes(function):
+    """The most memory that a call adds. Paddle 2.6 cannot reset its peak, so this fills up to it."""
+    require_memory_pool()
+    cuda = paddle.device.cuda
+    gc.collect()
+    ballast = paddle.empty([cuda.max_memory_allocated() - cuda.memory_allocated() + 1], "uint8")
+    before = cuda.memory_allocated()
+    function()
+    del ballast
+    return cuda.max_memory_allocated() - before
+
+
 def keeps_graph(function, leaf):
     """Whether the backward graph before `function` outlives its input and its result."""
 

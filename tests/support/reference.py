@@ -1,5 +1,6 @@
 """What each op means, in NumPy and plain Python. These share no code with the package."""
 
+import ml_dtypes
 import numpy as np
 
 
@@ -279,3 +280,33 @@ def rope(x, positions, frequencies, interleaved=False, scale=1):
     turned = (out[..., real] + 1j * out[..., imaginary]) * np.exp(1j * angles) * scale
     out[..., real], out[..., imaginary] = turned.real, turned.imag
     return out
+
+
+def attention_weights(
+    q, k, lengths=None, causal=True, window=None, sinks=None, mask=None, scale=None
+):
+    """[batch, heads, tokens, capacity]. It forms every score, and copies k for each head."""
+    (n_batch, n_token, n_head, size), capacity = q.shape, k.shape[1]
+    k = np.repeat(k.astype(np.float64), n_head // k.shape[2], 2)
+    scores = q.astype(np.float64).transpose(0, 2, 1, 3) @ k.transpose(0, 2, 3, 1)
+    scores *= scale or size**-0.5
+    lengths = np.full(n_batch, capacity) if lengths is None else np.asarray(lengths)
+    keys, lengths = np.arange(capacity), lengths[:, None, None, None]
+    age = lengths - n_token + np.arange(n_token)[:, None] - keys
+    seen = (keys < lengths) & ((age >= 0) | (not causal)) & (age < (window or np.inf))
+    if mask is not None and mask.dtype == np.bool_:
+        seen = seen & mask
+    elif mask is not None:
+        seen = seen & (mask > ml_dtypes.finfo(mask.dtype).min)
+        scores = scores + np.where(seen, mask.astype(np.float64), 0)
+    extra = np.full(n_head, -np.inf) if sinks is None else sinks.astype(np.float64)
+    extra = np.broadcast_to(extra[:, None, None], (*scores.shape[:3], 1))
+    scores = np.concatenate([np.where(seen, scores, -np.inf), extra], -1)
+    weights = np.exp(scores - np.maximum(scores.max(-1, keepdims=True), -1e300))
+    return (weights / np.maximum(weights.sum(-1, keepdims=True), 1e-300))[..., :-1]
+
+
+def weighted_values(weights, v):
+    """[batch, tokens, heads, size]."""
+    v = np.repeat(v.astype(np.float64), weights.shape[1] // v.shape[2], 2)
+    return (weights @ v.transpose(0, 2, 1, 3)).transpose(0, 2, 1, 3)

@@ -38,7 +38,7 @@ class alignas(128) SharedTile {
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
       const gpu::Span<T> span = span_of(i);
-      T* to = &data_[row(i)][swizzled(row(0), column())];
+      T* to = &data_[row(i)][swizzled(row(i % kPatterns), column())];
       if constexpr (kAligned) {
         cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(
             *reinterpret_cast<const uint4*>(span.data), *reinterpret_cast<uint4*>(to),
@@ -82,7 +82,9 @@ class alignas(128) SharedTile {
         !kIsKMajor && sizeof(T) == 4 ? row % 4 * 2 : row % 8 / max(8 / kVectors, 1);
     return column ^ flips * kSize;
   }
-  static_assert(kThreads / kVectors % (!kIsKMajor && sizeof(T) == 4 ? 4 : 8) == 0);
+  static constexpr int kPeriod = !kIsKMajor && sizeof(T) == 4 ? 4 : 8;
+  static constexpr int kPatterns = max(kPeriod / (kThreads / kVectors), 1);  // In a thread's rows.
+  static_assert(kPatterns * kThreads / kVectors % kPeriod == 0);
 
   T data_[kRows][kColumns];
 };

@@ -4,7 +4,7 @@
 #include "cpu/target.h"
 #include "gemm/quantized/simd_cpu.h"
 
-PCO_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c")
+PCO_BEGIN_TARGET(PCO_AVX512)
 #include "gemm/quantized/x86_cpu.h"
 
 namespace pco::gemm::quantized {

@@ -46,8 +46,8 @@ constexpr IsaKernel kPortableKernel = {multiply_rows<Portable>, Portable::kXRows
 
 const IsaKernel& choose_isa() {
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && !is_forced("portable")) {
-    return __builtin_cpu_supports("avx512bw") && !is_forced("avx2") ? kAvx512Kernel : kAvx2Kernel;
+  if (const Isa isa = allowed_isa(); isa != Isa::kBaseline) {
+    return isa == Isa::kAvx512 ? kAvx512Kernel : kAvx2Kernel;
   }
 #endif
   return kPortableKernel;

@@ -19,10 +19,12 @@ struct BoxAt {
   int x, y, z;
 };
 
-// Slice z is a matrix of `n_row` by `width` that starts `z * step` bytes after `base`. A box
-// may also be 32 or 16 elements wide.
-inline CUtensorMap map_slices(const char* base, uint64_t n_slice, uint64_t step, uint64_t n_row,
-                              uint64_t width, uint32_t box_rows = kBox, uint32_t box_width = kBox) {
+// The first axis is contiguous, and `strides` has the bytes of the others. A box is 64, 32 or 16
+// elements wide.
+template <int kRank>
+CUtensorMap map_tensor(const void* base, const cuuint64_t (&sizes)[kRank],
+                       const cuuint64_t (&strides)[kRank - 1], uint32_t box_rows = kBox,
+                       uint32_t box_width = kBox) {
   static const auto encode = [] {  // By name, so that the library loads where no driver is.
     void* function;
 #if CUDART_VERSION >= 12050
@@ -33,19 +35,24 @@ inline CUtensorMap map_slices(const char* base, uint64_t n_slice, uint64_t step,
 #endif
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
-  const cuuint64_t sizes[] = {width, n_row, n_slice}, strides[] = {2 * width, step};
-  const cuuint32_t box[] = {box_width, box_rows, 1}, ones[] = {1, 1, 1};
+  const cuuint32_t box[] = {box_width, box_rows, 1, 1}, ones[] = {1, 1, 1, 1};
   const CUtensorMapSwizzle swizzle = box_width == kBox       ? CU_TENSOR_MAP_SWIZZLE_128B
                                      : box_width == kBox / 2 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                              : CU_TENSOR_MAP_SWIZZLE_32B;
   CUtensorMap map;
   if (!encode ||
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, const_cast<char*>(base), sizes, strides, box,
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(base), sizes, strides, box,
              ones, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
     throw DeviceError("the driver refused a tensor map");
   }
   return map;
+}
+
+// Slice z is a matrix of `n_row` by `width` that starts `z * step` bytes after `base`.
+inline CUtensorMap map_slices(const char* base, uint64_t n_slice, uint64_t step, uint64_t n_row,
+                              uint64_t width, uint32_t box_rows = kBox, uint32_t box_width = kBox) {
+  return map_tensor<3>(base, {width, n_row, n_slice}, {2 * width, step}, box_rows, box_width);
 }
 
 // An expert's matrix is slice `index_of(expert)`.

@@ -1,0 +1,73 @@
+// Chooses the instruction set, shares the tasks among threads, and merges the parts.
+#include <memory>
+
+#include "cpu/for_each.h"
+#include "cpu/vectors.h"
+#include "gemm/kernels.h"
+#include "transformer/attention/few_rows_cpu.h"
+#include "transformer/attention/many_rows_cpu.h"
+
+namespace pco::transformer {
+namespace {
+
+CpuKernel* choose_kernel(const Attention& work) {
+#ifdef __x86_64__
+  if (const gemm::Isa isa = gemm::allowed_isa(); isa != gemm::Isa::kBaseline) {
+    return isa == gemm::Isa::kAvx512 ? attend_avx512 : attend_avx2;
+  }
+#endif
+  return work.n_row() <= kFewRows ? attend_few_rows<cpu::Baseline> : attend_many_rows<cpu::Baseline>;
+}
+
+// `task` is the first part of one row.
+PCO_CPU_CLONES void merge(const Attention& work, const Splits& splits, const Task& task) {
+  const int64_t slot = task.slot(work, splits, 0);
+  const Splits::Softmax* parts = splits.softmaxes + slot;
+  float top = kHidden, total = 0, sums[kMaxAttentionHeadSize] = {};
+  for (int part = 0; part < task.n_part; ++part) top = max(top, parts[part].top);
+  for (int part = 0; part < task.n_part; ++part) {
+    const float weight = exp2f(parts[part].top - shift_for(top));
+    const float* own = splits.sums + (slot + part) * work.v.size;
+    total += weight * parts[part].total;
+    for (int i = 0; i < work.v.size; ++i) sums[i] += weight * own[i];
+  }
+  const float factor = work.normalizer(top, total, task.head(work, 0));
+  const int64_t offset = task.offset(work, work.out, 0);
+  for (int i = 0; i < work.v.size; ++i) work.out.values.set(offset + i, sums[i] * factor);
+}
+
+struct alignas(64) ThreadScratch {
+  float values[kCpuScratch];
+};
+
+}  // namespace
+
+Splits plan_splits(Cpu, const Attention& work, Arena& arena) {
+  return Splits::plan(work, /*area=*/128, arena);
+}
+
+void attend(Cpu, const Attention& work, const Splits& splits) {
+  CpuKernel* kernel = choose_kernel(work);
+  const int64_t n_task = Task::count(work, splits, kCpuTileRows);
+  const int64_t n_query = int64_t{work.n_batch} * work.n_kv_head * work.n_row();
+  // A product of a query and a key takes about as long as reading a byte for each channel.
+  const int64_t cost = n_query * min(work.lengths.capacity, 1 << 20) * work.k.size;
+  const int n_thread = min<int64_t>(cpu::threads_for(cost), n_task);
+  const std::unique_ptr<ThreadScratch[]> scratch(new ThreadScratch[n_thread]);
+#pragma omp parallel num_threads(n_thread) if (n_thread > 1)
+  {
+#pragma omp for schedule(dynamic)
+    for (int64_t index = 0; index < n_task; ++index) {
+      const Task task(work, splits, kCpuTileRows, index);
+      if (task.part < task.n_part) kernel(work, splits, task, scratch[omp_get_thread_num()].values);
+    }
+#pragma omp for schedule(static) nowait
+    for (int64_t index = 0; index < (splits.most > 1 ? n_query : 0); ++index) {
+      if (const Task task(work, splits, 1, index); task.n_part > 1) merge(work, splits, task);
+    }
+  }
+}
+
+}  // namespace pco::transformer
+
+template void pco::for_each(Cpu, int64_t, const transformer::CheckLengths&);

@@ -1,0 +1,18 @@
+// The kernels among which attention_cpu.cc and attention_gpu.cu choose.
+#pragma once
+
+#include "transformer/attention/attention.h"
+
+namespace pco::transformer {
+
+// On the CPU, a task has up to kCpuTileRows rows, and its thread lends it kCpuScratch floats.
+constexpr int kCpuTileRows = 192, kCpuScratch = 164 << 10;
+using CpuKernel = void(const Attention&, const Splits&, const Task&, float* scratch);
+CpuKernel attend_avx2, attend_avx512;
+
+void attend_fma(Gpu, const Attention&, const Splits&);
+// These take 16-bit arrays of one type, whose heads start at multiples of 16 bytes.
+void attend_mma(Gpu, const Attention&, const Splits&);
+void attend_wgmma(Gpu, const Attention&);  // Without a mask, and for heads of up to 128.
+
+}  // namespace pco::transformer
