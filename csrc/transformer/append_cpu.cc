@@ -8,7 +8,8 @@ namespace {
 
 using Head = float[kMaxAttentionHeadSize];
 
-PCO_CPU_CLONES void append_tokens(const Append work, const Head* weights, int64_t first, int64_t end) {
+PCO_CPU_CLONES void append_tokens(const Append work, const Head* weights, int64_t first,
+                                  int64_t end) {
   const int size = work.qkv.size;
   Turns<kMaxAttentionHeadSize> turns(work.n_pair, work.is_interleaved);
   for (int64_t i = first; i < end; ++i) {

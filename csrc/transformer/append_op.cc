@@ -27,7 +27,8 @@ Shapes append_shapes(const Shape& k, const Shape& v, const Shape& qkv, const Sha
     kOp.fail("qkv must hold fewer than 2^30 queries, but has shape ", qkv);
   }
   kOp.check_shape("lengths", lengths, {cache.batch});
-  if (frequencies && (frequencies->size() != 1 || (cache.size > 0 && (*frequencies)[0] > cache.size / 2))) {
+  if (frequencies &&
+      (frequencies->size() != 1 || (cache.size > 0 && (*frequencies)[0] > cache.size / 2))) {
     kOp.fail("frequencies must have one axis, at most half as long as a head, ", cache.size,
              ", but has shape ", *frequencies);
   }
@@ -55,35 +56,42 @@ Tensors apply(const Tensor& k, const Tensor& v, const Tensor& qkv, const Tensor&
               bool heads_first, bool validate) {
   const Argument given_frequencies{"frequencies", frequencies ? *frequencies : k};
   Tensors out;
-  kOp.run({{"k", k}, {"v", v}, {"qkv", qkv}, {"lengths", lengths}, given_frequencies,
-           {"q_weight", q_weight ? *q_weight : k}, {"k_weight", k_weight ? *k_weight : k}},
-          [&](auto device) {
-    const Shape shape = append_shapes(k.shape(), v.shape(), qkv.shape(), lengths.shape(),
-                                      shape_if_given(frequencies), shape_if_given(q_weight),
-                                      shape_if_given(k_weight), 0, false, 0, heads_first, false)[2];
-    if (qkv.dtype() != DataType::FLOAT32) kOp.check_dtype({"qkv", qkv}, k.dtype());
-    kOp.check_dtype({"v", v}, k.dtype());
-    if (frequencies) kOp.check_dtype(given_frequencies, DataType::FLOAT32);
-    if (k.numel() > 0 && overlap(k, v)) kOp.fail("k and v must not share memory");
-    const HeadsShape q(kOp, "q", shape, heads_first), cache(kOp, "k", k.shape(), heads_first);
-    Append work{};
-    work.n_batch = q.batch, work.n_token = q.tokens;
-    work.n_head = q.heads, work.n_kv_head = cache.heads;
-    work.lengths = {kOp.integers({"lengths", lengths}), int(cache.tokens)};
-    work.weights[0] = weight_of("q_weight", q_weight), work.weights[1] = weight_of("k_weight", k_weight);
-    work.epsilon = epsilon, work.is_interleaved = is_interleaved, work.scale = scale;
-    work.n_pair = frequencies ? frequencies->numel() : 0;
-    if (frequencies) work.frequencies = static_cast<const float*>(data_of(*frequencies));
-    check_lengths(kOp, device, lengths, work.lengths, validate);
-    out = {kInPlace ? k : copy_of(device, k), kInPlace ? v : copy_of(device, v),
-           allocate(shape, qkv.dtype(), k.place())};
-    const int64_t width = qkv.shape()[2];
-    work.qkv = {kOp.floats({"qkv", qkv}), int(q.size), q.tokens * width, width, q.size};
-    work.k = heads_of(kOp, {"k", out[0]}, heads_first);
-    work.v = heads_of(kOp, {"v", out[1]}, heads_first);
-    work.q = heads_of(kOp, {"qkv", out[2]}, heads_first);
-    if (qkv.numel() > 0) append(device, work);
-  });
+  kOp.run(
+      {{"k", k},
+       {"v", v},
+       {"qkv", qkv},
+       {"lengths", lengths},
+       given_frequencies,
+       {"q_weight", q_weight ? *q_weight : k},
+       {"k_weight", k_weight ? *k_weight : k}},
+      [&](auto device) {
+        const Shape shape = append_shapes(
+            k.shape(), v.shape(), qkv.shape(), lengths.shape(), shape_if_given(frequencies),
+            shape_if_given(q_weight), shape_if_given(k_weight), 0, false, 0, heads_first, false)[2];
+        if (qkv.dtype() != DataType::FLOAT32) kOp.check_dtype({"qkv", qkv}, k.dtype());
+        kOp.check_dtype({"v", v}, k.dtype());
+        if (frequencies) kOp.check_dtype(given_frequencies, DataType::FLOAT32);
+        if (k.numel() > 0 && overlap(k, v)) kOp.fail("k and v must not share memory");
+        const HeadsShape q(kOp, "q", shape, heads_first), cache(kOp, "k", k.shape(), heads_first);
+        Append work{};
+        work.n_batch = q.batch, work.n_token = q.tokens;
+        work.n_head = q.heads, work.n_kv_head = cache.heads;
+        work.lengths = {kOp.integers({"lengths", lengths}), int(cache.tokens)};
+        work.weights[0] = weight_of("q_weight", q_weight),
+        work.weights[1] = weight_of("k_weight", k_weight);
+        work.epsilon = epsilon, work.is_interleaved = is_interleaved, work.scale = scale;
+        work.n_pair = frequencies ? frequencies->numel() : 0;
+        if (frequencies) work.frequencies = static_cast<const float*>(data_of(*frequencies));
+        check_lengths(kOp, device, lengths, work.lengths, validate);
+        out = {kInPlace ? k : copy_of(device, k), kInPlace ? v : copy_of(device, v),
+               allocate(shape, qkv.dtype(), k.place())};
+        const int64_t width = qkv.shape()[2];
+        work.qkv = {kOp.floats({"qkv", qkv}), int(q.size), q.tokens * width, width, q.size};
+        work.k = heads_of(kOp, {"k", out[0]}, heads_first);
+        work.v = heads_of(kOp, {"v", out[1]}, heads_first);
+        work.q = heads_of(kOp, {"qkv", out[2]}, heads_first);
+        if (qkv.numel() > 0) append(device, work);
+      });
   return out;
 }
 
@@ -95,7 +103,9 @@ Tensors apply_in_place(Tensor& k, Tensor& v, const Tensor& qkv, const Tensor& le
                       scale, heads_first, validate)[2]};
 }
 
-Tensors backward(const Tensor&, const Tensor&, const Tensor&, const Tensor&) { kOp.fail("its gradient is not implemented"); }
+Tensors backward(const Tensor&, const Tensor&, const Tensor&, const Tensor&) {
+  kOp.fail("its gradient is not implemented");
+}
 
 }  // namespace
 }  // namespace pco::transformer

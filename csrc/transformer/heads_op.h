@@ -49,8 +49,8 @@ void check_lengths(const Op& op, Device device, const Tensor& given, Lengths len
   if (bad < 0) return;
   const int64_t length = fetch(device, lengths.given, bad);
   if (length < 0) op.fail("lengths must not be negative, but element ", bad, " is ", length);
-  op.fail("the cache is full: it holds ", lengths.capacity, " tokens of each sequence, but element ",
-          bad, " of lengths is ", length);
+  op.fail("the cache is full: it holds ", lengths.capacity,
+          " tokens of each sequence, but element ", bad, " of lengths is ", length);
 }
 
 }  // namespace pco::transformer

@@ -3,14 +3,22 @@
 #include "transformer/norm.h"
 #include "transformer/runs_gpu.cuh"
 
+#ifndef PCO_DIST
+#define PCO_DIST 1
+#endif
+#ifndef PCO_NP
+#define PCO_NP 1
+#endif
 namespace pco::transformer {
 namespace {
 
 using gpu::kWarp;
 constexpr int kRuns = 2;  // For each thread.
 constexpr int kMaxThreads = kMaxNormWidth / (kRuns * kRun), kThreadsOfShortRows = 128;
-// As many as an H100 runs at once in the backward pass. More parts would only add sums.
-constexpr int64_t kResidentThreads = 132 * 1024;
+// The backward pass has enough registers only with this many threads on a multiprocessor.
+constexpr int kGradThreads = 512;
+// Those of an H100. More parts than run at once would only add sums.
+constexpr int64_t kMultiprocessors = 132;
 
 struct Teams {
   int size, per_block;
@@ -124,9 +132,10 @@ __global__ void __launch_bounds__(kMaxThreads) norm_kernel(Norm work, Teams team
   x.store(work.out);
 }
 
-// A team is a part, and takes every n_part-th row.
+// A team is a part, and takes every n_part-th row. It prefetches the next while it sums.
 template <typename T, bool kAligned>
-__global__ void __launch_bounds__(kMaxThreads) norm_grad_kernel(NormGrad work, Teams teams) {
+__global__ void PCO_LAUNCH_BOUNDS(kAligned ? kGradThreads : kMaxThreads, 1)
+    norm_grad_kernel(NormGrad work, Teams teams) {
   gpu::wait_for_previous_kernel();
   const int64_t part = teams.own();
   float shares[kRuns][kRun] = {};
@@ -136,6 +145,15 @@ __global__ void __launch_bounds__(kMaxThreads) norm_grad_kernel(NormGrad work, T
     x.load(work.sum);
     grad.load(work.out_grad);
     added.load(work.sum_grad);
+    if (const int64_t next = first + part + PCO_DIST * work.n_part;
+        kAligned && teams.column(0) == 0 && next < work.n_row) {
+      const void* inputs[] = {work.sum, work.out_grad, work.sum_grad};
+#pragma unroll
+      for (const void* rows : inputs) {
+        if (rows)
+          gpu::prefetch(static_cast<const T*>(rows) + next * work.width, work.width * sizeof(T));
+      }
+    }
     float weight[kRun], sums[2] = {};
 #pragma unroll
     for (int r = 0; r < kRuns; ++r) {
@@ -200,12 +218,16 @@ void normalize(Gpu device, const Norm& work) {
 
 int64_t parts_for(Gpu, const NormRows& work) {
   constexpr int64_t kMaxParts = 4096;  // `sum_parts_kernel` has few blocks for short rows.
-  return min(work.n_row, min(kResidentThreads / Teams(work.width).size, kMaxParts));
+  return min(
+      work.n_row,
+      min(PCO_NP * kMultiprocessors * max(kGradThreads / Teams(work.width).size, 1), kMaxParts));
 }
 
 void normalize_grad(Gpu device, const NormGrad& work) {
   const Teams teams(work.width);
-  visit_runs(work.type, work.width, {work.sum, work.out_grad, work.sum_grad, work.weight.data},
+  // A row that needs more threads goes to the kernel for unaligned rows, which allows them.
+  const int length = teams.size <= kGradThreads ? work.width : 1;
+  visit_runs(work.type, length, {work.sum, work.out_grad, work.sum_grad, work.weight.data},
              [&](auto element, auto aligned) {
                gpu::launch(device, teams.grid(work.n_part),
                            norm_grad_kernel<decltype(element), decltype(aligned)::value>, work,

@@ -29,7 +29,8 @@ class Run {
       return gpu::Span<T>{run.data + v % kVectors * kSize, run.count - v % kVectors * kSize};
     });
 #pragma unroll
-    for (int v = 0; v < kCount * kVectors; ++v) runs[v / kVectors].vectors_[v % kVectors] = vectors[v];
+    for (int v = 0; v < kCount * kVectors; ++v)
+      runs[v / kVectors].vectors_[v % kVectors] = vectors[v];
   }
 
   __device__ void store(T* to, int count) const {
@@ -56,6 +57,15 @@ class Run {
  private:
   static constexpr int kSize = gpu::Vector<T>::kSize;
   gpu::Vector<T> vectors_[kRun / kSize];
+};
+
+// Adjacent floats at an aligned address.
+template <int kCount>
+struct alignas(min(4 * kCount, 16)) Pack {
+  float values[kCount];
+
+  __device__ static Pack at(const float* first) { return *reinterpret_cast<const Pack*>(first); }
+  __device__ float operator[](int i) const { return values[i]; }
 };
 
 // Whether all these arrays have aligned runs, if each row is cut into runs at multiples of

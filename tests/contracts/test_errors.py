@@ -115,6 +115,7 @@ def test_every_argument_of_every_public_function_has_wrong_values():
 
 def test_the_samples_call_every_registered_op(monkeypatch):
     helpers = {"pco_forward_only", "pco_last_derivative", "pco_link"}
+    helpers.add("pco_append_kv")  # Dygraph calls its in-place form.
     legacy = "".join(path.read_text() for path in ROOT.glob("csrc/legacy/*.cc"))
     only_in_saved_programs = set(re.findall(r"PD_BUILD_OP\((\w+)\)", legacy))
     called, run = set(), ops.call

@@ -137,7 +137,7 @@ def captured(function):
 
 
 def peak_gpu_bytes(function):
-    """The most memory that a call adds. Paddle 2.6 cannot reset its peak, so this fills up to it."""
+    """The most memory that a call adds. Paddle cannot reset its peak, so this rises to it."""
     require_memory_pool()
     cuda = paddle.device.cuda
     gc.collect()

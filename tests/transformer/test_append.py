@@ -84,6 +84,17 @@ def test_without_norms_it_has_the_bits_of_rope(device, either_way, rng, heads_fi
         assert_same_bits(numpy(found).transpose(axes), right)
 
 
+def test_a_long_prompt(device, rng):
+    """On a GPU, a thread then takes several heads."""
+    qkv, frequencies = rng.standard_normal((1, 3001, 11 * 24), np.float32), np.float32([1, 0.1] * 5)
+    k, v = (tensor(np.zeros((1, 3001, 2, 24), np.float32)) for _ in range(2))
+    q = pco.append_kv_(k, v, tensor(qkv), tensor([3001]), tensor(frequencies))
+    *turning, values = split(qkv, numpy(k))
+    for found, x in zip((q, k), turning):
+        assert_rounded(found, reference.rope(x, np.arange(3001)[None], frequencies))
+    assert_same_bits(v, values)
+
+
 @pytest.mark.parametrize("length", [13, 16, 2**40, -1, -(2**63)])
 def test_a_full_cache_raises_or_drops_what_does_not_fit(device, rng, length):
     k, v, qkv, _ = operands(rng)

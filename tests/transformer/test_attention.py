@@ -38,7 +38,7 @@ def attend(q, k, v, offset=0, **options):
 
 
 def check(q, k, v, heads_first=False, **options):
-    """Each query's error is within the rounding of its terms, so one wrong key of thousands fails."""
+    """The bound is the rounding of each query's terms, so one wrong key in thousands fails."""
     found = attend(q, k, v, heads_first=heads_first, **options)
     weights = reference.attention_weights(q, k, **options)
     expected = reference.weighted_values(weights, v)
@@ -156,6 +156,17 @@ def test_the_same_bits_alone_and_in_any_batch(kernels, rng, n_token, window, dty
             own = q[i : i + 1], k[i : i + 1, :length], v[i : i + 1, :length]
             alone = attend(*own, window=window, offset=i % 2, heads_first=i > 2)
             assert_same_bits(alone[0], together[i])
+
+
+@pytest.mark.parametrize(("n_token", "batch"), [(1, 300), (3, 70), (130, 40)])
+def test_more_sequences_than_a_gpu_runs_at_once(gpu, rng, n_token, batch):
+    """A block then takes several parts, heads or tiles in a row."""
+    q, k, v = operands(rng, n_token, 700, (6, 3, 32), batch=batch)
+    lengths = rng.integers(-50, 700, batch).clip(0)
+    together = check(q, k, v, lengths=lengths)
+    for i in range(0, batch, 9):
+        alone = attend(q[i : i + 1], k[i : i + 1], v[i : i + 1], lengths=lengths[i : i + 1])
+        assert_same_bits(alone[0], together[i])
 
 
 @pytest.mark.parametrize("n_token", [1, 20])

@@ -41,8 +41,8 @@ CUtensorMap map_tensor(const void* base, const cuuint64_t (&sizes)[kRank],
                                                              : CU_TENSOR_MAP_SWIZZLE_32B;
   CUtensorMap map;
   if (!encode ||
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(base), sizes, strides, box,
-             ones, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(base), sizes, strides,
+             box, ones, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
     throw DeviceError("the driver refused a tensor map");
   }

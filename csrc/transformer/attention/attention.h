@@ -44,7 +44,7 @@ struct Attention {
   int n_batch, n_token, n_kv_head, group;  // `group` query heads share each head of the cache.
   Lengths lengths;
   bool is_causal;
-  int window;  // kMaxPositions if there is none.
+  int window;    // kMaxPositions if there is none.
   Floats sinks;  // [heads]. The data is null if there are none.
   Mask mask;
   float scale;  // It is positive, and includes kLog2E.
@@ -72,45 +72,61 @@ PCO_HOST_DEVICE float shift_for(float top) { return top == kHidden ? 0 : top; }
 // Few queries cannot fill a device, so their keys are split, and a second pass merges the parts.
 // The split depends on the sequence's own length alone, and so does the order of its sums.
 struct Splits {
-  static constexpr int kMaxTokens = 16, kMaxCount = 128, kStep = 64;
+  static constexpr int kMaxTokens = 16, kStep = 64;
 
   struct Softmax {
     float top, total;
   };
 
-  // n keys make sqrt(n / area) parts: a short context needs many for its length, to start enough
-  // loads, and a long one needs long parts, so that merging them costs little.
-  int area;
-  int most;  // The parts of the longest sequence that fits. With 1, the arrays are null.
+  // Keys are counted in steps of kStep, and a part has sqrt(steps * ratio) of them. A short context
+  // needs short parts to start enough loads, and a long one long parts, to have few to merge.
+  float ratio;
+  int most;            // The most parts that a sequence can have. With 1, the arrays are null.
   Softmax* softmaxes;  // [batch, kv_heads, rows, most]
   float* sums;         // [batch, kv_heads, rows, most, the size of a value]
+  uint32_t* counter;   // For a kernel that hands out its tasks as it runs.
 
-  PCO_HOST_DEVICE int wanted(int n_key) const {
-    return clamp(static_cast<int>(ceilf(sqrtf(static_cast<float>(n_key) / area))), 1, most);
-  }
+  static bool applies_to(const Attention& work) { return work.n_token <= kMaxTokens; }
+  static Splits plan(const Attention& work, float ratio, Arena& arena);
 
-  // The keys in each part but the last.
-  PCO_HOST_DEVICE int part_size(int n_key) const {
-    const int step = wanted(n_key) * kStep;
-    return max((n_key + step - 1) / step, 1) * kStep;
-  }
-
-  PCO_HOST_DEVICE int count(int n_key) const {
-    const int size = part_size(n_key);
-    return max((n_key + size - 1) / size, 1);
-  }
-
-  static Splits plan(const Attention& work, int area, Arena& arena) {
-    Splits splits{area, kMaxCount};
-    const int n_key = work.lengths.capacity - work.seen_by(0, work.lengths.capacity).first;
-    splits.most = work.n_token <= kMaxTokens && n_key > kStep ? splits.wanted(n_key) : 1;
-    if (splits.most == 1) return splits;
-    const int64_t n_part = int64_t{work.n_batch} * work.n_kv_head * work.n_row() * splits.most;
-    splits.softmaxes = arena.take<Softmax>(n_part);
-    splits.sums = arena.take<float>(n_part * work.v.size);
-    return splits;
+  PCO_HOST_DEVICE int steps_in_part(int n_step) const {
+    return max(most > 1 ? static_cast<int>(sqrtf(n_step * ratio)) : n_step, 1);
   }
 };
+
+// One sequence's keys, from the first that any query sees, and how they are split.
+struct Parts {
+  Keys all;
+  int n_step, size, count;
+
+  PCO_HOST_DEVICE Parts(const Attention& work, const Splits& splits, int length)
+      : all{work.seen_by(0, length).first, length} {
+    n_step = static_cast<uint32_t>(length - all.first + Splits::kStep - 1) / Splits::kStep;
+    const uint32_t in_part = splits.steps_in_part(n_step);
+    size = in_part * Splits::kStep, count = max<int>((n_step + in_part - 1) / in_part, 1);
+  }
+
+  // A part past the last is empty.
+  PCO_HOST_DEVICE Keys keys(int first_part, int end_part) const {
+    return {all.first + min(first_part, count) * size,
+            min(all.first + min(end_part, count) * size, all.end)};
+  }
+};
+
+inline Splits Splits::plan(const Attention& work, float ratio, Arena& arena) {
+  if (!applies_to(work)) return {ratio, 1};
+  Splits splits{ratio, /*most=*/2};
+  // The count falls a little each time that the parts grow, so a shorter sequence may have more.
+  const Parts longest(work, splits, work.lengths.capacity);
+  int shorter = longest.n_step;
+  while (shorter > 0 && splits.steps_in_part(shorter) * kStep == longest.size) --shorter;
+  splits.most = max<int>(longest.count, ceil_div(shorter, splits.steps_in_part(shorter)));
+  if (splits.most == 1) return splits;
+  const int64_t n_part = int64_t{work.n_batch} * work.n_kv_head * work.n_row() * splits.most;
+  splits.softmaxes = arena.take<Softmax>(n_part);
+  splits.sums = arena.take<float>(n_part * work.v.size);
+  return splits;
+}
 
 // A tile of rows, and one part of their keys.
 struct Task {
@@ -118,22 +134,34 @@ struct Task {
   int length, part, n_part;  // A task with `part >= n_part` has nothing to do.
   Keys keys;
 
-  static int64_t count(const Attention& work, const Splits& splits, int tile_rows) {
-    return ceil_div(work.n_row(), tile_rows) * work.n_batch * work.n_kv_head * splits.most;
+  PCO_HOST_DEVICE static int tiles_in_sequence(const Attention& work, int tile_rows) {
+    return (work.n_row() + tile_rows - 1) / tile_rows * work.n_kv_head;
   }
 
-  // A head's last rows see the most keys, so they come first. The parts that may be idle come last.
-  PCO_HOST_DEVICE Task(const Attention& work, const Splits& splits, int tile_rows, uint32_t index) {
-    const uint32_t n_tile = (work.n_row() + tile_rows - 1) / tile_rows;
-    first_row = (n_tile - 1 - index % n_tile) * tile_rows, index /= n_tile;
-    kv_head = index % work.n_kv_head, index /= work.n_kv_head;
-    batch = index % work.n_batch, part = index / work.n_batch;
-    n_row = min(tile_rows, work.n_row() - first_row);
-    length = work.lengths[batch];
-    const int first = work.seen_by(0, length).first, size = splits.part_size(length - first);
-    n_part = splits.count(length - first);
-    keys = {max(first + part * size, seen_by(work, 0).first),
-            min(first + (part + 1) * size, seen_by(work, n_row - 1).end)};
+  static int64_t count(const Attention& work, const Splits& splits, int tile_rows) {
+    return int64_t{tiles_in_sequence(work, tile_rows)} * work.n_batch * splits.most;
+  }
+
+  // A head's last rows see the most keys, so their tile comes first.
+  PCO_HOST_DEVICE static Task of_tile(const Attention& work, int tile_rows, int batch,
+                                      uint32_t tile) {
+    const uint32_t in_head = (work.n_row() + tile_rows - 1) / tile_rows;
+    const int first_row = (in_head - 1 - tile % in_head) * tile_rows;
+    return {batch, int(tile / in_head), first_row, min(tile_rows, work.n_row() - first_row)};
+  }
+
+  // The parts that may be idle come last.
+  PCO_HOST_DEVICE static Task at(const Attention& work, const Splits& splits, int tile_rows,
+                                 uint32_t index) {
+    const uint32_t n_tile = tiles_in_sequence(work, tile_rows), sequence = index / n_tile;
+    Task task = of_tile(work, tile_rows, sequence % work.n_batch, index % n_tile);
+    task.length = work.lengths[task.batch];
+    const Parts parts(work, splits, task.length);
+    task.part = sequence / work.n_batch, task.n_part = parts.count;
+    const Keys keys = parts.keys(task.part, task.part + 1);
+    task.keys = {max(keys.first, task.seen_by(work, 0).first),
+                 min(keys.end, task.seen_by(work, task.n_row - 1).end)};
+    return task;
   }
 
   // A row past the tile's end stands for its last.

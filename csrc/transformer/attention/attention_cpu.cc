@@ -16,7 +16,8 @@ CpuKernel* choose_kernel(const Attention& work) {
     return isa == gemm::Isa::kAvx512 ? attend_avx512 : attend_avx2;
   }
 #endif
-  return work.n_row() <= kFewRows ? attend_few_rows<cpu::Baseline> : attend_many_rows<cpu::Baseline>;
+  return work.n_row() <= kFewRows ? attend_few_rows<cpu::Baseline>
+                                  : attend_many_rows<cpu::Baseline>;
 }
 
 // `task` is the first part of one row.
@@ -43,7 +44,7 @@ struct alignas(64) ThreadScratch {
 }  // namespace
 
 Splits plan_splits(Cpu, const Attention& work, Arena& arena) {
-  return Splits::plan(work, /*area=*/128, arena);
+  return Splits::plan(work, /*ratio=*/4, arena);
 }
 
 void attend(Cpu, const Attention& work, const Splits& splits) {
@@ -58,12 +59,13 @@ void attend(Cpu, const Attention& work, const Splits& splits) {
   {
 #pragma omp for schedule(dynamic)
     for (int64_t index = 0; index < n_task; ++index) {
-      const Task task(work, splits, kCpuTileRows, index);
+      const Task task = Task::at(work, splits, kCpuTileRows, index);
       if (task.part < task.n_part) kernel(work, splits, task, scratch[omp_get_thread_num()].values);
     }
 #pragma omp for schedule(static) nowait
     for (int64_t index = 0; index < (splits.most > 1 ? n_query : 0); ++index) {
-      if (const Task task(work, splits, 1, index); task.n_part > 1) merge(work, splits, task);
+      const Task task = Task::at(work, splits, 1, index);
+      if (task.n_part > 1) merge(work, splits, task);
     }
   }
 }

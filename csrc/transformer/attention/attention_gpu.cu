@@ -3,6 +3,7 @@
 #include "gpu/for_each.cuh"
 #include "gpu/warp.cuh"
 #include "transformer/attention/kernels.h"
+#include "transformer/runs_gpu.cuh"
 
 #ifndef PCO_AREA
 #define PCO_AREA 32
@@ -23,59 +24,82 @@ bool fits_tensor_cores(Gpu device, const Attention& work) {
   return gemm::allowed_arch(device) >= Arch::kAmpere;
 }
 
-// A block takes a query, and a thread one channel of it. Latency is the limit, so a warp loads 32
-// parts at once.
+bool fits_wgmma(Gpu device, const Attention& work) {
+#ifdef PCO_WITH_SM90
+  return !Splits::applies_to(work) && work.lengths.capacity > 0 && !work.mask &&
+         max(work.k.size, work.v.size) <= 128 && fits_tensor_cores(device, work) &&
+         gemm::allowed_arch(device) == Arch::kHopper;
+#else
+  return false;
+#endif
+}
+
+// A warp takes 32 * kWidth channels of one query. Latency is the limit, so it loads many parts at
+// once.
+template <int kWidth>
 __global__ void __launch_bounds__(kMaxAttentionHeadSize)
     merge_kernel(Attention work, Splits splits) {
+  constexpr int kAtOnce = 16;
+  // The previous kernel has waited for the lengths, and does not change them.
+  const Task task = Task::at(work, splits, 1, blockIdx.x);
+  const int channel = min<int>(threadIdx.x * kWidth, work.v.size - kWidth),
+            head = task.head(work, 0);
+  const int64_t slot = task.slot(work, splits, 0), out = task.offset(work, work.out, 0) + channel;
   gpu::wait_for_previous_kernel();
-  const Task task(work, splits, 1, blockIdx.x);
   if (task.n_part == 1) return;
-  const int channel = min<int>(threadIdx.x, work.v.size - 1);
-  float top = kHidden, total = 0, sum = 0;
-  for (int first = 0; first < task.n_part; first += kWarp) {
-    const int64_t slot = task.slot(work, splits, 0) + first;
-    const int count = task.n_part - first;
+  float top = kHidden, total = 0, sums[kWidth] = {};
+  for (int first = 0; first < task.n_part; first += kAtOnce) {
+    const int count = min(task.n_part - first, int{kAtOnce});
     Splits::Softmax own{kHidden, 0};
-    if (gpu::lane() < count) own = splits.softmaxes[slot + gpu::lane()];
-    const float* parts = splits.sums + slot * work.v.size + channel;
-    float sums[kWarp];
+    if (gpu::lane() < count) own = splits.softmaxes[slot + first + gpu::lane()];
+    const float* from = splits.sums + (slot + first) * work.v.size + channel;
+    Pack<kWidth> parts[kAtOnce] = {};
 #pragma unroll
-    for (int i = 0; i < kWarp; ++i) sums[i] = i < count ? parts[i * work.v.size] : 0;
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (i < count) parts[i] = Pack<kWidth>::at(from + i * work.v.size);
+    }
     const float before = top;
     top = max(top, gpu::warp_max(own.top));
     const float decay = exp2f(before - shift_for(top)), weight = exp2f(own.top - shift_for(top));
     total = total * decay + gpu::warp_sum(weight * own.total);
-    sum *= decay;
 #pragma unroll
-    for (int i = 0; i < kWarp; ++i) sum += gpu::shuffle(weight, i) * sums[i];
+    for (int c = 0; c < kWidth; ++c) sums[c] *= decay;
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const float its_weight = gpu::shuffle(weight, i);
+#pragma unroll
+      for (int c = 0; c < kWidth; ++c) sums[c] += its_weight * parts[i][c];
+    }
   }
-  if (threadIdx.x != channel) return;
-  work.out.values.set(task.offset(work, work.out, 0) + channel,
-                      sum * work.normalizer(top, total, task.head(work, 0)));
+  if (threadIdx.x * kWidth != channel) return;
+  const float factor = work.normalizer(top, total, head);
+#pragma unroll
+  for (int c = 0; c < kWidth; ++c) work.out.values.set(out + c, sums[c] * factor);
+}
+
+template <int kWidth>
+void merge(Gpu device, const Attention& work, const Splits& splits) {
+  const int64_t n_query = int64_t{work.n_batch} * work.n_kv_head * work.n_row();
+  const int threads = ceil_div(work.v.size, kWarp * kWidth) * kWarp;
+  gpu::launch(device, {n_query, threads}, merge_kernel<kWidth>, work, splits);
 }
 
 }  // namespace
 
 // The portable kernel hides the memory's latency only by running many blocks.
 Splits plan_splits(Gpu device, const Attention& work, Arena& arena) {
-  return Splits::plan(work, fits_tensor_cores(device, work) ? PCO_AREA : 2, arena);
+  Splits splits =
+      Splits::plan(work, fits_tensor_cores(device, work) ? PCO_AREA / 64.0f : 0.125f, arena);
+  if (fits_wgmma(device, work)) splits.counter = arena.take<uint32_t>(1);
+  return splits;
 }
 
 void attend(Gpu device, const Attention& work, const Splits& splits) {
-  if (!fits_tensor_cores(device, work)) {
-    attend_fma(device, work, splits);
 #ifdef PCO_WITH_SM90
-  } else if (work.n_token > Splits::kMaxTokens && work.lengths.capacity > 0 && !work.mask &&
-             max(work.k.size, work.v.size) <= 128 && gemm::allowed_arch(device) == Arch::kHopper) {
-    attend_wgmma(device, work);
+  if (fits_wgmma(device, work)) return attend_wgmma(device, work, splits);
 #endif
-  } else {
-    attend_mma(device, work, splits);
-  }
-  if (splits.most == 1) return;
-  const int64_t n_query = int64_t{work.n_batch} * work.n_kv_head * work.n_row();
-  const int threads = ceil_div(work.v.size, kWarp) * kWarp;
-  gpu::launch(device, {n_query, threads}, merge_kernel, work, splits);
+  (fits_tensor_cores(device, work) ? attend_mma : attend_fma)(device, work, splits);
+  if (splits.most > 1) (work.v.size % 4 == 0 ? merge<4> : merge<1>)(device, work, splits);
 }
 
 }  // namespace pco::transformer

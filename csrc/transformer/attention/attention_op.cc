@@ -27,7 +27,8 @@ Shapes attention_shapes(const Shape& q_shape, const Shape& k_shape, const Shape&
   if (sinks) kOp.check_shape("sinks", *sinks, {q.heads});
   const Shape scores{q.batch, q.heads, q.tokens, k.tokens};
   for (size_t axis = 0; mask && axis < 4; ++axis) {
-    if (mask->size() == 4 && ((*mask)[axis] == 1 || may_equal((*mask)[axis], scores[axis]))) continue;
+    if (mask->size() == 4 && ((*mask)[axis] == 1 || may_equal((*mask)[axis], scores[axis])))
+      continue;
     kOp.fail("mask must have 4 axes and broadcast to [batch, heads, tokens, capacity], ", scores,
              ", but has shape ", *mask);
   }
@@ -67,12 +68,13 @@ Tensors forward(const Tensor& q, const Tensor& k, const Tensor& v, const MaybeTe
   const Argument given_sinks{"sinks", sinks ? *sinks : q}, given_mask{"mask", mask ? *mask : q};
   Tensor out;
   kOp.run({{"q", q}, {"k", k}, {"v", v}, given_lengths, given_sinks, given_mask}, [&](auto device) {
-    const Shape shape =
-        attention_shapes(q.shape(), k.shape(), v.shape(), shape_if_given(lengths),
-                         shape_if_given(sinks), shape_if_given(mask), false, 0, 0, heads_first, false)[0];
+    const Shape shape = attention_shapes(q.shape(), k.shape(), v.shape(), shape_if_given(lengths),
+                                         shape_if_given(sinks), shape_if_given(mask), false, 0, 0,
+                                         heads_first, false)[0];
     if (q.dtype() != DataType::FLOAT32) kOp.check_dtype({"k", k}, q.dtype());
     kOp.check_dtype({"v", v}, k.dtype());
-    const HeadsShape queries(kOp, "q", q.shape(), heads_first), cache(kOp, "k", k.shape(), heads_first);
+    const HeadsShape queries(kOp, "q", q.shape(), heads_first),
+        cache(kOp, "k", k.shape(), heads_first);
     Attention work{heads_of(kOp, {"q", q}, heads_first), heads_of(kOp, {"k", k}, heads_first),
                    heads_of(kOp, {"v", v}, heads_first)};
     work.n_batch = queries.batch, work.n_token = queries.tokens;

@@ -9,8 +9,9 @@ PCO_BEGIN_TARGET(PCO_AVX2)
 #include "transformer/attention/many_rows_cpu.h"
 
 void pco::transformer::attend_avx2(const Attention& work, const Splits& splits, const Task& task,
-                                  float* scratch) {
-  (work.n_row() <= kFewRows ? attend_few_rows<cpu::Avx2> : attend_many_rows<cpu::Avx2>)(work, splits, task, scratch);
+                                   float* scratch) {
+  (work.n_row() <= kFewRows ? attend_few_rows<cpu::Avx2>
+                            : attend_many_rows<cpu::Avx2>)(work, splits, task, scratch);
 }
 PCO_END_TARGET
 #endif

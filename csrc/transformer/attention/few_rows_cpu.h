@@ -14,7 +14,8 @@ class Prefetcher {
  public:
   Prefetcher(const Heads& cache, const Task& task, int first_key, int count, int n_step)
       : element_(size_of(cache.values.type)),
-        next_(cache.at<char>(cache.offset(task.batch, min(first_key, task.keys.end), task.kv_head) * element_)),
+        next_(cache.at<char>(cache.offset(task.batch, min(first_key, task.keys.end), task.kv_head) *
+                             element_)),
         step_(cache.token_step * element_),
         bytes_(cache.size * element_),
         left_(min(count, task.keys.end - first_key)),
@@ -61,7 +62,8 @@ class FewRows {
       Prefetcher values(work_.v, task_, first, kKeys, n_row * kKeys / kSums);
       score<4>(rows(work_.k, first, count), count, 0, values);
       weigh(first, count);
-      Prefetcher keys(work_.k, task_, first + kKeys, kKeys, ceil_div(n_row * value_size_, kSums * kLanes));
+      Prefetcher keys(work_.k, task_, first + kKeys, kKeys,
+                      ceil_div(n_row * value_size_, kSums * kLanes));
       add_values<4>(rows(work_.v, first, count), count, 0, keys);
     }
   }
@@ -110,7 +112,8 @@ class FewRows {
     Biases<kKeys> biases(work_.mask, first, count);
     for (int row = 0; row < task_.n_row; ++row) {
       float* scores = weights_[row];
-      for (int i = 0; i < kKeys; i += kLanes) Isa::store(scores + i, Isa::load(scores + i) * work_.scale);
+      for (int i = 0; i < kKeys; i += kLanes)
+        Isa::store(scores + i, Isa::load(scores + i) * work_.scale);
       if (work_.mask) biases.add(task_.mask_row(work_, row), scores, 1);
       std::fill(scores, scores + clamp(seen_[row].first - first, 0, count), kHidden);
       std::fill(scores + clamp(seen_[row].end - first, 0, count), scores + kKeys, kHidden);
@@ -172,7 +175,8 @@ class FewRows {
 };
 
 template <typename Isa>
-void attend_few_rows(const Attention& work, const Splits& splits, const Task& task, float* scratch) {
+void attend_few_rows(const Attention& work, const Splits& splits, const Task& task,
+                     float* scratch) {
   FewRows<Isa> rows(work, task);
   if (rows.has_whole_vectors()) {
     visit_up_to_float32(work.k.values.type, [&](auto element) {

@@ -13,14 +13,6 @@ namespace {
 using gpu::kWarp;
 constexpr int kWarps = 4, kThreads = kWarps * kWarp, kKeys = kWarp;
 
-template <int kCount>
-struct alignas(min(4 * kCount, 16)) Pack {
-  float values[kCount];
-
-  __device__ static Pack at(const float* first) { return *reinterpret_cast<const Pack*>(first); }
-  __device__ float operator[](int i) const { return values[i]; }
-};
-
 // The padding puts the lanes' rows into different banks.
 template <int kSize>
 using Tile = float[kKeys][kSize + 4];
@@ -67,7 +59,7 @@ __global__ void __launch_bounds__(kThreads) fma_kernel(Attention work, Splits sp
   __shared__ __align__(16) Tile<kSize> tile;
   __shared__ __align__(16) float q[kWarps][kRows][kSize], weights[kWarps][kRows][kKeys];
   gpu::wait_for_previous_kernel();
-  const Task task(work, splits, kWarps * kRows, blockIdx.x);
+  const Task task = Task::at(work, splits, kWarps * kRows, blockIdx.x);
   if (task.part >= task.n_part) return;
   const int warp = gpu::warp_in_block(), lane = gpu::lane(), first_row = warp * kRows;
 #pragma unroll 2
@@ -107,7 +99,8 @@ __global__ void __launch_bounds__(kThreads) fma_kernel(Attention work, Splits sp
           const int64_t row = gpu::shuffle(static_cast<long long>(mask_row), r);
           if (is_seen) bias = work.mask.bias(row, key);
         }
-        const float score = bias == kHidden ? kHidden : (scores[r][0] + scores[r][1]) * work.scale + bias;
+        const float score =
+            bias == kHidden ? kHidden : (scores[r][0] + scores[r][1]) * work.scale + bias;
         const float top = fmaxf(tops[r], gpu::warp_max(score));
         const float decay = exp2f(tops[r] - shift_for(top)), weight = exp2f(score - shift_for(top));
         tops[r] = top, totals[r] = totals[r] * decay + weight, weights[warp][r][lane] = weight;

@@ -13,6 +13,7 @@ CpuKernel attend_avx2, attend_avx512;
 void attend_fma(Gpu, const Attention&, const Splits&);
 // These take 16-bit arrays of one type, whose heads start at multiples of 16 bytes.
 void attend_mma(Gpu, const Attention&, const Splits&);
-void attend_wgmma(Gpu, const Attention&);  // Without a mask, and for heads of up to 128.
+void attend_wgmma(Gpu, const Attention&,
+                  const Splits&);  // Without a mask, and for heads of up to 128.
 
 }  // namespace pco::transformer

@@ -35,7 +35,8 @@ class ManyRows {
     }
     for (int row = 0; row < task.n_row; ++row) {
       Panel& panel = panels_[row / kPanelRows];
-      const Destination to(work, splits, task, row, {of(panel.top, row), of(panel.total, row)}, true);
+      const Destination to(work, splits, task, row, {of(panel.top, row), of(panel.total, row)},
+                           true);
       for (int i = 0; i < work.v.size; ++i) to.set(i, of(panel.sums[i], row));
     }
   }
@@ -46,7 +47,8 @@ class ManyRows {
   static void start(const Attention& work, const Task& task, int first_row, Panel& panel) {
     for (int row = 0; row < kPanelRows; ++row) {
       const int64_t offset = task.offset(work, work.q, first_row + row);
-      for (int i = 0; i < work.q.size; ++i) of(panel.q[i], row) = work.q.values.get<float>(offset + i);
+      for (int i = 0; i < work.q.size; ++i)
+        of(panel.q[i], row) = work.q.values.get<float>(offset + i);
       const Keys seen = task.seen_by(work, first_row + row);
       panel.first[row / kLanes][row % kLanes] = seen.first;
       panel.end[row / kLanes][row % kLanes] = seen.end;
@@ -131,7 +133,8 @@ class ManyRows {
 };
 
 template <typename Isa>
-void attend_many_rows(const Attention& work, const Splits& splits, const Task& task, float* scratch) {
+void attend_many_rows(const Attention& work, const Splits& splits, const Task& task,
+                      float* scratch) {
   static_assert(sizeof(ManyRows<Isa>) <= kCpuScratch * sizeof(float));
   (new (scratch) ManyRows<Isa>)->run(work, splits, task);
 }

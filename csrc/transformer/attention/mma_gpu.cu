@@ -1,17 +1,26 @@
 // Attention with mma.sync, for Ampere and later. All threads copy blocks of keys and values through
 // a ring of stages with cp.async, and each warp keeps 16 rows of queries in its registers.
 //
-// In a prompt, each warp has rows of its own. In decoding memory is the limit, and there are few
-// rows: all warps then have the same ones, take a quarter of each block's keys, and merge at the end.
+// In a prompt, each warp has rows of its own. In decoding there are few rows, and memory is the
+// limit. All warps then have the same rows, take a quarter of each block's keys, and merge their
+// sums at the end of a part.
 #include "transformer/attention/kernels.h"
 
 #ifdef PCO_NVIDIA
 
 #include "gemm/dense/fragments_gpu.cuh"
+#include "transformer/attention/schedule_gpu.cuh"
 #include "transformer/attention/softmax_gpu.cuh"
+#include "transformer/runs_gpu.cuh"
 
-#ifndef PCO_AREA
-#define PCO_AREA 32
+#ifndef PCO_MINB
+#define PCO_MINB 2
+#endif
+#ifndef PCO_AHEAD
+#define PCO_AHEAD 128
+#endif
+#ifndef PCO_PER_SM
+#define PCO_PER_SM 2
 #endif
 #ifndef PCO_STAGES
 #define PCO_STAGES 3
@@ -24,30 +33,27 @@ using gemm::dense::multiply_add;
 using gpu::kWarp;
 constexpr int kWarps = 4, kThreads = kWarps * kWarp;
 
-template <typename T, int kSize, bool kSharesRows>
+template <typename T, int kSize, bool kIsSplit>
 struct Block {
   // At most 96 KiB, which every such GPU has.
   static constexpr int kKeys = kSize > 128 ? 32 : 64, kStages = PCO_STAGES;
-  static constexpr int kRows = kSharesRows ? 16 : kWarps * 16;
-  static constexpr int kOwnKeys = kSharesRows ? kKeys / kWarps : kKeys;
+  // The warps that have the same rows. Large heads leave too few keys in a block to share.
+  static constexpr int kSharing = kIsSplit && kKeys == 16 * kWarps ? kWarps : 1;
+  static constexpr int kRows = kWarps / kSharing * 16, kOwnKeys = kKeys / kSharing;
+  static constexpr int kChannels = kSize / kSharing;  // Those that a warp stores.
 
   struct Stage {
     gemm::dense::SharedTile<T, kKeys, kSize, true, kThreads> k;
     gemm::dense::SharedTile<T, kSize, kKeys, false, kThreads> v;
   };
 
-  // What each warp has at the end. It takes the place of the stages.
-  struct Results {
-    float sums[kWarps][16][kSize + 8];
-    Splits::Softmax softmaxes[kWarps][16];
-  };
-
-  static constexpr int kSharedBytes = max(kStages * sizeof(Stage), sizeof(Results));
+  static constexpr int kSharedBytes = kStages * sizeof(Stage);
 
   // Nothing past the task's last key is read: the tile gets zeros.
   template <typename Tile>
   __device__ static void copy(Tile& tile, const Heads& cache, const Task& task, int first) {
-    const T* from = cache.at<T>(cache.offset(task.batch, first + Tile::row(0), task.kv_head)) + Tile::column();
+    const T* from =
+        cache.at<T>(cache.offset(task.batch, first + Tile::row(0), task.kv_head)) + Tile::column();
     const int count = cache.size - Tile::column();
     tile.template copy<true>([&](int i) {
       return gpu::Span<T>{from + (Tile::row(i) - Tile::row(0)) * cache.token_step,
@@ -70,8 +76,8 @@ struct Block {
 
   // Scales the scores, and adds the mask's biases. Those past the last key are hidden later.
   template <int kCount>
-  __device__ static void add_mask(const Attention& work, const int64_t (&rows)[2], int first, int end,
-                                  float (&scores)[kCount]) {
+  __device__ static void add_mask(const Attention& work, const int64_t (&rows)[2], int first,
+                                  int end, float (&scores)[kCount]) {
     const auto add = [&](bool is_bool, FloatType type) {
       Mask mask = work.mask;
       mask.is_bool = is_bool, mask.values.type = type;  // Constants, so the loop has no branch.
@@ -81,48 +87,86 @@ struct Block {
         scores[i] = bias == kHidden ? kHidden : scores[i] * work.scale + bias;
       }
     };
-    constexpr FloatType kOwn = std::is_same_v<T, Float16> ? FloatType::kFloat16 : FloatType::kBFloat16;
+    constexpr FloatType kOwn =
+        std::is_same_v<T, Float16> ? FloatType::kFloat16 : FloatType::kBFloat16;
     if (work.mask.is_bool) return add(true, kOwn);
     work.mask.values.type == kOwn ? add(false, kOwn) : add(false, FloatType::kFloat32);
   }
 
-  __device__ static void finish(const Attention& work, const Splits& splits, const Task& task,
-                                const Results& results) {
-    constexpr int kParts = kSharesRows ? kWarps : 1, kLanes = 16;
-    for (int row = threadIdx.x / kLanes; row < task.n_row; row += kThreads / kLanes) {
-      const int warp = kSharesRows ? 0 : row / 16;
-      Splits::Softmax all{kHidden, 0};
-      float weights[kParts];
+  // Leaves each warp the merged softmax, and the merged sums of its channels in `own`. The same
+  // thread of each warp has the same rows and columns. `stage` must be free once all warps are
+  // here.
+  __device__ static void merge_warps(RunningSoftmax& softmax, float scale,
+                                     const float (&sums)[kSize / 2], float (&own)[kChannels / 2],
+                                     Stage& stage) {
+    __shared__ Pack<4> softmaxes[kWarps][kWarp];
+    auto& all = reinterpret_cast<Pack<4>(&)[kWarps][kSize / 8][kWarp]>(stage);
+    static_assert(sizeof(all) == sizeof(stage));
+    const int warp = gpu::warp_in_block(), lane = gpu::lane();
+    __syncthreads();
+    softmaxes[warp][lane] = {softmax.tops[0], softmax.tops[1], softmax.totals[0],
+                             softmax.totals[1]};
 #pragma unroll
-      for (int p = 0; p < kParts; ++p) all.top = fmaxf(all.top, results.softmaxes[warp + p][row % 16].top);
+    for (int i = 0; i < kSize / 2; i += 4)
+      all[warp][i / 4][lane] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+    __syncthreads();
+    Pack<4> others[kWarps];
+    softmax = {};
 #pragma unroll
-      for (int p = 0; p < kParts; ++p) {
-        const Splits::Softmax own = results.softmaxes[warp + p][row % 16];
-        weights[p] = fast_exp2(own.top - shift_for(all.top));
-        all.total += weights[p] * own.total;
+    for (int w = 0; w < kWarps; ++w) {
+      others[w] = softmaxes[w][lane];
+      softmax.tops[0] = fmaxf(softmax.tops[0], others[w][0]);
+      softmax.tops[1] = fmaxf(softmax.tops[1], others[w][1]);
+    }
+#pragma unroll
+    for (int w = 0; w < kWarps; ++w) {
+      float weights[2];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        weights[half] = fast_exp2((others[w][half] - shift_for(softmax.tops[half])) * scale);
+        softmax.totals[half] += weights[half] * others[w][2 + half];
       }
-      const Destination to(work, splits, task, row, all, threadIdx.x % kLanes == 0);
-#pragma unroll 2
-      for (int channel = threadIdx.x % kLanes * 4; channel < work.v.size; channel += 4 * kLanes) {
-        float sums[8] = {};
 #pragma unroll
-        for (int i = 0; i < 4 * kParts; ++i) {
-          sums[i % 4] += weights[i / 4] * to.factor * results.sums[warp + i / 4][row % 16][channel + i % 4];
-        }
-        if (task.n_part > 1) {
-          *reinterpret_cast<float4*>(splits.sums + to.offset + channel) = {sums[0], sums[1], sums[2], sums[3]};
-        } else {
-          const gpu::Vector<T> rounded = gpu::round_to<T>(sums);
-          *reinterpret_cast<uint2*>(work.out.at<T>(to.offset + channel)) = {rounded.words[0], rounded.words[1]};
-        }
+      for (int i = 0; i < kChannels / 2; i += 4) {
+        const Pack<4> terms = all[w][(warp * kChannels / 2 + i) / 4][lane];
+#pragma unroll
+        for (int j = 0; j < 4; ++j) own[i + j] += weights[half_of(j)] * terms[j];
       }
     }
   }
 
-  __device__ static void run(const Attention& work, const Splits& splits, void* memory) {
-    const Task task(work, splits, kRows, blockIdx.x);
-    if (task.part >= task.n_part) return;
-    Stage* stages = static_cast<Stage*>(memory);
+  // Stores a warp's sums, as the result or as one part.
+  __device__ static void finish(const Attention& work, const Splits& splits, const Task& task,
+                                int first_row, int first_channel, RunningSoftmax softmax,
+                                float scale, const float (&sums)[kChannels / 2]) {
+    softmax.finish();
+    const int size = work.v.size - first_channel;
+    T* rows[2] = {};
+    float factors[2] = {};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row + row_of(half);
+      if (row >= task.n_row) continue;
+      const Destination to(work, splits, task, row,
+                           {softmax.tops[half] * scale, softmax.totals[half]},
+                           first_channel + column_of(0) == 0);
+      if (task.n_part == 1) {
+        rows[half] = work.out.at<T>(to.offset + first_channel), factors[half] = to.factor;
+        continue;
+      }
+      float* part = splits.sums + to.offset + first_channel;
+#pragma unroll
+      for (int i = 2 * half; i < kChannels / 2; i += 4) {
+        if (column_of(i) < size)
+          *reinterpret_cast<float2*>(part + column_of(i)) = {sums[i], sums[i + 1]};
+      }
+    }
+    if (task.n_part == 1) store_rows(sums, rows, factors, size);
+  }
+
+  // The task's keys are one or more parts of `part_size`.
+  __device__ static void run(const Attention& work, const Splits& splits, Task task, int part_size,
+                             Stage* stages) {
     const auto fetch = [&](int first, int stage) {
       if (first < task.keys.end) {
         copy(stages[stage].k, work.k, task, first);
@@ -130,96 +174,136 @@ struct Block {
       }
       cute::cp_async_fence();
     };
-    const int warp = gpu::warp_in_block();
-    const int first_row = kSharesRows ? 0 : warp * 16, own = kSharesRows ? warp * kOwnKeys : 0;
-    Fragment q[kSize / 16];
-    load_queries(work, task, first_row, q);
 #pragma unroll 1
     for (int stage = 0; stage < kStages - 1; ++stage) fetch(task.keys.first + stage * kKeys, stage);
-
-    const auto clipped = [&](int row) {
-      const Keys seen = task.seen_by(work, first_row + row);
-      return Keys{seen.first, min(seen.end, task.keys.end)};
-    };
-    const Keys seen[] = {clipped(row_of(0)), clipped(row_of(1))};
-    const Keys by_first = clipped(0), by_last = clipped(15);
+    const int warp = gpu::warp_in_block();
+    const int first_row = warp / kSharing * 16, own = warp % kSharing * kOwnKeys;
+    Fragment q[kSize / 16];
+    load_queries(work, task, first_row, q);
+    const Keys seen[] = {task.seen_by(work, first_row + row_of(0)),
+                         task.seen_by(work, first_row + row_of(1))};
+    const Keys by_first = task.seen_by(work, first_row),
+               by_last = task.seen_by(work, first_row + 15);
     const int64_t mask_rows[] = {task.mask_row(work, first_row + row_of(0)),
                                  task.mask_row(work, first_row + row_of(1))};
     const float scale = work.mask ? 1 : work.scale;
-    RunningSoftmax softmax;
-    float sums[kSize / 2] = {};
-    int at = 0;
-    for (int block = task.keys.first; block < task.keys.end; block += kKeys, at = (at + 1) % kStages) {
-      cute::cp_async_wait<kStages - 2>();
-      __syncthreads();
-      fetch(block + (kStages - 1) * kKeys, (at + kStages - 1) % kStages);
-      const int first = block + own;
-      if (first_row >= task.n_row || first >= by_last.end) continue;
-      float scores[kOwnKeys / 2] = {};
-#pragma unroll
-      for (int slice = 0; slice < kSize / 16; ++slice) {
-#pragma unroll
-        for (int i = 0; i < kOwnKeys / 16; ++i) {
-          multiply_add<T>(q[slice], stages[at].k.template fragment<false>(own + 16 * i, slice),
-                          block_of(scores, i));
-        }
-      }
-      if (work.mask) add_mask(work, mask_rows, first, task.keys.end, scores);
-      if (first < by_last.first || first + kOwnKeys > by_first.end) hide_unseen(scores, first, seen);
-      softmax.weigh(scores, scale);
-      softmax.decay(sums);
-#pragma unroll
-      for (int slice = 0; slice < kOwnKeys / 16; ++slice) {
-        const auto weights = bit_cast<Fragment>(gpu::round_to<T>(block_of(scores, slice)));
-#pragma unroll
-        for (int i = 0; i < kSize / 16; ++i) {
-          multiply_add<T>(weights, stages[at].v.template fragment<false>(16 * i, own / 16 + slice),
-                          block_of(sums, i));
-        }
-      }
-    }
 
-    softmax.finish();
-    __syncthreads();
-    Results& results = *static_cast<Results*>(memory);
+    int block = task.keys.first, at = 0;
+    do {
+      RunningSoftmax softmax;
+      float sums[kSize / 2] = {};
+      const int end = block + min(part_size, task.keys.end - block);
+      for (; block < end; block += kKeys, at = next(at)) {
+        cute::cp_async_wait<kStages - 2>();
+        __syncthreads();
+        fetch(block + (kStages - 1) * kKeys, previous(at));
+        const int first = block + own;
+        if (first_row >= task.n_row || first >= by_last.end) continue;
+        float scores[kOwnKeys / 2] = {};
 #pragma unroll
-    for (int i = 0; i < kSize / 2; i += 2) {
-      *reinterpret_cast<float2*>(&results.sums[warp][row_of(half_of(i))][column_of(i)]) = {sums[i], sums[i + 1]};
-    }
+        for (int slice = 0; slice < kSize / 16; ++slice) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (gpu::lane() % 4 > 0) break;
-      results.softmaxes[warp][row_of(half)] = {softmax.tops[half] * scale, softmax.totals[half]};
-    }
-    __syncthreads();
-    finish(work, splits, task, results);
+          for (int i = 0; i < kOwnKeys / 16; ++i) {
+            multiply_add<T>(q[slice], stages[at].k.template fragment<false>(own + 16 * i, slice),
+                            block_of(scores, i));
+          }
+        }
+        if (work.mask) add_mask(work, mask_rows, first, end, scores);
+        if (first < by_last.first || first + kOwnKeys > by_first.end)
+          hide_unseen(scores, first, seen);
+        softmax.weigh(scores, scale);
+        softmax.decay(sums);
+#pragma unroll
+        for (int slice = 0; slice < kOwnKeys / 16; ++slice) {
+          const auto weights = bit_cast<Fragment>(gpu::round_to<T>(block_of(scores, slice)));
+#pragma unroll
+          for (int i = 0; i < kSize / 16; ++i) {
+            multiply_add<T>(weights,
+                            stages[at].v.template fragment<false>(16 * i, own / 16 + slice),
+                            block_of(sums, i));
+          }
+        }
+      }
+      if constexpr (kSharing > 1) {
+        float merged[kChannels / 2] = {};
+        merge_warps(softmax, scale, sums, merged, stages[previous(at)]);
+        finish(work, splits, task, 0, warp * kChannels, softmax, scale, merged);
+      } else {
+        finish(work, splits, task, first_row, 0, softmax, scale, sums);
+      }
+      ++task.part;
+    } while (kIsSplit && block < task.keys.end);
   }
+
+  __device__ static int next(int stage) { return stage == kStages - 1 ? 0 : stage + 1; }
+  __device__ static int previous(int stage) { return stage == 0 ? kStages - 1 : stage - 1; }
 };
 
-template <typename Own>
-__global__ void __launch_bounds__(kThreads) mma_kernel(Attention work, Splits splits) {
+// Asks the L2 cache for a task's first keys and values: about what arrives during a short kernel.
+template <typename T>
+__device__ inline void prefetch(const Attention& work, const Task& task) {
+  const int end = min(task.keys.end, task.keys.first + PCO_AHEAD);
+  for (int key = task.keys.first + threadIdx.x / 2; key < end; key += kThreads / 2) {
+    const auto request = [&](const Heads& cache) {
+      gpu::prefetch(cache.at<T>(cache.offset(task.batch, key, task.kv_head)),
+                    cache.size * sizeof(T));
+    };
+    threadIdx.x % 2 ? request(work.v) : request(work.k);
+  }
+}
+
+template <typename T, int kSize, bool kIsSplit>
+__global__ void __launch_bounds__(kThreads, kSize > 128 ? 1 : PCO_MINB)
+    mma_kernel(Attention work, Splits splits, Schedule schedule) {
 #if PCO_PTX >= 800
+  using Own = Block<T, kSize, kIsSplit>;
   extern __shared__ __align__(128) char memory[];
-  gpu::wait_for_previous_kernel();
-  Own::run(work, splits, memory);
+  auto* stages = reinterpret_cast<typename Own::Stage*>(memory);
+  if constexpr (kIsSplit) {
+    // While the previous kernel still runs, find the task and prefetch its start. That kernel
+    // rarely changes the lengths, but if it does, the task must be found again.
+    Task task;
+    int part_size, length = latest_length(work, gpu::lane());
+#pragma unroll 1
+    for (bool is_early = true;; is_early = false) {
+      task = schedule.own_task(work, splits, Own::kRows, length, part_size);
+      if (!is_early || PCO_PTX < 900) break;
+      prefetch<T>(work, task);
+      gpu::wait_for_previous_kernel();
+      const int before = length;
+      length = latest_length(work, gpu::lane());
+      if (work.n_batch <= kWarp && gpu::ballot(length != before) == 0) break;
+    }
+    if (task.n_part > 0) Own::run(work, splits, task, part_size, stages);
+  } else {
+    gpu::wait_for_previous_kernel();
+    Own::run(work, splits, Task::at(work, splits, Own::kRows, blockIdx.x), kMaxPositions, stages);
+  }
 #endif
 }
 
-template <typename T, int kSize, bool kSharesRows>
+template <typename T, int kSize, bool kIsSplit>
 void launch(Gpu device, const Attention& work, const Splits& splits) {
-  using Own = Block<T, kSize, kSharesRows>;
-  gpu::allow_shared_memory(mma_kernel<Own>, Own::kSharedBytes);
-  gpu::launch(device, {Task::count(work, splits, Own::kRows), kThreads, Own::kSharedBytes},
-              mma_kernel<Own>, work, splits);
+  using Own = Block<T, kSize, kIsSplit>;
+  const auto kernel = mma_kernel<T, kSize, kIsSplit>;
+  int64_t blocks = Task::count(work, splits, Own::kRows);
+  Schedule schedule{Task::tiles_in_sequence(work, Own::kRows)};
+  if (kIsSplit) {
+    const int room = gpu::attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
+    const int resident = room > 2 * Own::kSharedBytes + (8 << 10) ? PCO_PER_SM : 1;
+    schedule.per_tile = float(resident * gpu::multiprocessors()) / schedule.n_tile;
+    blocks = min(blocks, schedule.max_blocks(work));
+  }
+  gpu::allow_shared_memory(kernel, Own::kSharedBytes);
+  gpu::launch(device, {blocks, kThreads, Own::kSharedBytes}, kernel, work, splits, schedule);
 }
 
-template <typename T>
+template <typename T, bool kIsSplit>
 void launch_as(Gpu device, const Attention& work, const Splits& splits) {
   const int size = max(work.k.size, work.v.size);
-  const bool is_few = work.n_row() <= 16;
-  const auto run = size > 128  ? launch<T, 256, false>
-                   : size > 64 ? (is_few ? launch<T, 128, true> : launch<T, 128, false>)
-                               : (is_few ? launch<T, 64, true> : launch<T, 64, false>);
+  const auto run = size > 128  ? launch<T, 256, kIsSplit>
+                   : size > 64 ? launch<T, 128, kIsSplit>
+                               : launch<T, 64, kIsSplit>;
   run(device, work, splits);
 }
 
@@ -227,7 +311,11 @@ void launch_as(Gpu device, const Attention& work, const Splits& splits) {
 
 void attend_mma(Gpu device, const Attention& work, const Splits& splits) {
   const bool is_bfloat16 = work.q.values.type == FloatType::kBFloat16;
-  (is_bfloat16 ? launch_as<BFloat16> : launch_as<Float16>)(device, work, splits);
+  visit_bool(Splits::applies_to(work), [&](auto is_split) {
+    constexpr bool kIsSplit = decltype(is_split)::value;
+    (is_bfloat16 ? launch_as<BFloat16, kIsSplit> : launch_as<Float16, kIsSplit>)(device, work,
+                                                                                 splits);
+  });
 }
 
 }  // namespace pco::transformer

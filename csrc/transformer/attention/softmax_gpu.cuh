@@ -35,8 +35,9 @@ struct RunningSoftmax {
   float totals[2] = {};  // Of this thread's columns alone, until `finish`.
   float decays[2];
 
-  // Turns each score into 2^((score - top) * scale). Scaling first and fusing the subtraction would
-  // save an instruction, but overflows on large scores.
+  // Turns each score into 2^((score - top) * scale). One instruction scales and subtracts, except
+  // for large scores, where the rounding of `top * scale` would show, and at last overflow.
+  static constexpr float kLargeScore = 256;
   template <int kCount>
   __device__ void weigh(float (&scores)[kCount], float scale) {
     float next[2] = {tops[0], tops[1]}, shifts[2];
@@ -50,13 +51,16 @@ struct RunningSoftmax {
       decays[half] = fast_exp2((tops[half] - shifts[half]) * scale);
       tops[half] = next[half], totals[half] *= decays[half];
     }
+#ifndef PCO_FUSED
+    if (fmaxf(fabsf(shifts[0]), fabsf(shifts[1])) * scale > kLargeScore) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) scores[i] -= shifts[half_of(i)];
+      shifts[0] = shifts[1] = 0;
+    }
+#endif
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-#ifdef PCO_FUSED
-      scores[i] = fast_exp2(scores[i] * scale - shifts[half_of(i)] * scale);
-#else
-      scores[i] = fast_exp2((scores[i] - shifts[half_of(i)]) * scale);
-#endif
+      scores[i] = fast_exp2(fmaf(scores[i], scale, -shifts[half_of(i)] * scale));
       totals[half_of(i)] += scores[i];
     }
   }
@@ -80,7 +84,7 @@ struct RunningSoftmax {
 // The numbers of the i-th 16 columns.
 template <int kCount>
 __device__ inline auto block_of(float (&numbers)[kCount], int i) -> float (&)[8] {
-  return reinterpret_cast<float(&)[8]>(numbers[8 * i]);
+  return reinterpret_cast<float (&)[8]>(numbers[8 * i]);
 }
 
 // Stores each of the thread's two rows that is not null, times its factor.
