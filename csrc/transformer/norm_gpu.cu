@@ -3,12 +3,6 @@
 #include "transformer/norm.h"
 #include "transformer/runs_gpu.cuh"
 
-#ifndef PCO_DIST
-#define PCO_DIST 1
-#endif
-#ifndef PCO_NP
-#define PCO_NP 1
-#endif
 namespace pco::transformer {
 namespace {
 
@@ -83,7 +77,7 @@ __device__ inline void load_weight(const NormRows& work, int column, float (&wei
 template <typename T, bool kAligned>
 struct Share {
   Run<T, kAligned> runs[kRuns];
-  const Teams& teams;
+  Teams teams;
   int64_t start;
   int width;
 
@@ -132,36 +126,42 @@ __global__ void __launch_bounds__(kMaxThreads) norm_kernel(Norm work, Teams team
   x.store(work.out);
 }
 
-// A team is a part, and takes every n_part-th row. It prefetches the next while it sums.
+// A team is a part, and takes every n_part-th row. It loads the next while it sums.
 template <typename T, bool kAligned>
 __global__ void PCO_LAUNCH_BOUNDS(kAligned ? kGradThreads : kMaxThreads, 1)
     norm_grad_kernel(NormGrad work, Teams teams) {
   gpu::wait_for_previous_kernel();
   const int64_t part = teams.own();
-  float shares[kRuns][kRun] = {};
-  for (int64_t first = 0; first < work.n_row; first += work.n_part) {
-    Share<T, kAligned> x(work, teams, part < work.n_part ? first + part : work.n_row);
-    Share<T, kAligned> grad = x, added = x;
-    x.load(work.sum);
-    grad.load(work.out_grad);
-    added.load(work.sum_grad);
-    if (const int64_t next = first + part + PCO_DIST * work.n_part;
-        kAligned && teams.column(0) == 0 && next < work.n_row) {
-      const void* inputs[] = {work.sum, work.out_grad, work.sum_grad};
+  float shares[kRuns][kRun] = {}, weights[kRuns][kRun];
 #pragma unroll
-      for (const void* rows : inputs) {
-        if (rows)
-          gpu::prefetch(static_cast<const T*>(rows) + next * work.width, work.width * sizeof(T));
-      }
+  for (int r = 0; r < kRuns; ++r) load_weight<kAligned>(work, teams.column(r), weights[r]);
+  const auto row_from = [&](int64_t first) {
+    return part < work.n_part ? first + part : work.n_row;
+  };
+  Share<T, kAligned> next_x(work, teams, row_from(0)), next_grad = next_x;
+  next_x.load(work.sum);
+  next_grad.load(work.out_grad);
+  for (int64_t first = 0; first < work.n_row; first += work.n_part) {
+    Share<T, kAligned> x = next_x, grad = next_grad, added = x;
+    added.load(work.sum_grad);
+    next_x = next_grad = {work, teams, row_from(first + work.n_part)};
+    next_x.load(work.sum);
+    next_grad.load(work.out_grad);
+#ifdef PCO_PF
+    if (const int64_t next = first + part + 2 * work.n_part;
+        kAligned && teams.size > 256 && threadIdx.x == 0 && next < work.n_row) {
+      gpu::prefetch(static_cast<const T*>(work.sum) + next * work.width, work.width * sizeof(T));
+      gpu::prefetch(static_cast<const T*>(work.out_grad) + next * work.width,
+                    work.width * sizeof(T));
     }
-    float weight[kRun], sums[2] = {};
+#endif
+    float sums[2] = {};
 #pragma unroll
     for (int r = 0; r < kRuns; ++r) {
-      load_weight<kAligned>(work, teams.column(r), weight);
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
         sums[0] += x.runs[r][i] * x.runs[r][i];
-        sums[1] += grad.runs[r][i] * weight[i] * x.runs[r][i];
+        sums[1] += grad.runs[r][i] * weights[r][i] * x.runs[r][i];
       }
     }
     teams.sum(sums);
@@ -169,11 +169,10 @@ __global__ void PCO_LAUNCH_BOUNDS(kAligned ? kGradThreads : kMaxThreads, 1)
     const float factor = x.width ? work.factor(sums[0]) : 0, pull = sums[1] * factor / work.width;
 #pragma unroll
     for (int r = 0; r < kRuns; ++r) {
-      load_weight<kAligned>(work, teams.column(r), weight);
       added.runs[r].fill([&](int i) {
         const float normalized = x.runs[r][i] * factor;
         shares[r][i] += grad.runs[r][i] * normalized;
-        return factor * (grad.runs[r][i] * weight[i] - normalized * pull) + added.runs[r][i];
+        return factor * (grad.runs[r][i] * weights[r][i] - normalized * pull) + added.runs[r][i];
       });
     }
     added.store(work.grads[0]);
@@ -218,9 +217,8 @@ void normalize(Gpu device, const Norm& work) {
 
 int64_t parts_for(Gpu, const NormRows& work) {
   constexpr int64_t kMaxParts = 4096;  // `sum_parts_kernel` has few blocks for short rows.
-  return min(
-      work.n_row,
-      min(PCO_NP * kMultiprocessors * max(kGradThreads / Teams(work.width).size, 1), kMaxParts));
+  return min(work.n_row,
+             min(kMultiprocessors * max(kGradThreads / Teams(work.width).size, 1), kMaxParts));
 }
 
 void normalize_grad(Gpu device, const NormGrad& work) {

@@ -64,6 +64,7 @@ def test_a_sink_takes_its_share(kernels):
 
 
 HEADS = [(14, 2, 64), (32, 1, 128), (3, 3, 80), (4, 2, 192, 128), (2, 1, 256), (5, 1, 7, 33)]
+HEADS += [(12, 12, 16)]
 
 
 @pytest.mark.parametrize("dtype", ROUNDING)

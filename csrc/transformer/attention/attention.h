@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "core/broadcast.h"
 #include "transformer/heads.h"
 
 namespace pco::transformer {
@@ -48,6 +49,7 @@ struct Attention {
   Floats sinks;  // [heads]. The data is null if there are none.
   Mask mask;
   float scale;  // It is positive, and includes kLog2E.
+  Divisor by_group;
 
   PCO_HOST_DEVICE int n_head() const { return n_kv_head * group; }
   // The queries of one head of one sequence's cache are the rows of a matrix, token by token.
@@ -74,7 +76,7 @@ PCO_HOST_DEVICE float shift_for(float top) { return top == kHidden ? 0 : top; }
 struct Splits {
   static constexpr int kMaxTokens = 16, kStep = 64;
 
-  struct Softmax {
+  struct alignas(8) Softmax {
     float top, total;
   };
 
@@ -84,7 +86,7 @@ struct Splits {
   int most;            // The most parts that a sequence can have. With 1, the arrays are null.
   Softmax* softmaxes;  // [batch, kv_heads, rows, most]
   float* sums;         // [batch, kv_heads, rows, most, the size of a value]
-  uint32_t* counter;   // For a kernel that hands out its tasks as it runs.
+  void* scratch;       // Whatever else the kernel needs.
 
   static bool applies_to(const Attention& work) { return work.n_token <= kMaxTokens; }
   static Splits plan(const Attention& work, float ratio, Arena& arena);
@@ -166,10 +168,10 @@ struct Task {
 
   // A row past the tile's end stands for its last.
   PCO_HOST_DEVICE int token(const Attention& work, int row) const {
-    return (first_row + min(row, n_row - 1)) / work.group;
+    return work.by_group.divide_small(first_row + min(row, n_row - 1));
   }
   PCO_HOST_DEVICE int head(const Attention& work, int row) const {
-    return kv_head * work.group + (first_row + min(row, n_row - 1)) % work.group;
+    return (kv_head - token(work, row)) * work.group + first_row + min(row, n_row - 1);
   }
   PCO_HOST_DEVICE Keys seen_by(const Attention& work, int row) const {
     return work.seen_by(token(work, row), length);

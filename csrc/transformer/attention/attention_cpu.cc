@@ -1,6 +1,4 @@
 // Chooses the instruction set, shares the tasks among threads, and merges the parts.
-#include <memory>
-
 #include "cpu/for_each.h"
 #include "cpu/vectors.h"
 #include "gemm/kernels.h"
@@ -33,34 +31,51 @@ PCO_CPU_CLONES void merge(const Attention& work, const Splits& splits, const Tas
     for (int i = 0; i < work.v.size; ++i) sums[i] += weight * own[i];
   }
   const float factor = work.normalizer(top, total, task.head(work, 0));
-  const int64_t offset = task.offset(work, work.out, 0);
-  for (int i = 0; i < work.v.size; ++i) work.out.values.set(offset + i, sums[i] * factor);
+  for (int i = 0; i < work.v.size; ++i) sums[i] *= factor;
+  narrow(sums, work.v.size, work.out.values, task.offset(work, work.out, 0));
 }
 
-struct alignas(64) ThreadScratch {
-  float values[kCpuScratch];
-};
+int64_t count_queries(const Attention& work) {
+  return int64_t{work.n_batch} * work.n_kv_head * work.n_row();
+}
+
+int count_threads(const Attention& work) {
+  // A product of a query and a key takes about as long as reading a byte for each channel.
+  return cpu::threads_for(count_queries(work) * min(work.lengths.capacity, 1 << 20) * work.k.size);
+}
+
+// As many as still leave each thread two tasks.
+int heads_together(const Attention& work, int64_t n_task, int n_thread) {
+  int count = work.n_row() <= kFewRows ? kMaxHeadsTogether : 1;
+  while (count > 1 &&
+         (work.n_kv_head % count != 0 || (n_thread > 1 && n_task < 2 * count * n_thread)))
+    --count;
+  return count;
+}
 
 }  // namespace
 
 Splits plan_splits(Cpu, const Attention& work, Arena& arena) {
-  return Splits::plan(work, /*ratio=*/4, arena);
+  Splits splits = Splits::plan(work, /*ratio=*/2, arena);
+  splits.scratch = arena.take<char>(int64_t{count_threads(work)} * kCpuScratchBytes + 63);
+  return splits;
 }
 
 void attend(Cpu, const Attention& work, const Splits& splits) {
   CpuKernel* kernel = choose_kernel(work);
-  const int64_t n_task = Task::count(work, splits, kCpuTileRows);
-  const int64_t n_query = int64_t{work.n_batch} * work.n_kv_head * work.n_row();
-  // A product of a query and a key takes about as long as reading a byte for each channel.
-  const int64_t cost = n_query * min(work.lengths.capacity, 1 << 20) * work.k.size;
-  const int n_thread = min<int64_t>(cpu::threads_for(cost), n_task);
-  const std::unique_ptr<ThreadScratch[]> scratch(new ThreadScratch[n_thread]);
+  const int64_t n_task = Task::count(work, splits, kCpuTileRows), n_query = count_queries(work);
+  const int n_thread = min<int64_t>(count_threads(work), n_task);
+  const int n_head = heads_together(work, n_task, n_thread);
+  char* scratch =
+      static_cast<char*>(splits.scratch) + -reinterpret_cast<uintptr_t>(splits.scratch) % 64;
 #pragma omp parallel num_threads(n_thread) if (n_thread > 1)
   {
 #pragma omp for schedule(dynamic)
-    for (int64_t index = 0; index < n_task; ++index) {
+    for (int64_t index = 0; index < n_task; index += n_head) {
       const Task task = Task::at(work, splits, kCpuTileRows, index);
-      if (task.part < task.n_part) kernel(work, splits, task, scratch[omp_get_thread_num()].values);
+      if (task.part >= task.n_part) continue;
+      kernel(work, splits, task, n_head,
+             scratch + int64_t{omp_get_thread_num()} * kCpuScratchBytes);
     }
 #pragma omp for schedule(static) nowait
     for (int64_t index = 0; index < (splits.most > 1 ? n_query : 0); ++index) {

@@ -6,7 +6,7 @@
 #include "transformer/runs_gpu.cuh"
 
 #ifndef PCO_AREA
-#define PCO_AREA 32
+#define PCO_AREA 64
 #endif
 #ifndef PCO_STAGES
 #define PCO_STAGES 3
@@ -36,10 +36,9 @@ bool fits_wgmma(Gpu device, const Attention& work) {
 
 // A warp takes 32 * kWidth channels of one query. Latency is the limit, so it loads many parts at
 // once.
-template <int kWidth>
-__global__ void __launch_bounds__(kMaxAttentionHeadSize)
+template <int kWidth, int kAtOnce>
+__global__ void PCO_LAUNCH_BOUNDS(kMaxAttentionHeadSize, 1)
     merge_kernel(Attention work, Splits splits) {
-  constexpr int kAtOnce = 16;
   // The previous kernel has waited for the lengths, and does not change them.
   const Task task = Task::at(work, splits, 1, blockIdx.x);
   const int channel = min<int>(threadIdx.x * kWidth, work.v.size - kWidth),
@@ -50,14 +49,15 @@ __global__ void __launch_bounds__(kMaxAttentionHeadSize)
   float top = kHidden, total = 0, sums[kWidth] = {};
   for (int first = 0; first < task.n_part; first += kAtOnce) {
     const int count = min(task.n_part - first, int{kAtOnce});
-    Splits::Softmax own{kHidden, 0};
-    if (gpu::lane() < count) own = splits.softmaxes[slot + first + gpu::lane()];
     const float* from = splits.sums + (slot + first) * work.v.size + channel;
     Pack<kWidth> parts[kAtOnce] = {};
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       if (i < count) parts[i] = Pack<kWidth>::at(from + i * work.v.size);
     }
+    __syncthreads();  // Or the compiler delays those loads until the next one has arrived.
+    Splits::Softmax own{kHidden, 0};
+    if (gpu::lane() < count) own = splits.softmaxes[slot + first + gpu::lane()];
     const float before = top;
     top = max(top, gpu::warp_max(own.top));
     const float decay = exp2f(before - shift_for(top)), weight = exp2f(own.top - shift_for(top));
@@ -77,11 +77,11 @@ __global__ void __launch_bounds__(kMaxAttentionHeadSize)
   for (int c = 0; c < kWidth; ++c) work.out.values.set(out + c, sums[c] * factor);
 }
 
-template <int kWidth>
+template <int kWidth, int kAtOnce>
 void merge(Gpu device, const Attention& work, const Splits& splits) {
   const int64_t n_query = int64_t{work.n_batch} * work.n_kv_head * work.n_row();
   const int threads = ceil_div(work.v.size, kWarp * kWidth) * kWarp;
-  gpu::launch(device, {n_query, threads}, merge_kernel<kWidth>, work, splits);
+  gpu::launch(device, {n_query, threads}, merge_kernel<kWidth, kAtOnce>, work, splits);
 }
 
 }  // namespace
@@ -90,7 +90,7 @@ void merge(Gpu device, const Attention& work, const Splits& splits) {
 Splits plan_splits(Gpu device, const Attention& work, Arena& arena) {
   Splits splits =
       Splits::plan(work, fits_tensor_cores(device, work) ? PCO_AREA / 64.0f : 0.125f, arena);
-  if (fits_wgmma(device, work)) splits.counter = arena.take<uint32_t>(1);
+  if (fits_wgmma(device, work)) splits.scratch = arena.take<uint32_t>(1);  // Its counter.
   return splits;
 }
 
@@ -99,7 +99,12 @@ void attend(Gpu device, const Attention& work, const Splits& splits) {
   if (fits_wgmma(device, work)) return attend_wgmma(device, work, splits);
 #endif
   (fits_tensor_cores(device, work) ? attend_mma : attend_fma)(device, work, splits);
-  if (splits.most > 1) (work.v.size % 4 == 0 ? merge<4> : merge<1>)(device, work, splits);
+  if (splits.most == 1) return;
+  // Up to 8 parts take one round in either kernel, so the capacity does not change the bits.
+  const auto run = work.v.size % 4 != 0 ? merge<1, 32>
+                   : splits.most <= 8   ? merge<4, 8>
+                                        : merge<4, 32>;
+  run(device, work, splits);
 }
 
 }  // namespace pco::transformer

@@ -88,6 +88,7 @@ Tensors forward(const Tensor& q, const Tensor& k, const Tensor& v, const MaybeTe
     if (lengths) check_lengths(kOp, device, *lengths, work.lengths, validate);
     out = allocate(shape, q.dtype(), q.place());
     if (out.numel() == 0) return;
+    work.by_group = Divisor(work.group);
     work.out = heads_of(kOp, {"the result", out}, heads_first);
     Scratch scratch(q.place());
     align(device, q, work.q, scratch);

@@ -1,5 +1,6 @@
 // Decoding on the CPU. Memory is the limit, so the cache is read in place, with channels in the
-// lanes. While one block of keys is multiplied, its values are prefetched, and the other way round.
+// lanes. Adjacent heads take each block of keys in turn, and meanwhile prefetch the next block in
+// the order of its addresses. One head alone would read a fraction of each page.
 #pragma once
 
 #include "transformer/attention/softmax_cpu.h"
@@ -7,73 +8,74 @@
 namespace pco::transformer {
 namespace {
 
-constexpr int kFewRows = 16;
+constexpr int kBlockKeys = 32;
 
-// Prefetches some heads in equal steps. The hardware does not follow a stride of several heads.
+// Prefetches some heads of the block from `first_key` on, in `n_step` equal steps.
 class Prefetcher {
  public:
-  Prefetcher(const Heads& cache, const Task& task, int first_key, int count, int n_step)
-      : element_(size_of(cache.values.type)),
-        next_(cache.at<char>(cache.offset(task.batch, min(first_key, task.keys.end), task.kv_head) *
-                             element_)),
-        step_(cache.token_step * element_),
-        bytes_(cache.size * element_),
-        left_(min(count, task.keys.end - first_key)),
-        at_once_(ceil_div(count, n_step)) {}
+  Prefetcher(const Heads& cache, const Task& task, int n_head, int first_key, int n_step) {
+    const int element = size_of(cache.values.type),
+              n_key = clamp(task.keys.end - first_key, 0, kBlockKeys);
+    const bool heads_first = cache.head_step > cache.token_step;
+    span_ = cache.at<char>(cache.offset(task.batch, n_key ? first_key : 0, task.kv_head) * element);
+    span_bytes_ = (heads_first ? n_key : n_head) * cache.size * element;
+    span_step_ = (heads_first ? cache.head_step : cache.token_step) * element;
+    n_span_ = n_key == 0 ? 0 : heads_first ? n_head : n_key;
+    bytes_in_step_ = ceil_div(n_span_ * span_bytes_, n_step * kLine) * kLine;
+  }
 
   void step() {
-    for (int i = 0; i < at_once_ && left_ > 0; ++i, --left_, next_ += step_) {
-      for (int at = 0; at < bytes_; at += 64) __builtin_prefetch(next_ + at, 0, 2);
+    for (int left = bytes_in_step_; left > 0 && n_span_ > 0;) {
+      const int first = at_, end = min(first + left, span_bytes_);
+      for (int at = first; at < end; at += kLine) __builtin_prefetch(span_ + at, 0, /*to L2*/ 2);
+      left -= end - first, at_ = end;
+      if (at_ == span_bytes_ && --n_span_ > 0) at_ = 0, span_ += span_step_;
     }
   }
 
  private:
-  int element_;
-  const char* next_;
-  int64_t step_;
-  int bytes_, left_, at_once_;
+  static constexpr int kLine = 64;
+  const char* span_;  // The heads of one key, or with the heads first the keys of one head.
+  int64_t span_step_;
+  int span_bytes_, n_span_, bytes_in_step_, at_ = 0;
 };
 
 template <typename Isa>
 class FewRows {
   using Vector = typename Isa::Vector;
-  static constexpr int kLanes = Isa::kLanes, kKeys = 32, kSums = 8;
+  static constexpr int kLanes = Isa::kLanes, kKeys = kBlockKeys, kSums = 8;
 
  public:
   FewRows(const Attention& work, const Task& task)
       : work_(work), task_(task), size_(padded(work.k.size)), value_size_(padded(work.v.size)) {
     for (int row = 0; row < task.n_row; ++row) {
-      const int64_t offset = task.offset(work, work.q, row);
       std::fill_n(q_[row], size_, 0.0f);
-      for (int i = 0; i < work.q.size; ++i) q_[row][i] = work.q.values.get<float>(offset + i);
+      widen(work.q.values, task.offset(work, work.q, row), work.q.size, q_[row]);
       std::fill_n(sums_[row], value_size_, 0.0f);
       tops_[row] = kHidden, totals_[row] = Vector{}, seen_[row] = task.seen_by(work, row);
     }
   }
 
-  bool has_whole_vectors() const { return size_ == work_.k.size && value_size_ == work_.v.size; }
+  // The calls of `Prefetcher::step` for one block's keys, and for its values.
+  int score_steps() const { return task_.n_row * kKeys / kSums; }
+  int value_steps() const { return ceil_div(task_.n_row * value_size_, kSums * kLanes); }
 
-  // `rows(cache, first_key, count)` gives a block's keys or values.
+  // `rows(cache, task, first_key, count)` gives the block's keys or values.
   template <typename RowsOf>
-  void run(RowsOf rows) {
-    const int n_row = task_.n_row;
-    for (int first = task_.keys.first; first < task_.keys.end; first += kKeys) {
-      const int count = min(kKeys, task_.keys.end - first);
-      Prefetcher values(work_.v, task_, first, kKeys, n_row * kKeys / kSums);
-      score<4>(rows(work_.k, first, count), count, 0, values);
-      weigh(first, count);
-      Prefetcher keys(work_.k, task_, first + kKeys, kKeys,
-                      ceil_div(n_row * value_size_, kSums * kLanes));
-      add_values<4>(rows(work_.v, first, count), count, 0, keys);
-    }
+  void add_block(int first, RowsOf rows, Prefetcher& next_keys, Prefetcher& next_values) {
+    const int count = min(kKeys, task_.keys.end - first);
+    score<4>(rows(work_.k, task_, first, count), count, 0, next_keys);
+    weigh(first, count);
+    add_values<4>(rows(work_.v, task_, first, count), count, 0, next_values);
   }
 
-  void finish(const Splits& splits) const {
+  void finish(const Splits& splits) {
     for (int row = 0; row < task_.n_row; ++row) {
       float total = 0;
       for (int lane = 0; lane < kLanes; ++lane) total += totals_[row][lane];
       const Destination to(work_, splits, task_, row, {tops_[row], total}, true);
-      for (int i = 0; i < work_.v.size; ++i) to.set(i, sums_[row][i]);
+      for (int i = 0; i < work_.v.size; ++i) sums_[row][i] *= to.factor;
+      narrow(sums_[row], work_.v.size, to.array, to.offset);
     }
   }
 
@@ -166,7 +168,7 @@ class FewRows {
   }
 
   const Attention& work_;
-  const Task& task_;
+  const Task task_;
   const int size_, value_size_;
   alignas(64) float q_[kFewRows][kPitch], sums_[kFewRows][kPitch], weights_[kFewRows][kKeys] = {};
   Vector totals_[kFewRows];
@@ -175,21 +177,33 @@ class FewRows {
 };
 
 template <typename Isa>
-void attend_few_rows(const Attention& work, const Splits& splits, const Task& task,
-                     float* scratch) {
-  FewRows<Isa> rows(work, task);
-  if (rows.has_whole_vectors()) {
+void attend_few_rows(const Attention& work, const Splits& splits, const Task& task, int n_head,
+                     void* scratch) {
+  static_assert(kMaxHeadsTogether * sizeof(FewRows<Isa>) + kBlockKeys * kPitch * sizeof(float) <=
+                kCpuScratchBytes);
+  auto* heads = static_cast<FewRows<Isa>*>(scratch);
+  for (Task own = task; own.kv_head < task.kv_head + n_head; ++own.kv_head) {
+    new (&heads[own.kv_head - task.kv_head]) FewRows<Isa>(work, own);
+  }
+  const auto run = [&](auto rows) {
+    for (int first = task.keys.first; first < task.keys.end; first += kBlockKeys) {
+      Prefetcher keys(work.k, task, n_head, first + kBlockKeys, n_head * heads->score_steps());
+      Prefetcher values(work.v, task, n_head, first + kBlockKeys, n_head * heads->value_steps());
+      for (int h = 0; h < n_head; ++h) heads[h].add_block(first, rows, keys, values);
+    }
+  };
+  if ((work.k.size | work.v.size) % Isa::kLanes == 0) {
     visit_up_to_float32(work.k.values.type, [&](auto element) {
-      rows.run([&](const Heads& cache, int first, int) {
-        return rows_of<decltype(element)>(cache, task, first);
+      run([](const Heads& cache, const Task& own, int first, int) {
+        return rows_of<decltype(element)>(cache, own, first);
       });
     });
   } else {
-    rows.run([&](const Heads& cache, int first, int count) {
-      return widen<Isa>(cache, task, first, count, scratch);
+    run([&](const Heads& cache, const Task& own, int first, int count) {
+      return copy_rows<Isa>(cache, own, first, count, reinterpret_cast<float*>(heads + n_head));
     });
   }
-  rows.finish(splits);
+  for (int h = 0; h < n_head; ++h) heads[h].finish(splits);
 }
 
 }  // namespace

@@ -5,9 +5,11 @@
 
 namespace pco::transformer {
 
-// On the CPU, a task has up to kCpuTileRows rows, and its thread lends it kCpuScratch floats.
-constexpr int kCpuTileRows = 192, kCpuScratch = 164 << 10;
-using CpuKernel = void(const Attention&, const Splits&, const Task&, float* scratch);
+// On the CPU, a task has up to kCpuTileRows rows. With up to kFewRows, a kernel also runs the same
+// task for the next heads, `n_head` in all.
+constexpr int kCpuTileRows = 192, kFewRows = 16, kMaxHeadsTogether = 8;
+constexpr int kCpuScratchBytes = 656 << 10;  // For each thread, from a multiple of 64 on.
+using CpuKernel = void(const Attention&, const Splits&, const Task&, int n_head, void* scratch);
 CpuKernel attend_avx2, attend_avx512;
 
 void attend_fma(Gpu, const Attention&, const Splits&);

@@ -27,8 +27,8 @@ class ManyRows {
     for (int p = 0; p < n_panel; ++p) start(work, task, p * kPanelRows, panels_[p]);
     for (int first = task.keys.first; first < task.keys.end; first += kKeys) {
       const int count = min(kKeys, task.keys.end - first);
-      const Rows<float> keys = widen<Isa>(work.k, task, first, count, keys_);
-      const Rows<float> values = widen<Isa>(work.v, task, first, count, values_);
+      const Rows<float> keys = copy_rows<Isa>(work.k, task, first, count, keys_);
+      const Rows<float> values = copy_rows<Isa>(work.v, task, first, count, values_);
       for (int p = 0; p < n_panel; ++p) {
         add_block(work, task, p * kPanelRows, first, count, keys, values);
       }
@@ -133,9 +133,9 @@ class ManyRows {
 };
 
 template <typename Isa>
-void attend_many_rows(const Attention& work, const Splits& splits, const Task& task,
-                      float* scratch) {
-  static_assert(sizeof(ManyRows<Isa>) <= kCpuScratch * sizeof(float));
+void attend_many_rows(const Attention& work, const Splits& splits, const Task& task, int,
+                      void* scratch) {
+  static_assert(sizeof(ManyRows<Isa>) <= kCpuScratchBytes);
   (new (scratch) ManyRows<Isa>)->run(work, splits, task);
 }
 

@@ -13,18 +13,6 @@
 #include "transformer/attention/softmax_gpu.cuh"
 #include "transformer/runs_gpu.cuh"
 
-#ifndef PCO_MINB
-#define PCO_MINB 2
-#endif
-#ifndef PCO_AHEAD
-#define PCO_AHEAD 128
-#endif
-#ifndef PCO_PER_SM
-#define PCO_PER_SM 2
-#endif
-#ifndef PCO_STAGES
-#define PCO_STAGES 3
-#endif
 namespace pco::transformer {
 namespace {
 
@@ -36,11 +24,13 @@ constexpr int kWarps = 4, kThreads = kWarps * kWarp;
 template <typename T, int kSize, bool kIsSplit>
 struct Block {
   // At most 96 KiB, which every such GPU has.
-  static constexpr int kKeys = kSize > 128 ? 32 : 64, kStages = PCO_STAGES;
+  static constexpr int kKeys = kSize > 128 ? 32 : 64, kStages = 3;
   // The warps that have the same rows. Large heads leave too few keys in a block to share.
   static constexpr int kSharing = kIsSplit && kKeys == 16 * kWarps ? kWarps : 1;
   static constexpr int kRows = kWarps / kSharing * 16, kOwnKeys = kKeys / kSharing;
   static constexpr int kChannels = kSize / kSharing;  // Those that a warp stores.
+
+  using Queries = Fragment[kSize / 16];
 
   struct Stage {
     gemm::dense::SharedTile<T, kKeys, kSize, true, kThreads> k;
@@ -54,15 +44,17 @@ struct Block {
   __device__ static void copy(Tile& tile, const Heads& cache, const Task& task, int first) {
     const T* from =
         cache.at<T>(cache.offset(task.batch, first + Tile::row(0), task.kv_head)) + Tile::column();
-    const int count = cache.size - Tile::column();
+    const int n_row = Tile::column() < cache.size ? task.keys.end - first - Tile::row(0) : 0;
+    const int step = kThreads * 8 / kSize;  // From one of a thread's rows to the next.
     tile.template copy<true>([&](int i) {
-      return gpu::Span<T>{from + (Tile::row(i) - Tile::row(0)) * cache.token_step,
-                          first + Tile::row(i) < task.keys.end ? count : 0};
+      const gpu::Span<T> span{from, i * step < n_row};
+      from += step * cache.token_step;
+      return span;
     });
   }
 
   __device__ static void load_queries(const Attention& work, const Task& task, int first_row,
-                                      Fragment (&q)[kSize / 16]) {
+                                      Queries& q) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const auto* row = work.q.at<uint16_t>(task.offset(work, work.q, first_row + row_of(half)));
@@ -164,22 +156,28 @@ struct Block {
     if (task.n_part == 1) store_rows(sums, rows, factors, size);
   }
 
-  // The task's keys are one or more parts of `part_size`.
+  __device__ static void fetch(const Attention& work, const Task& task, int first, Stage& stage) {
+    if (first < task.keys.end) {
+      copy(stage.k, work.k, task, first);
+      copy(stage.v, work.v, task, first);
+    }
+    cute::cp_async_fence();
+  }
+
+  __device__ static int first_row_of_warp() { return gpu::warp_in_block() / kSharing * 16; }
+
+  __device__ static void start(const Attention& work, const Task& task, Queries& q, Stage* stages) {
+    static_assert(kStages == 3);
+    fetch(work, task, task.keys.first, stages[0]);
+    load_queries(work, task, first_row_of_warp(), q);
+    fetch(work, task, task.keys.first + kKeys, stages[1]);
+  }
+
+  // After `start`. The task's keys are one or more parts of `part_size`.
   __device__ static void run(const Attention& work, const Splits& splits, Task task, int part_size,
-                             Stage* stages) {
-    const auto fetch = [&](int first, int stage) {
-      if (first < task.keys.end) {
-        copy(stages[stage].k, work.k, task, first);
-        copy(stages[stage].v, work.v, task, first);
-      }
-      cute::cp_async_fence();
-    };
-#pragma unroll 1
-    for (int stage = 0; stage < kStages - 1; ++stage) fetch(task.keys.first + stage * kKeys, stage);
-    const int warp = gpu::warp_in_block();
-    const int first_row = warp / kSharing * 16, own = warp % kSharing * kOwnKeys;
-    Fragment q[kSize / 16];
-    load_queries(work, task, first_row, q);
+                             const Queries& q, Stage* stages) {
+    const int warp = gpu::warp_in_block(), first_row = first_row_of_warp();
+    const int own = warp % kSharing * kOwnKeys;
     const Keys seen[] = {task.seen_by(work, first_row + row_of(0)),
                          task.seen_by(work, first_row + row_of(1))};
     const Keys by_first = task.seen_by(work, first_row),
@@ -196,7 +194,7 @@ struct Block {
       for (; block < end; block += kKeys, at = next(at)) {
         cute::cp_async_wait<kStages - 2>();
         __syncthreads();
-        fetch(block + (kStages - 1) * kKeys, previous(at));
+        fetch(work, task, block + (kStages - 1) * kKeys, stages[previous(at)]);
         const int first = block + own;
         if (first_row >= task.n_row || first >= by_last.end) continue;
         float scores[kOwnKeys / 2] = {};
@@ -239,46 +237,40 @@ struct Block {
   __device__ static int previous(int stage) { return stage == 0 ? kStages - 1 : stage - 1; }
 };
 
-// Asks the L2 cache for a task's first keys and values: about what arrives during a short kernel.
-template <typename T>
-__device__ inline void prefetch(const Attention& work, const Task& task) {
-  const int end = min(task.keys.end, task.keys.first + PCO_AHEAD);
-  for (int key = task.keys.first + threadIdx.x / 2; key < end; key += kThreads / 2) {
-    const auto request = [&](const Heads& cache) {
-      gpu::prefetch(cache.at<T>(cache.offset(task.batch, key, task.kv_head)),
-                    cache.size * sizeof(T));
-    };
-    threadIdx.x % 2 ? request(work.v) : request(work.k);
-  }
-}
-
 template <typename T, int kSize, bool kIsSplit>
-__global__ void __launch_bounds__(kThreads, kSize > 128 ? 1 : PCO_MINB)
+__global__ void __launch_bounds__(kThreads, 2)
     mma_kernel(Attention work, Splits splits, Schedule schedule) {
 #if PCO_PTX >= 800
   using Own = Block<T, kSize, kIsSplit>;
   extern __shared__ __align__(128) char memory[];
   auto* stages = reinterpret_cast<typename Own::Stage*>(memory);
+  typename Own::Queries q;
+  Task task;
+  int part_size = kMaxPositions;
   if constexpr (kIsSplit) {
-    // While the previous kernel still runs, find the task and prefetch its start. That kernel
-    // rarely changes the lengths, but if it does, the task must be found again.
-    Task task;
-    int part_size, length = latest_length(work, gpu::lane());
+    // Finding a task takes a microsecond, so do it while the previous kernel still runs. That one
+    // rarely changes the lengths. If it has, start again.
+    bool is_guess = PCO_PTX >= 900 && work.n_batch <= kWarp;
+    if (!is_guess) gpu::wait_for_previous_kernel();
 #pragma unroll 1
-    for (bool is_early = true;; is_early = false) {
+    for (int length = latest_length(work, gpu::lane());; is_guess = false) {
       task = schedule.own_task(work, splits, Own::kRows, length, part_size);
-      if (!is_early || PCO_PTX < 900) break;
-      prefetch<T>(work, task);
-      gpu::wait_for_previous_kernel();
-      const int before = length;
-      length = latest_length(work, gpu::lane());
-      if (work.n_batch <= kWarp && gpu::ballot(length != before) == 0) break;
+      const int guess = length;
+      if (is_guess) {
+        gpu::wait_for_previous_kernel();
+        length = latest_length(work, gpu::lane());
+      }
+      if (task.n_part > 0) Own::start(work, task, q, stages);
+      if (!__syncthreads_or(length != guess)) break;
+      cute::cp_async_wait<0>();
     }
-    if (task.n_part > 0) Own::run(work, splits, task, part_size, stages);
+    if (task.n_part == 0) return;
   } else {
     gpu::wait_for_previous_kernel();
-    Own::run(work, splits, Task::at(work, splits, Own::kRows, blockIdx.x), kMaxPositions, stages);
+    task = Task::at(work, splits, Own::kRows, blockIdx.x);
+    Own::start(work, task, q, stages);
   }
+  Own::run(work, splits, task, part_size, q, stages);
 #endif
 }
 
@@ -290,7 +282,7 @@ void launch(Gpu device, const Attention& work, const Splits& splits) {
   Schedule schedule{Task::tiles_in_sequence(work, Own::kRows)};
   if (kIsSplit) {
     const int room = gpu::attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
-    const int resident = room > 2 * Own::kSharedBytes + (8 << 10) ? PCO_PER_SM : 1;
+    const int resident = room > 2 * Own::kSharedBytes + (8 << 10) ? 2 : 1;
     schedule.per_tile = float(resident * gpu::multiprocessors()) / schedule.n_tile;
     blocks = min(blocks, schedule.max_blocks(work));
   }

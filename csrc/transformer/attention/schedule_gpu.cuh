@@ -37,7 +37,7 @@ struct Schedule {
     for (int batch = lane + gpu::kWarp; batch < work.n_batch; batch += gpu::kWarp) {
       n_step += Parts(work, splits, latest_length(work, batch)).n_step;
     }
-    const float per_step = per_tile / max(gpu::warp_sum(n_step), 1);
+    const float per_step = __fdividef(per_tile, max(gpu::warp_sum(n_step), 1));
     int index = blockIdx.x / n_tile;
     for (int base = 0; base < work.n_batch; base += gpu::kWarp) {
       if (base > 0) own = Parts(work, splits, latest_length(work, base + lane));

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <algorithm>
+#include <new>
 
 #include "transformer/attention/kernels.h"
+#include "transformer/rows_cpu.h"
 
 namespace pco::transformer {
 namespace {
@@ -41,9 +43,9 @@ constexpr int kPitch = kMaxAttentionHeadSize + 16;
 
 // Copies the heads of `count` keys as float32, and pads each with a vector of zeros.
 template <typename Isa>
-Rows<float> widen(const Heads& cache, const Task& task, int first_key, int count, float* copy) {
+Rows<float> copy_rows(const Heads& cache, const Task& task, int first_key, int count, float* copy) {
   const int size = cache.size, n_whole = size / Isa::kLanes * Isa::kLanes, pitch = n_whole + 16;
-  const auto copy_rows = [&](auto element) {
+  const auto copy_as = [&](auto element) {
     const auto rows = rows_of<decltype(element)>(cache, task, first_key);
     for (int key = 0; key < count; ++key) {
       float* to = copy + key * pitch;
@@ -52,7 +54,7 @@ Rows<float> widen(const Heads& cache, const Task& task, int first_key, int count
       for (int i = n_whole; i < size; ++i) to[i] = float(rows[key][i]);
     }
   };
-  visit_up_to_float32(cache.values.type, copy_rows);
+  visit_up_to_float32(cache.values.type, copy_as);
   return {copy, pitch};
 }
 

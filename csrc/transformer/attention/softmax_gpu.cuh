@@ -51,13 +51,11 @@ struct RunningSoftmax {
       decays[half] = fast_exp2((tops[half] - shifts[half]) * scale);
       tops[half] = next[half], totals[half] *= decays[half];
     }
-#ifndef PCO_FUSED
     if (fmaxf(fabsf(shifts[0]), fabsf(shifts[1])) * scale > kLargeScore) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) scores[i] -= shifts[half_of(i)];
       shifts[0] = shifts[1] = 0;
     }
-#endif
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       scores[i] = fast_exp2(fmaf(scores[i], scale, -shifts[half_of(i)] * scale));

@@ -12,9 +12,6 @@
 #include "transformer/attention/kernels.h"
 #include "transformer/attention/softmax_gpu.cuh"
 
-#ifndef PCO_WSTAGES
-#define PCO_WSTAGES 2
-#endif
 namespace pco::transformer {
 namespace {
 
@@ -26,7 +23,7 @@ using gemm::kWarpgroup;
 using gemm::Major;
 namespace gmma = gemm::gmma;
 
-constexpr int kRows = kConsumers * kBox, kKeys = 2 * kBox, kStages = PCO_WSTAGES;
+constexpr int kRows = kConsumers * kBox, kKeys = 2 * kBox, kStages = 2;
 // Blocks that run together should find their keys and values in the L2 cache.
 constexpr int64_t kCachedBytes = 24 << 20;
 
@@ -336,8 +333,8 @@ void attend_wgmma(Gpu device, const Attention& work, const Splits& splits) {
                          work,
                          static_cast<uint32_t>(ceil_div(work.n_token, kRows)),
                          static_cast<uint32_t>(n_cached * work.group),
-                         splits.counter};
-  fill_zero(device, splits.counter, sizeof(uint32_t));
+                         static_cast<uint32_t*>(splits.scratch)};
+  fill_zero(device, given.counter, sizeof(uint32_t));
   (max(work.k.size, work.v.size) <= 64 ? launch<64> : launch<128>)(device, given);
 }
 
