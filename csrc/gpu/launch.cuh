@@ -50,6 +50,14 @@ __device__ inline void wait_for_previous_kernel() {
 #endif
 }
 
+// Lets the next kernel start even before this one has waited. Only an op's later kernels may do so,
+// or the next would find the results of earlier ops unfinished.
+__device__ inline void let_next_kernel_start() {
+#if defined(PCO_DEPENDENT_LAUNCH) && PCO_PTX >= 900
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
 #ifndef __HIPCC__
 // The architecture, such as 90, of the code that the current GPU runs for this kernel. It differs
 // between kernels: some may have code for sm_90 and others only PTX for an older architecture.

@@ -35,7 +35,6 @@ __device__ inline void load(Floats array, int64_t offset, int count, float (&x)[
 template <bool kAligned>
 __global__ void __launch_bounds__(kThreads) append_kernel(Append work, Teams teams) {
   __shared__ float channels[kRun * kThreads];  // A thread's i-th is at i * kThreads + the thread.
-  gpu::wait_for_previous_kernel();
   const uint32_t team = blockIdx.x * (kThreads / teams.size) + threadIdx.x / teams.size;
   const uint32_t n_row = work.n_batch * work.n_token, row = min(team / teams.per_token, n_row - 1);
   const int batch = row / work.n_token, token = row % work.n_token;
@@ -44,6 +43,7 @@ __global__ void __launch_bounds__(kThreads) append_kernel(Append work, Teams tea
       team / teams.per_token < n_row ? min(teams.n_head, work.n_all() - first_head) : 0;
   const int member = threadIdx.x % teams.size, first = member * kRun, size = work.qkv.size;
   const int64_t from = work.qkv.offset(batch, token, first_head) + first;
+  gpu::wait_for_previous_kernel();
   if (kAligned && member == 0 && n_head > 0) {
     visit(work.qkv.values, from,
           [&](auto* heads) { gpu::prefetch(heads, n_head * size * sizeof(*heads)); });

@@ -147,14 +147,6 @@ __global__ void PCO_LAUNCH_BOUNDS(kAligned ? kGradThreads : kMaxThreads, 1)
     next_x = next_grad = {work, teams, row_from(first + work.n_part)};
     next_x.load(work.sum);
     next_grad.load(work.out_grad);
-#ifdef PCO_PF
-    if (const int64_t next = first + part + 2 * work.n_part;
-        kAligned && teams.size > 256 && threadIdx.x == 0 && next < work.n_row) {
-      gpu::prefetch(static_cast<const T*>(work.sum) + next * work.width, work.width * sizeof(T));
-      gpu::prefetch(static_cast<const T*>(work.out_grad) + next * work.width,
-                    work.width * sizeof(T));
-    }
-#endif
     float sums[2] = {};
 #pragma unroll
     for (int r = 0; r < kRuns; ++r) {

@@ -22,8 +22,8 @@ def test_an_op_waits_for_its_inputs_on_another_stream(
 ):
     function, arrays, _ = call_of(name, validate)
     on_cpu = [numpy(t) for t in function(*(tensor(a).cpu() for a in arrays))]
-    is_product = name.startswith(("grouped_matmul", "fused_experts"))  # BLAS has its own last bits.
-    expected = [numpy(t) for t in function(*map(tensor, arrays))] if is_product else on_cpu
+    has_own_bits = name.startswith(("grouped_matmul", "fused_experts", "attention", "append_kv_"))
+    expected = [numpy(t) for t in function(*map(tensor, arrays))] if has_own_bits else on_cpu
     check_on_another_stream(
         large_buffers, function, call_of(name, False).function, arrays, expected
     )

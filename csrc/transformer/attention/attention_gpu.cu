@@ -5,12 +5,6 @@
 #include "transformer/attention/kernels.h"
 #include "transformer/runs_gpu.cuh"
 
-#ifndef PCO_AREA
-#define PCO_AREA 64
-#endif
-#ifndef PCO_STAGES
-#define PCO_STAGES 3
-#endif
 namespace pco::transformer {
 namespace {
 
@@ -39,6 +33,7 @@ bool fits_wgmma(Gpu device, const Attention& work) {
 template <int kWidth, int kAtOnce>
 __global__ void PCO_LAUNCH_BOUNDS(kMaxAttentionHeadSize, 1)
     merge_kernel(Attention work, Splits splits) {
+  gpu::let_next_kernel_start();
   // The previous kernel has waited for the lengths, and does not change them.
   const Task task = Task::at(work, splits, 1, blockIdx.x);
   const int channel = min<int>(threadIdx.x * kWidth, work.v.size - kWidth),
@@ -86,10 +81,10 @@ void merge(Gpu device, const Attention& work, const Splits& splits) {
 
 }  // namespace
 
-// The portable kernel hides the memory's latency only by running many blocks.
+// The ratios were measured on an H100. The portable kernel needs more parts, since only many blocks
+// hide its latency.
 Splits plan_splits(Gpu device, const Attention& work, Arena& arena) {
-  Splits splits =
-      Splits::plan(work, fits_tensor_cores(device, work) ? PCO_AREA / 64.0f : 0.125f, arena);
+  Splits splits = Splits::plan(work, fits_tensor_cores(device, work) ? 1 : 0.125f, arena);
   if (fits_wgmma(device, work)) splits.scratch = arena.take<uint32_t>(1);  // Its counter.
   return splits;
 }

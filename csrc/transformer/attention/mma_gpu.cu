@@ -20,6 +20,12 @@ using gemm::dense::Fragment;
 using gemm::dense::multiply_add;
 using gpu::kWarp;
 constexpr int kWarps = 4, kThreads = kWarps * kWarp;
+constexpr int kOtherSharedBytes = 2048 + gpu::kReservedSharedBytes;  // Besides the stages.
+
+// On a multiprocessor. Small heads need more blocks to keep as many bytes in flight.
+PCO_HOST_DEVICE constexpr int resident_blocks(int size, bool is_split) {
+  return size == 64 && is_split ? 3 : 2;
+}
 
 template <typename T, int kSize, bool kIsSplit>
 struct Block {
@@ -238,7 +244,7 @@ struct Block {
 };
 
 template <typename T, int kSize, bool kIsSplit>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, resident_blocks(kSize, kIsSplit))
     mma_kernel(Attention work, Splits splits, Schedule schedule) {
 #if PCO_PTX >= 800
   using Own = Block<T, kSize, kIsSplit>;
@@ -282,7 +288,8 @@ void launch(Gpu device, const Attention& work, const Splits& splits) {
   Schedule schedule{Task::tiles_in_sequence(work, Own::kRows)};
   if (kIsSplit) {
     const int room = gpu::attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
-    const int resident = room > 2 * Own::kSharedBytes + (8 << 10) ? 2 : 1;
+    const int resident =
+        min(room / (Own::kSharedBytes + kOtherSharedBytes), resident_blocks(kSize, kIsSplit));
     schedule.per_tile = float(resident * gpu::multiprocessors()) / schedule.n_tile;
     blocks = min(blocks, schedule.max_blocks(work));
   }
