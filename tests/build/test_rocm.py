@@ -61,7 +61,11 @@ def test_each_architecture_has_every_kernel(source):
     sources = "".join(path.read_text() for path in ROOT.glob("csrc/**/*.cu*"))
     kernels = re.findall(r"__global__[^{]*?(\w+_kernel)\(", sources)
     assert len(kernels) == sources.count("__global__")
-    kernels = set(kernels) - {"product_kernel"}  # For NVIDIA's tensor cores.
+    kernels = set(kernels) - {
+        "product_kernel",
+        "mma_kernel",
+        "wgmma_kernel",
+    }  # For NVIDIA's tensor cores.
     assert sorted(code) == sorted(ARCHS)
     assert [(a, k) for a in ARCHS for k in kernels if f"{len(k)}{k}".encode() not in code[a]] == []
 

@@ -22,13 +22,16 @@ NEW_DEFAULTS = {("MoELayer", "normalize"), ("quantize_model", "layers")}
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 
 
-def each_of(pattern, suffix=None):
-    paths = sorted(HERE.glob(f"*/paddle-*/{pattern}"))
-    paths = paths if suffix is None else [path.with_suffix(suffix) for path in paths]
+def each(paths):
     return pytest.mark.parametrize("path", paths, ids=lambda path: str(path.relative_to(HERE)))
 
 
-each_model = each_of("*.pdiparams", suffix="")
+def each_of(pattern):
+    return each(sorted(HERE.glob(f"*/paddle-*/{pattern}")))
+
+
+MODELS = [path.with_suffix("") for path in sorted(HERE.glob("*/paddle-*/*.pdiparams"))]
+each_model = each(MODELS)
 
 
 def inputs_of(path):
@@ -43,38 +46,58 @@ def run(model, path):
 def assert_as_recorded(results, path):
     expected = list(np.load(f"{path}-outputs.npz").values())
     assert len(results) == len(expected)
-    tolerance = (
-        0 if path.name.startswith("Ops") else 1e-5
-    )  # The layers' products depend on the BLAS.
+    # The layers' products depend on the BLAS.
+    tolerance = 0 if path.name.startswith("Ops") else 1e-5
     for result, right in zip(results, expected):
         assert (result.shape, result.dtype) == (right.shape, right.dtype)
-        np.testing.assert_allclose(result, right, tolerance, tolerance)
+        np.testing.assert_allclose(result, right, tolerance, tolerance, err_msg=str(path))
+
+
+def with_state(path):
+    model = record.MODELS[path.name]()
+    assert model.set_state_dict(paddle.load(f"{path}-state.pdparams")) == ([], [])
+    return model
+
+
+def is_loadable(path):
+    """Paddle loads no programs from a later Paddle, or from another major version."""
+    saved_by = tuple(map(int, path.parent.name.removeprefix("paddle-").split(".")[:2]))
+    return saved_by[0] == PADDLE_VERSION[0] and saved_by <= PADDLE_VERSION
+
+
+def assert_served(programs, device, folder):
+    """`programs` maps each to its model's path. One process serves all, since it starts slowly."""
+    batches = {program: [inputs_of(path)] for program, path in programs.items()}
+    served = predictor.predict(batches, device, folder)
+    assert programs
+    for program, path in programs.items():
+        assert_as_recorded(served[program][0], path)
 
 
 @each_model
-def test_a_saved_program_runs_and_is_served(builtins, path, tmp_path):
-    saved_by = tuple(map(int, path.parent.name.removeprefix("paddle-").split(".")[:2]))
-    if saved_by[0] != PADDLE_VERSION[0] or saved_by > PADDLE_VERSION:
-        pytest.skip("Paddle loads no programs from a later Paddle, or from another major version")
+def test_a_saved_program_runs(builtins, path):
+    if not is_loadable(path):
+        pytest.skip(is_loadable.__doc__)
     assert_as_recorded(run(paddle.jit.load(str(path)), path), path)
-    (served,) = predictor.predict({path: [inputs_of(path)]}, builtins, tmp_path)[path]
-    assert_as_recorded(served, path)
+
+
+def test_the_saved_programs_are_served(builtins, tmp_path):
+    loadable = {path: path for path in MODELS if is_loadable(path)}
+    if not loadable:
+        pytest.skip(is_loadable.__doc__)
+    assert_served(loadable, builtins, tmp_path)
 
 
 @each_model
 def test_a_state_loads_and_the_same_calls_give_the_same_results(builtins, path):
-    model = record.MODELS[path.name]()
-    assert model.set_state_dict(paddle.load(f"{path}-state.pdparams")) == ([], [])
-    assert_as_recorded(run(model, path), path)
+    assert_as_recorded(run(with_state(path), path), path)
 
 
-@each_model
-def test_the_same_model_saved_by_this_release_is_served(builtins, path, tmp_path):
-    model = record.MODELS[path.name]()
-    model.set_state_dict(paddle.load(f"{path}-state.pdparams"))
-    record.save_program(model, tmp_path / "model")
-    batches = {tmp_path / "model": [inputs_of(path)]}
-    assert_as_recorded(predictor.predict(batches, builtins, tmp_path)[tmp_path / "model"][0], path)
+def test_the_same_models_saved_by_this_release_are_served(builtins, tmp_path):
+    programs = {tmp_path / f"model{i}": path for i, path in enumerate(MODELS)}
+    for program, path in programs.items():
+        record.save_program(with_state(path), program)
+    assert_served(programs, builtins, tmp_path)
 
 
 @each_of("*-quantized")

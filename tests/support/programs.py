@@ -25,6 +25,7 @@ def _eagerly(function, arrays, wrt, seed):
 def _collect_dropped_programs():
     """Paddle 3 can crash in building a program while a dropped one awaits the collector."""
     gc.collect()
+    gc.freeze()  # Paddle leaks a call stack for each op, which every collection would go through.
 
 
 def _open_shape(array):
