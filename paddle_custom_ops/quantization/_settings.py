@@ -26,7 +26,7 @@ _n_saves: collections.Counter[tuple[Path, int, int]] = collections.Counter()
 
 
 def settings_of(layer: nn.Layer) -> dict[str, Any]:
-    """Those that the tensors were trained for. A capacity often differs in serving, so is none."""
+    """The settings that the tensors were trained for. Not the capacity, which serving changes."""
     if isinstance(layer, LoRALinear):
         return {"rank": layer.lora_A.shape[1], "alpha": layer._alpha}
     if isinstance(layer, GatedExperts):

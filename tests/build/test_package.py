@@ -59,6 +59,9 @@ def test_every_gpu_kernel_waits_for_the_one_before():
     for path in sorted(ROOT.glob("csrc/**/*.cu*")):
         for body in re.findall(r"__global__[^{]*{\s*(.*?)\n}\n", path.read_text(), re.DOTALL):
             assert wait in body, path
-            late += [] if re.match(rf"(__shared__ .*\s+)*{re.escape(wait)}", body) else [path.name]
+            if not re.match(rf"((__shared__|constexpr) .*\s+)*{re.escape(wait)}", body):
+                late.append(f"{path.parent.name}/{path.name}")
     # These first do what needs no input.
-    assert late == ["mma_gpu.cu", "wgmma_sm90.cu"] * 2
+    folders, names = ("attention", "dense", "quantized"), ("mma_gpu.cu", "wgmma_sm90.cu")
+    others = ["attention/attention_gpu.cu", "transformer/append_gpu.cu"]
+    assert sorted(late) == sorted([f"{a}/{b}" for a in folders for b in names] + others)

@@ -170,6 +170,21 @@ def test_more_sequences_than_a_gpu_runs_at_once(gpu, rng, n_token, batch):
         assert_same_bits(alone[0], together[i])
 
 
+def test_lengths_that_the_previous_kernel_writes(gpu, rng):
+    """On Hopper, attention starts while that still runs, and first sees the old lengths."""
+    given = [tensor(array) for array in operands(rng, 1, 3000, batch=8)]
+    asked, room = tensor(np.zeros((4096, 8), np.int64)), tensor([2**40] * 8)
+
+    def step():  # One slow block copies `asked`, and its last row last.
+        lengths = pco.limit_by_capacity(asked, room, 4096)[-1]
+        return pco.attention(*given, lengths=lengths, validate=False)
+
+    with support.captured(step) as replay:
+        for lengths in rng.integers(0, 3000, (5, 8)):
+            asked.copy_(tensor(np.tile(lengths, (4096, 1))), True)
+            assert_same_bits(replay(), numpy(pco.attention(*given, lengths=tensor(lengths))))
+
+
 @pytest.mark.parametrize("n_token", [1, 20])
 @pytest.mark.parametrize("length", [-1, 101, 2**40])
 def test_a_bad_length_raises_or_is_clamped(device, rng, length, n_token):

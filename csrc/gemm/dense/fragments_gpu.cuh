@@ -33,6 +33,7 @@ class alignas(128) SharedTile {
   __device__ static int row(int i) { return threadIdx.x / kVectors + i * (kThreads / kVectors); }
   __device__ static int column() { return threadIdx.x % kVectors * kSize; }
 
+  // It calls `span_of` once for each i, in order.
   template <bool kAligned, typename SpanOf>
   __device__ void copy(SpanOf span_of) {
 #pragma unroll

@@ -199,12 +199,12 @@ void multiply_fp4(const PackedProduct& product, int first, int end) {
 }
 
 inline bool are_finite(const PackedProduct& product, int first, int end) {
-  int n_other = 0;
+  int has_inf_or_nan = 0;  // A bool would not vectorize.
   for (int64_t row = 0; row < product.n_row; ++row) {
     const float* results = product.result + row * product.n;
-    for (int i = first; i < end; ++i) n_other |= results[i] - results[i] != 0;
+    for (int i = first; i < end; ++i) has_inf_or_nan |= results[i] - results[i] != 0;
   }
-  return n_other == 0;
+  return !has_inf_or_nan;
 }
 
 // Finds the weight's codes in kEncodings, from kIndex on, and runs the kernel with their decoder.
