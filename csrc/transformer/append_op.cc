@@ -71,7 +71,7 @@ Tensors apply(const Tensor& k, const Tensor& v, const Tensor& qkv, const Tensor&
         if (qkv.dtype() != DataType::FLOAT32) kOp.check_dtype({"qkv", qkv}, k.dtype());
         kOp.check_dtype({"v", v}, k.dtype());
         if (frequencies) kOp.check_dtype(given_frequencies, DataType::FLOAT32);
-        if (k.numel() > 0 && overlap(k, v)) kOp.fail("k and v must not share memory");
+        if (kInPlace && k.numel() > 0 && overlap(k, v)) kOp.fail("k and v must not share memory");
         const HeadsShape q(kOp, "q", shape, heads_first), cache(kOp, "k", k.shape(), heads_first);
         Append work{};
         work.n_batch = q.batch, work.n_token = q.tokens;

@@ -8,7 +8,7 @@
 
 namespace pco::transformer {
 
-constexpr int kMaxHeadSize = 4096;
+constexpr int kMaxRopeHeadSize = 4096;
 
 // A rotation, times a scale.
 struct Turn {

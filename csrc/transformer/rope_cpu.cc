@@ -10,7 +10,7 @@ namespace {
 template <typename T>
 PCO_CPU_CLONES void rotate_tokens(const Rope work, int64_t first, int64_t end) {
   const int n = work.n_pair;
-  Turns<kMaxHeadSize> turns(n, work.is_interleaved);
+  Turns<kMaxRopeHeadSize> turns(n, work.is_interleaved);
   for (int64_t token = first; token < end; ++token) {
     const float position = work.positions[token];
     turns.set([&](int pair) { return work.turn(position, pair); });

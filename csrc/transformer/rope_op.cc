@@ -7,9 +7,9 @@ namespace {
 constexpr Op kRope("rope");
 
 Shapes rope_shapes(const Shape& x, const Shape& positions, const Shape& frequencies, bool, float) {
-  if (x.size() != 4 || x[3] > kMaxHeadSize) {
+  if (x.size() != 4 || x[3] > kMaxRopeHeadSize) {
     kRope.fail("x must have shape [batch, tokens, heads, size], with a size of at most ",
-               kMaxHeadSize, ", but has ", x);
+               kMaxRopeHeadSize, ", but has ", x);
   }
   kRope.check_shape("positions", positions, {x[0], x[1]});
   if (frequencies.size() != 1 || (x[3] >= 0 && frequencies[0] > x[3] / 2)) {

@@ -8,7 +8,6 @@ autograd gets that silently wrong (it adds the gradients of both versions), so i
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable
 from typing import Any
 
 import paddle
@@ -16,7 +15,12 @@ from paddle import Tensor
 from paddle.base import framework
 from paddle.base.dygraph.base import in_to_static_mode
 
-from . import autograd, dist_tensors, modes, ops, patches
+from . import autograd, dist_tensors, modes, ops, patches, saving
+
+_UPDATES_WEIGHT = (
+    "a saved program cannot update a buffer or a parameter from one run to the next. Make that "
+    "tensor an input, and return its new value."
+)
 
 # Those whose result shares its input's memory in dygraph. Paddle 2 ends some names in "2".
 _VIEW_OPS = {
@@ -86,20 +90,27 @@ def update_several(
     inputs = (*targets, *arguments)
     if not modes.in_dynamic_mode():
         if len(set(map(id, targets))) < len(targets) and not _is_finding_shapes():
-            raise ValueError(f"{op}: the tensors that it updates must not share memory")
+            raise _shared_memory_error(op)
         for x in targets:
-            _check_program_can_update(op, x, "Update it outside the program.")
+            _check_program_can_update(op, x, "Give each cache as a tensor of its own.")
         *results, other = ops.call(name, *inputs)
         for x, result in zip(targets, results):
-            _store_in_program(op, result, x)
+            saving.keep_update(op, x, _store_in_program(op, result, x))
         return other
     is_local = not any(issubclass(type(value), Tensor) and value.is_dist() for value in inputs)
     if is_local and all(x.is_contiguous() and all(x.shape) for x in targets):
         return ops.call(name + "_inplace", *inputs)[-1]
     *results, other = ops.call(name, *inputs)
+    # The op has seen only copies.
+    if is_local and all(targets[0].shape) and len({x.data_ptr() for x in targets}) < len(targets):
+        raise _shared_memory_error(op)
     for x, result in zip(targets, results):
         _assign(result, x)
     return other
+
+
+def _shared_memory_error(op: str) -> ValueError:
+    return ValueError(f"{op}: the tensors that it updates must not share memory")
 
 
 def _assign(result: Tensor, x: Tensor) -> None:
@@ -140,7 +151,7 @@ def _check_program_can_update(op: str, x: Tensor, advice: str) -> None:
 
 def _store_in_program(op: str, result: Tensor, x: Tensor) -> Tensor:
     if _is_weight(x):
-        _refuse_saving(op)
+        saving.refuse(op, _UPDATES_WEIGHT)
     result = _assign_in_program(result, x)
     if in_to_static_mode():
         _redirect_reads(x, result)  # Or jit.save would prune the assignment.
@@ -158,34 +169,10 @@ def _assign_in_program(result: Tensor, x: Tensor) -> Tensor:
     return result
 
 
-def _refuse_saving(op: str) -> None:
-    """A saved program loses its updates of weights: saving prunes them, or the predictor computes
-    them once. Every way of saving first clones the program."""
-    program = paddle.static.default_main_program()
-    vars(program)["_pco_updates_weight"] = op
-    patches.wrap(type(program), "clone", _clone)
-
-
-def _clone(stock: Callable[..., Any], program: Any, *arguments: Any, **options: Any) -> Any:
-    op = vars(program).get("_pco_updates_weight")
-    if op and _is_within("paddle.jit.api.save", "paddle.static.io.save_inference_model"):
-        raise ValueError(
-            f"{op}: a saved program cannot update a buffer or a parameter from one run to the "
-            "next. Make that tensor an input, and return its new value."
-        )
-    return stock(program, *arguments, **options)
-
-
-def _is_within(*functions: str) -> bool:
-    """Whether one of these is running, by their full names."""
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    return any(f"{f.f_globals.get('__name__')}.{f.f_code.co_name}" in functions for f in frames)
-
-
 def _is_finding_shapes() -> bool:
     """SOT does that for all calls in one program, where equal shapes are one tensor. The real
     program comes later."""
-    return _is_within("paddle.jit.sot.infer_meta.infer_meta")
+    return patches.frame_of("paddle.jit.sot.infer_meta.infer_meta") is not None
 
 
 def _is_weight(x: Tensor) -> bool:

@@ -8,8 +8,10 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
+import traceback
 import types
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from paddle import Tensor
@@ -71,3 +73,10 @@ def _recompute(
     if "all_outputs" in given:  # The hybrid form returns its results through this list.
         given["all_outputs"] += [outputs] if isinstance(outputs, Tensor) else outputs
     return outputs
+
+
+def frame_of(function: str) -> FrameType | None:
+    """The running call of a function, by its full name."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    named = (f for f in frames if f"{f.f_globals.get('__name__')}.{f.f_code.co_name}" == function)
+    return next(named, None)

@@ -52,7 +52,8 @@ def attention(
     """`softmax(q @ k.T * scale) @ v` for each head, with grouped heads. It has no gradient.
 
     The queries are each sequence's last tokens. One that sees no key gives zeros. A sequence's
-    result has the same bits alone and in any batch, whatever the cache's capacity.
+    result has the same bits alone and in any batch, whatever the cache's capacity, for the same
+    number of tokens in `q`. Within its length, even hidden values must be finite.
 
     Args:
         q: `[batch, tokens, heads, size]`, in float32, float16 or bfloat16. The size is at most 256.
@@ -82,7 +83,8 @@ def attention(
     _check_cache(op, k, v, dtype)
     _check_option(op, "lengths", lengths, q, dtypes.INDEX)
     _check_option(op, "sinks", sinks, q, dtypes.UP_TO_FLOAT32)
-    _check_option(op, "mask", mask, q if not all(q.shape) else k, _MASK_DTYPES[dtype])
+    # A mask may be empty if there are no queries or no keys.
+    _check_option(op, "mask", mask, k if all(q.shape) else q, _MASK_DTYPES[dtype])
     _checks.no_gradient(op, q=q, k=k, v=v, sinks=sinks, mask=mask)
     causal = _checks.flag(op, "causal", causal)
     window = 0 if window is None else _checks.integer(op, "window", window, 1)
@@ -115,7 +117,7 @@ def append_kv_(
     """Write the new tokens' keys and values into a cache, and return their queries.
 
     Each head of the queries and keys first gets its RMS norm and then RoPE, in float32. It has no
-    gradient. If it raises, nothing has changed.
+    gradient. If it raises, nothing has changed. A static program copies both caches in each call.
 
     Args:
         k: The cache of keys, `[batch, capacity, kv_heads, size]`. It has the dtype of `qkv`, or a

@@ -42,4 +42,5 @@ def rms_norm(
     results = ops.call("pco_add_rms_norm", x, residual, weight, epsilon, trains_weight)
     if results[0].stop_gradient or not modes.in_dynamic_mode():
         return tuple(results)
-    return tuple(map(autograd.add_node, results))  # Or `paddle.grad` could stop at neither.
+    # `paddle.grad` can take a gradient with respect to only one output of a node.
+    return tuple(map(autograd.add_node, results))

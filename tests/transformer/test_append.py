@@ -124,6 +124,9 @@ def test_k_and_v_must_not_share_memory(rng):
     for v in (k, k.detach()):
         with pytest.raises(ValueError, match="must not share memory"):
             pco.append_kv_(k, v, qkv, tensor(LENGTHS))
+    strided = paddle.concat([k, k], 3)[..., :64]
+    with pytest.raises(ValueError, match="must not share memory"):
+        pco.append_kv_(strided, strided, qkv, tensor(LENGTHS))
     with pytest.raises(ValueError, match="must not share memory"):
         given = [numpy(k), numpy(qkv), LENGTHS]
         programs.static(lambda k, *rest: pco.append_kv_(k, k, *rest), given, (), None, None)
@@ -175,6 +178,38 @@ def test_decoding_token_by_token(device, rng, mode):
 def test_a_static_program_reads_what_it_has_stored(device, rng):
     k, v, qkv, frequencies = operands(rng)
     (found,) = programs.static(step, [k, v, qkv, np.full(4, TOKENS), frequencies], (), None, None)
+    np.testing.assert_allclose(found, whole_prompt(k, qkv, frequencies), atol=1e-5)
+
+
+def two_steps(k, v, qkv, lengths, frequencies):
+    step(k, v, qkv[:, :-1], lengths - 1, frequencies)
+    return step(k, v, qkv[:, -1:], lengths, frequencies), k, v
+
+
+def test_a_saved_program_must_return_its_caches(builtins, rng, tmp_path):
+    k, v, qkv, frequencies = operands(rng)
+    given = [k, v, qkv, np.full(4, TOKENS), frequencies]
+    expected = programs.dygraph(two_steps, given, (), None, None)
+    np.testing.assert_equal(programs.saved(two_steps, given, (), None, tmp_path), expected)
+    with pytest.raises(ValueError, match="Return the caches"):
+        programs.saved(step, given, (), None, tmp_path)
+    with programs.static_program():
+        inputs = [paddle.static.data(f"x{i}", a.shape, a.dtype.name) for i, a in enumerate(given)]
+        outputs, executor = [step(*inputs)], paddle.static.Executor()
+        with pytest.raises(ValueError, match="saving would drop its updates"):
+            paddle.static.save_inference_model(str(tmp_path / "static"), inputs, outputs, executor)
+
+
+def with_own_caches(qkv, lengths, frequencies):
+    shape = [4, CAPACITY, 2, 64]
+    return step(paddle.zeros(shape), paddle.zeros(shape), qkv, lengths, frequencies)
+
+
+@pytest.mark.parametrize("mode", [programs.full_graph, programs.static, programs.saved])
+def test_caches_that_start_equal_inside_a_program(builtins, rng, mode, tmp_path):
+    """Paddle may make one tensor of them."""
+    k, _, qkv, frequencies = operands(rng)
+    (found,) = mode(with_own_caches, [qkv, np.full(4, TOKENS), frequencies], (), None, tmp_path)
     np.testing.assert_allclose(found, whole_prompt(k, qkv, frequencies), atol=1e-5)
 
 

@@ -117,7 +117,7 @@ struct Parts {
 
 inline Splits Splits::plan(const Attention& work, float ratio, Arena& arena) {
   if (!applies_to(work)) return {ratio, 1};
-  Splits splits{ratio, /*most=*/2};
+  Splits splits{ratio, /*most=*/2};  // For now, any number that lets `Parts` split.
   // The count falls a little each time that the parts grow, so a shorter sequence may have more.
   const Parts longest(work, splits, work.lengths.capacity);
   int shorter = longest.n_step;
@@ -171,7 +171,8 @@ struct Task {
     return work.by_group.divide_small(first_row + min(row, n_row - 1));
   }
   PCO_HOST_DEVICE int head(const Attention& work, int row) const {
-    return (kv_head - token(work, row)) * work.group + first_row + min(row, n_row - 1);
+    const int in_group = first_row + min(row, n_row - 1) - token(work, row) * work.group;
+    return kv_head * work.group + in_group;
   }
   PCO_HOST_DEVICE Keys seen_by(const Attention& work, int row) const {
     return work.seen_by(token(work, row), length);

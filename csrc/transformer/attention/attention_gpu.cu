@@ -50,7 +50,9 @@ __global__ void PCO_LAUNCH_BOUNDS(kMaxAttentionHeadSize, 1)
     for (int i = 0; i < kAtOnce; ++i) {
       if (i < count) parts[i] = Pack<kWidth>::at(from + i * work.v.size);
     }
-    __syncthreads();  // Or the compiler delays those loads until the next one has arrived.
+    // The whole block is here. Without a barrier, the compiler delays the loads above until the
+    // one below has arrived.
+    __syncthreads();
     Splits::Softmax own{kHidden, 0};
     if (gpu::lane() < count) own = splits.softmaxes[slot + first + gpu::lane()];
     const float before = top;
@@ -95,7 +97,7 @@ void attend(Gpu device, const Attention& work, const Splits& splits) {
 #endif
   (fits_tensor_cores(device, work) ? attend_mma : attend_fma)(device, work, splits);
   if (splits.most == 1) return;
-  // Up to 8 parts take one round in either kernel, so the capacity does not change the bits.
+  // Up to 8 parts take one round of either size, so the capacity does not change the bits.
   const auto run = work.v.size % 4 != 0 ? merge<1, 32>
                    : splits.most <= 8   ? merge<4, 8>
                                         : merge<4, 32>;
