@@ -59,27 +59,31 @@ def _rivals(arrays: list[Array], n_copy: int) -> dict[str, list[Call]]:
 
 
 def _attention(
-    lengths: list[int], n_token: int, dtype: str, size: int = 128, cache_dtype: str = ""
+    lengths: list[int],
+    n_token: int,
+    dtype: str,
+    size: int = 128,
+    cache_dtype: str = "",
+    heads_first: bool = False,
 ) -> Work:
     batch, capacity, is_even = len(lengths), max(lengths), len(set(lengths)) == 1
     arrays = [noise((batch, n_token, HEADS, size), dtype)]
     arrays += [noise((batch, capacity, KV_HEADS, size), cache_dtype or dtype, s) for s in (1, 2)]
     read = 2 * sum(lengths) * arrays[1][0, 0].nbytes
     n_copy = min(-(-_ROTATED_BYTES // read), 128) if on_gpu() and n_token == 1 else 1
-    first, given = list(map(to_paddle, arrays)), paddle.to_tensor(lengths)
-    calls = [
-        partial(pco.attention, *(t.clone() for t in first), lengths=given, validate=False)
-        for _ in range(n_copy)
-    ]
+    first = [to_paddle(array.swapaxes(1, 2) if heads_first else array) for array in arrays]
+    options = {"lengths": paddle.to_tensor(lengths), "heads_first": heads_first, "validate": False}
+    calls = [partial(pco.attention, *(t.clone() for t in first), **options) for _ in range(n_copy)]
     rivals = _rivals(arrays, n_copy) if HAS_TORCH and is_even and not cache_dtype else {}
 
     exact = _exact(*(array[-1] for array in arrays))
-    error = _error(calls[0]()[-1].numpy().view(arrays[0].dtype).swapaxes(0, 1), exact)
+    found = calls[0]()[-1].numpy().view(arrays[0].dtype)
+    error = _error(found if heads_first else found.swapaxes(0, 1), exact)
     if not error < (2**-8 if dtype == "bf16" else 1e-5):
         raise SystemExit("a result is wrong, so its time would mean nothing")
     shape = f"{batch}x{capacity}" if is_even else f"{batch - 1}x{lengths[0]} and 1x{capacity}"
     name = f"attention {'prompt ' * (n_token > 1)}{shape}, size {size}, {dtype}"
-    name += f" on {cache_dtype}" * bool(cache_dtype)
+    name += f" on {cache_dtype}" * bool(cache_dtype) + ", heads first" * heads_first
     for rival, (call, *_) in rivals.items():
         ratio = error / _error(call()[-1].float().cpu().numpy(), exact)
         print(f"({name}: the RMS error is {ratio:.2f} times that of {rival})")
@@ -116,6 +120,8 @@ def works() -> Iterator[Work]:
     for size in (128, 64):
         for lengths in ([1024], [32768], [1024] * 32, [8192] * 32, [1024] * 31 + [16384]):
             yield _attention(lengths, 1, "bf16", size)
+            if size == 128:
+                yield _attention(lengths, 1, "bf16", heads_first=True)
         for lengths in ([8192], [1024] * 8):
             yield _attention(lengths, lengths[0], "bf16", size)
     yield _attention([1024] * 32, 1, "f32")

@@ -124,7 +124,7 @@ def test_padding_that_a_mask_hides_gives_zeros(kernels, rng, dtype, n_token):
     q, k, v = operands(rng, n_token, 300, (2, 1, 64), dtype)
     is_padding = np.arange(300) < np.reshape([210, 300], (2, 1, 1, 1))
     k[:, :210] = np.nan
-    found = check(q, k, v, mask=np.where(is_padding, ml_dtypes.finfo(dtype).min, 0).astype(dtype))
+    found = check(q, k, v, mask=(is_padding * float(ml_dtypes.finfo(dtype).min)).astype(dtype))
     assert not found[1].any() and not found[0, :-90].any() and found[0, -1].all()
 
 
