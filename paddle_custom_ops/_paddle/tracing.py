@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import paddle
-from paddle.base import core
+from paddle.base import core, dygraph
 from paddle.jit.dy2static.program_translator import ProgramCache, StaticFunction
 
-from .modes import PADDLE_3
+from .modes import PADDLE_3, in_dynamic_mode
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -78,6 +78,11 @@ def traced_forward(function: _Function) -> _Function:
     if _OLD_SOT:
         core.eval_frame_no_skip_codes((function.__code__,))
     return function
+
+
+def is_active() -> bool:
+    """Whether the caller is being turned into a program, by any kind of `to_static`."""
+    return not in_dynamic_mode() or (PADDLE_3 and dygraph.base.in_sot_simulation_mode())
 
 
 def is_none(value: object) -> bool:

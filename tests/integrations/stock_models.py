@@ -99,6 +99,17 @@ if FORMERS_1:
         MODELS[f"paddleformers.{name}_stacked"] = family, dict(settings, fd_fallback=True)
 else:
     MODELS["paddleformers.deepseek_v2"] = "DeepseekV2", V2
+DENSE = {
+    "paddlenlp.llama": ("Llama", {}),
+    "paddlenlp.dense_qwen2": ("Qwen2", {}),
+    "paddleformers.llama": ("Llama", {}),
+    "paddleformers.dense_qwen2": ("Qwen2", {}),
+    "paddleformers.dense_qwen3": ("Qwen3", dict(head_dim=8)),
+    "paddleformers.dense_ernie": ("Ernie4_5", dict(head_dim=8)),
+}
+if FORMERS_1:
+    DENSE["paddleformers.phi3"] = "Phi3", {}
+    DENSE["paddleformers.gemma3"] = "Gemma3", dict(head_dim=8, query_pre_attn_scalar=5)
 DENSE_MASK = [name for name in MODELS if re.match(r"paddlenlp\.(qwen|deepseek)", name)]
 
 every_model = pytest.mark.parametrize("name", [n for n in MODELS if n.split(".")[0] in INSTALLED])
@@ -128,10 +139,11 @@ def randomize(layer):
 
 
 def build(name, *, random=True, **changes):
-    family, settings = ("GptOss", GPT_OSS) if name == "paddleformers.gpt_oss" else MODELS[name]
+    family, settings = {**MODELS, **DENSE, "paddleformers.gpt_oss": ("GptOss", GPT_OSS)}[name]
     package = name.split(".")[0]
     paddle.seed(0)
-    config = getattr(stock(package), f"{family}Config")(**{**SMALL, **settings, **changes})
+    config_name = "Gemma3TextConfig" if family == "Gemma3" else f"{family}Config"
+    config = getattr(stock(package), config_name)(**{**SMALL, **settings, **changes})
     classes = importlib.import_module(type(config).__module__.replace("configuration", "modeling"))
     # paddleformers' DeepseekV2ForCausalLM fails on a misnamed attribute, so its body is tested.
     head = family + ("Model" if name == "paddleformers.deepseek_v2" else "ForCausalLM")

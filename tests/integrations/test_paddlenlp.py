@@ -172,18 +172,19 @@ def test_copies_and_second_calls_keep_a_block_accelerated(package, clone):
 
 
 def assert_refused(model, reason):
-    classes = [type(layer) for layer in model.sublayers(include_self=True)]
+    layers = [layer for block in blocks(model) for layer in block.sublayers(include_self=True)]
+    classes = list(map(type, layers))
     with pytest.warns(UserWarning, match=reason) as caught:
         accelerate(model)
     assert len(caught) == 1
-    assert [type(layer) for layer in model.sublayers(include_self=True)] == classes
+    assert list(map(type, layers)) == classes
 
 
 @every_package
 class TestRefusals:
-    def test_no_block(self, package):
-        with pytest.raises(ValueError, match=r"Qwen2MoeForCausalLM\w* has no MoE block"):
-            accelerate(build(f"{package}.qwen2", num_experts=0))
+    def test_nothing_to_switch(self, package):
+        with pytest.raises(ValueError, match="MLP has no MoE block, and no attention or RMS norm"):
+            accelerate(blocks(build(f"{package}.qwen2"))[0].experts[0])
 
     def test_an_older_release(self, package, monkeypatch):
         model = build(f"{package}.qwen2")

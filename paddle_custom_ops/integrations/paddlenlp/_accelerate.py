@@ -1,4 +1,4 @@
-"""Finds a model's MoE blocks and its sampler, and changes their classes in place."""
+"""Finds the layers of a model that have stand-ins, and changes their classes in place."""
 
 from __future__ import annotations
 
@@ -12,10 +12,16 @@ from ... import _checks
 from ..._paddle import tracing
 from ...moe.gated import GatedExperts
 from . import _stock
+from ._attention import Attention, forward_like
 from ._blocks import DenseMaskLayer
+from ._last_logits import LastLogits
+from ._norms import GemmaNorm, RmsNorm
 from ._sampling import FusedSampling
 
 _Model = TypeVar("_Model", bound=nn.Layer)
+
+_OF_MODELS = (FusedSampling, LastLogits)
+_PARTS = (Attention, RmsNorm, GemmaNorm)
 
 _FLEET = (
     "the model has layers of PaddleFleet, which are left alone. In paddleformers 1.2, classes such "
@@ -24,22 +30,25 @@ _FLEET = (
 
 
 def accelerate(model: _Model, sampling: bool = False) -> _Model:
-    """Switch the MoE blocks of a PaddleNLP or paddleformers model to this package's ops, in place.
+    """Switch a PaddleNLP or paddleformers model to this package's ops, in place.
 
-    Parameters, outputs, dropped tokens and auxiliary losses stay the same. A block that cannot be
-    switched is left alone, with a warning that says why. A second call changes nothing.
+    It switches the MoE blocks, the RMS norms, and attention where no gradient is wanted. `generate`
+    then computes only the last position's logits.
+
+    Parameters, outputs, dropped tokens and auxiliary losses stay the same. A layer whose code is
+    unknown is left alone, and for a block a warning says why. A second call changes nothing.
 
     Args:
         model: A model or a single block. Any layer with a sublayer `experts` counts as a block.
         sampling: Whether `generate` also samples with `pco.sample`. A seed then gives other tokens
-            than before. The model need not have an MoE block.
+            than before.
 
     Returns:
         `model`.
 
     Raises:
-        ValueError: The model has no MoE block, or only PaddleFleet's, or with `sampling` no
-            `generate`.
+        ValueError: The model has no MoE block and no other layer to switch, or its blocks are all
+            PaddleFleet's. With `sampling`, only if it has no `generate`.
     """
     if not isinstance(model, nn.Layer):
         raise _checks.wrong_type("accelerate", "model", "an nn.Layer", model)
@@ -55,10 +64,11 @@ def accelerate(model: _Model, sampling: bool = False) -> _Model:
         if not blocks and not sampling:
             raise ValueError(f"accelerate: {_FLEET}")
         warnings.warn(f"accelerate: {_FLEET}", stacklevel=2)
-    if not blocks and not sampling:
+    has_parts = _switch_parts(model)
+    if not (blocks or has_parts or sampling):
         raise ValueError(
-            f"accelerate: {type(model).__name__} has no MoE block, but the model must have one "
-            "unless sampling=True"
+            f"accelerate: {type(model).__name__} has no MoE block, and no attention or RMS norm of "
+            "a supported design, but the model must have one unless sampling=True"
         )
 
     refused: dict[tuple[str, str], list[str]] = {}
@@ -78,6 +88,14 @@ def accelerate(model: _Model, sampling: bool = False) -> _Model:
 
 def _is_of_fleet(layer: nn.Layer) -> bool:
     return any(cls.__module__.partition(".")[0] == "paddlefleet" for cls in type(layer).__mro__)
+
+
+def _switch_parts(model: nn.Layer) -> bool:
+    """Returns whether the model now has any. Most layers are of no known design, so none warns."""
+    layers, stand_ins = model.sublayers(include_self=True), (*_PARTS, LastLogits)
+    found = (_stock.switch_for_part(layer) for layer in layers if not isinstance(layer, stand_ins))
+    _apply([switch for switch in found if switch])
+    return any(isinstance(layer, stand_ins) for layer in layers)
 
 
 def _switch_sampler(model: nn.Layer) -> None:
@@ -107,14 +125,16 @@ def _apply(switches: list[_stock.Switch]) -> None:
 class _Switched:
     """Marks the classes made here. Pickle cannot find them by name, so it makes them again."""
 
-    _made_from: tuple[type, type, type]
+    _made_from: tuple[type, ...]  # The stock class, and then each switch's base and stand-in.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _blank, self._made_from, vars(self)
 
 
-def _blank(cls: type, base: type, stand_in: type) -> Any:
-    return object.__new__(_switched_class(cls, base, stand_in))
+def _blank(cls: type, *switches: type) -> Any:
+    for base, stand_in in zip(switches[::2], switches[1::2]):
+        cls = _switched_class(cls, base, stand_in)
+    return object.__new__(cls)
 
 
 @functools.cache
@@ -128,8 +148,14 @@ def _switched_class(cls: Any, base: Any, stand_in: type) -> type:
         # method must be the new class's own, and the stand-in's must also come right after it.
         members = {"forward": cls.forward}
         bases = (type("Ahead", (), {"forward": DenseMaskLayer.forward}), *bases)
-    if stand_in is not FusedSampling:
+    if stand_in in _OF_MODELS:
+        members["__module__"] = cls.__module__  # The packages read the model's type from it.
+    elif stand_in in _PARTS:
+        members["_stock"] = base  # Unlike `super()`, every kind of `to_static` gets this right.
+        if stand_in is Attention:
+            members["forward"] = forward_like(base.forward)
+    else:
         # SOT would break its graph many times in a block, and it gets `super()` wrong there.
         members["__call__"] = tracing.untraced(cls.__call__)
-    members["_made_from"] = cls, base, stand_in
-    return type(cls.__name__, (_Switched, *bases), members)
+    members["_made_from"] = *getattr(cls, "_made_from", [cls]), base, stand_in
+    return type(cls.__name__, bases if issubclass(cls, _Switched) else (_Switched, *bases), members)

@@ -66,6 +66,78 @@ DESIGNS = {
     "bbe041c437b0": "head",  # LMHead.forward, formers 0.4.1 to 1.2.0
     "a0128ffbfd1e": "sampler",  # GenerationMixin.sample, NLP 3.0.0b4
     "b99f8c5cb87c": "sampler",  # GenerationMixin.sample, formers 0.4.1 to 1.2.0
+    "734f2cd367f7": "norm",  # LlamaRMSNorm.forward, NLP 3.0.0b4
+    "05dfede97fa5": "norm",  # Qwen2RMSNorm.forward, NLP 3.0.0b4
+    "c11999fcf62d": "norm",  # MixtralRMSNorm.forward, NLP 3.0.0b4
+    "c1ba0d859cdd": "norm",  # DeepseekV2RMSNorm.forward, NLP 3.0.0b4
+    "90afb798cdbc": "norm",  # LlamaRMSNorm.forward, formers 0.4.1
+    "63a0de90e25b": "norm",  # RMSNorm.forward, formers 0.4.1
+    "c9508e948055": "norm",  # RMSNorm.forward, formers 1.2.0
+    "7af093224dc3": "gemma norm",  # Gemma3RMSNorm.forward, formers 1.2.0
+    "33f10f96897d": "gemma norm",  # Gemma3RMSNorm._norm, formers 1.2.0
+    "79be8f69d47a": "attention",  # LlamaAttention.forward, NLP 3.0.0b4
+    "f7ec519ade63": "attention",  # Qwen2Attention.forward, NLP 3.0.0b4
+    "efd38a053dae": "attention",  # Qwen2MoeAttention.forward, NLP 3.0.0b4
+    "6265b89dc4a6": "attention",  # MixtralAttention.forward, NLP 3.0.0b4
+    "a9ca73b17554": "attention",  # DeepseekV2Attention.forward, NLP 3.0.0b4
+    "35f9dafb5939": "attention",  # LlamaAttention.forward, formers 0.4.1
+    "a1a5a4ec37cc": "attention",  # Qwen2Attention.forward, formers 0.4.1
+    "3706fc6b9680": "attention",  # Qwen3Attention.forward, formers 0.4.1
+    "5e7feef43426": "attention",  # DeepseekV2Attention.forward, formers 0.4.1
+    "a7845fea34bb": "attention",  # Ernie4_5Attention.forward, formers 0.4.1
+    "a4ca91329ee7": "attention",  # Glm4MoeAttention.forward, formers 0.4.1
+    "6a7704044733": "attention",  # GptOssAttention.forward, formers 0.4.1
+    "af0834c8c306": "attention",  # LLamaAttention.forward, formers 1.2.0
+    "dc9011bb57bc": "attention",  # Qwen2Attention.forward, formers 1.2.0
+    "d23267966169": "attention",  # Qwen3Attention.forward, formers 1.2.0
+    "0875a73cf243": "attention",  # DeepseekV3Attention.forward, formers 1.2.0
+    "d6f63c6c27eb": "attention",  # Ernie4_5Attention.forward, formers 1.2.0
+    "cbeff1b0f0a3": "attention",  # Glm4MoeAttention.forward, formers 1.2.0
+    "d0950079bc98": "attention",  # GptOssAttention.forward, formers 1.2.0
+    "e21027006ba6": "attention",  # Gemma3Attention.forward, formers 1.2.0
+    "6ab3b45b3fdd": "attention",  # Phi3Attention.forward, formers 1.2.0
+    "1e2ece3ddfb5": "plain attention",  # Llama's scaled_dot_product_attention, NLP 3.0.0b4
+    "0a4a88c7f2e0": "plain attention",  # Qwen2's scaled_dot_product_attention, NLP 3.0.0b4
+    "ef62fb5844e9": "plain attention",  # Qwen2-MoE's scaled_dot_product_attention, NLP 3.0.0b4
+    "97a533e20224": "plain attention",  # Mixtral's scaled_dot_product_attention, NLP 3.0.0b4
+    "b8c94fc517e6": "plain attention",  # DeepSeek's scaled_dot_product_attention, NLP 3.0.0b4
+    "5277a3374c67": "plain attention",  # Llama's scaled_dot_product_attention, formers 0.4.1
+    "1f1f3dbca5c8": "interface caller",  # DeepSeek's scaled_dot_product_attention, formers 0.4.1
+    "1554a47ab03e": "interface caller",  # DeepSeek's scaled_dot_product_attention, formers 1.2.0
+    "c176353a1099": "eager",  # eager_attention_forward, formers 0.4.1
+    "1606602b82de": "eager, heads first",  # eager_attention_forward, formers 1.2.0
+    "bce0f5b6664c": "sdpa",  # sdpa_attention_forward, formers 0.4.1
+    "21241dad9402": "sdpa, heads first",  # sdpa_attention_forward, formers 1.2.0
+    "b8367f5176a3": "language model",  # LlamaForCausalLM.forward, NLP 3.0.0b4
+    "e4cad2525a40": "language model",  # Qwen2ForCausalLM.forward, NLP 3.0.0b4
+    "b578fd7efc00": "language model",  # Qwen2MoeForCausalLM.forward, NLP 3.0.0b4
+    "a4c08acfdbdf": "language model",  # MixtralForCausalLM.forward, NLP 3.0.0b4
+    "64f4d610b225": "language model",  # DeepseekV2ForCausalLM.forward, NLP 3.0.0b4
+    "2e150770b3b8": "language model",  # DeepseekV3ForCausalLM.forward, NLP 3.0.0b4
+    "14e4324b3289": "language model",  # LlamaForCausalLM.forward, formers 0.4.1
+    "1d8c2e295a5a": "language model",  # DeepseekV3ForCausalLM.forward, formers 0.4.1
+    "3d8561b0ed7e": "language model",  # Ernie4_5ForCausalLM.forward, formers 0.4.1
+    "e95f6d96f253": "language model",  # Ernie4_5_MoeForCausalLM.forward, formers 0.4.1
+    "ec4cc80d799c": "language model",  # Qwen2ForCausalLM.forward, formers 0.4.1 and 1.2.0
+    "e47abd212525": "language model",  # Qwen3ForCausalLM.forward, formers 0.4.1 and 1.2.0
+    "ec9154dcfe1b": "language model",  # Qwen3MoeForCausalLM.forward, formers 0.4.1 and 1.2.0
+    "739ae6a8bd47": "language model",  # Glm4MoeForCausalLM.forward, formers 0.4.1 and 1.2.0
+    "15821e274403": "language model",  # GptOssForCausalLM.forward, formers 0.4.1 and 1.2.0
+    "32273f0cccba": "language model",  # LlamaForCausalLM.forward, formers 1.2.0
+    "bf8a706dbf4a": "language model",  # DeepseekV3ForCausalLM.forward, formers 1.2.0
+    "40b321ed9904": "language model",  # Ernie4_5ForCausalLM.forward, formers 1.2.0
+    "620bfd342ca4": "language model",  # Ernie4_5_MoeForCausalLM.forward, formers 1.2.0
+    "e9e06416f87c": "language model",  # Gemma3ForCausalLM.forward, formers 1.2.0
+    "337188090f97": "language model",  # Phi3ForCausalLM.forward, formers 1.2.0
+    "46ffaf6ecfa3": "search",  # GenerationMixin.generate, NLP 3.0.0b4
+    "c7d8b81a8a6b": "search",  # GenerationMixin.generate, formers 0.4.1
+    "f018c58a4a71": "search",  # GenerationMixin.generate, formers 1.2.0
+    "0f2470d9cb4e": "search",  # GenerationMixin.greedy_search, NLP 3.0.0b4
+    "9113e1e4b6b3": "search",  # GenerationMixin.greedy_search, formers 0.4.1 and 1.2.0
+    "e24b9f6684e5": "search",  # GenerationMixin.beam_search, NLP 3.0.0b4
+    "e42f680ebb0e": "search",  # GenerationMixin.beam_search, formers 0.4.1 and 1.2.0
+    "9c81e2a96c45": "search",  # GenerationMixin.group_beam_search, NLP 3.0.0b4
+    "ff24e5b62547": "search",  # GenerationMixin.group_beam_search, formers 0.4.1 and 1.2.0
 }
 _PADDLE = f"{Path(paddle.__file__).parent}/"
 _IGNORED_FIELDS = {"annotation", "returns", "decorator_list"}
@@ -83,15 +155,23 @@ def fingerprint(method: Any) -> str:
     its own, unless it is Paddle's, such as `no_grad`.
     """
     code = getattr(method, "__code__", None)
-    if code and code.co_filename.startswith(_PADDLE) and hasattr(method, "__wrapped__"):
+    if code and hasattr(method, "__wrapped__") and _is_paddles_wrapper(method):
         return fingerprint(method.__wrapped__)
     return _hash_of(code) if code else ""
+
+
+def _is_paddles_wrapper(wrapper: Any) -> bool:
+    """Paddle 3.0 makes them with the `decorator` package, which keeps Paddle's code as `caller`."""
+    cells = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__ or ()))
+    function = cells["caller"].cell_contents if "caller" in cells else wrapper
+    return hasattr(function, "__code__") and function.__code__.co_filename.startswith(_PADDLE)
 
 
 @functools.cache
 def _hash_of(code: CodeType) -> str:
     try:
-        tree = ast.parse("if True:\n" + inspect.getsource(code))  # A method's source is indented.
+        source = inspect.getsource(code)
+        tree = ast.parse("if True:\n" + source if source[0].isspace() else source)  # For a method.
     except (OSError, SyntaxError):
         return ""
     return hashlib.sha256(repr(_outline(tree)).encode()).hexdigest()[:12]

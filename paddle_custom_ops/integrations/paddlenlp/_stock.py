@@ -14,7 +14,7 @@ from typing import NamedTuple
 from paddle import nn
 
 from ...moe.routing import MAX_CHOICES
-from . import _blocks, _ernie, _export, _gate, _stacked
+from . import _attention, _blocks, _ernie, _export, _gate, _last_logits, _norms, _stacked
 from ._fingerprints import design_of
 
 MIN_VERSIONS = {"paddlenlp": "3.0.0b4", "paddleformers": "0.4.1"}
@@ -51,6 +51,13 @@ _GATES: dict[type, dict[str, Design]] = {
     _blocks.RouterBlock: _GROUP_ROUTER,
     _blocks.RouterBlockWithIdleExperts: _GROUP_ROUTER,
 }
+_PARTS = {
+    "attention": Design(_attention.Attention),
+    "norm": Design(_norms.RmsNorm),
+    "gemma norm": Design(_norms.GemmaNorm, ("forward", "_norm")),
+}
+# What `generate` runs. The stock methods read only the last position's logits.
+_SEARCHES = ("generate", "greedy_search", "sample", "beam_search", "group_beam_search")
 
 
 class Switch(NamedTuple):
@@ -122,6 +129,29 @@ def _recognize_with_gate(block: nn.Layer) -> list[Switch]:
 
 def switch_for_sampler(model: nn.Layer, stand_in: type) -> Switch:
     return _recognize(model, {"sampler": Design(stand_in, ("sample",))}, "its")
+
+
+def switch_for_part(layer: nn.Layer) -> Switch | None:
+    """For an attention layer, a norm or a model that generates. None for any other layer."""
+    with contextlib.suppress(Unsupported):
+        design = design_of(type(layer).forward)
+        if design in _PARTS:
+            return _recognize(layer, _PARTS, "its")
+        base = find_base(layer, GENERATION) if design == "language model" else None
+        if base and all(_is_stock_search(layer, name) for name in _SEARCHES):
+            _refuse(version_obstacle(base))
+            return Switch(layer, base, _last_logits.LastLogits)
+    return None
+
+
+def _is_stock_search(model: nn.Layer, name: str) -> bool:
+    methods = (vars(cls).get(name) for cls in type(model).__mro__ if not _is_stand_in(cls))
+    method = vars(model).get(name) or next(filter(None, methods))
+    return design_of(method) in ("search", "sampler")
+
+
+def _is_stand_in(cls: type) -> bool:
+    return cls.__module__.startswith(f"{__package__}.")
 
 
 def _recognize(layer: nn.Layer, designs: dict[str, Design], whose: str) -> Switch:
