@@ -12,14 +12,13 @@ import timeit
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from time import process_time
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import paddle
 
-from paddle_custom_ops import moe
-from paddle_custom_ops.integrations.paddlenlp import _experts, accelerate
+from paddle_custom_ops.integrations.paddlenlp import accelerate
 
 TESTS = Path(__file__).parents[1] / "tests"
 sys.path += [str(TESTS), str(TESTS / "integrations")]
@@ -81,21 +80,12 @@ def _train(model: Any) -> Any:
     return logits.numpy()
 
 
-def _without_experts(work: Callable[[Any], Any], model: Any) -> None:
-    """What is left of an accelerated model's work if its routed experts take no time."""
-    with (
-        mock.patch.object(_experts, "run", lambda _, tokens, *__: tokens.clone()),
-        mock.patch.object(moe, "fused_experts", lambda tokens, *_, **__: tokens.clone()),
-    ):
-        work(model)
-
-
 def _cells(work: Callable[[Any], Any], pair: list[Any], n_step: int, rounds: int) -> str:
-    """The calls take turns, and each one's best time counts."""
-    calls = [*(partial(work, model) for model in pair), partial(_without_experts, work, pair[1])]
-    times = [[timeit.timeit(call, number=1) for call in calls] for _ in range(rounds)]
-    stock, ours, rest = (1e3 * min(column) / n_step for column in zip(*times))
-    return f"{stock:.1f} | {ours:.1f} | {stock / ours:.1f} | {1 - rest / stock:.0%}"
+    """The models take turns, and each one's median CPU time counts."""
+    calls = [partial(work, model) for model in pair]
+    times = [[timeit.timeit(c, timer=process_time, number=1) for c in calls] for _ in range(rounds)]
+    stock, ours = 1e3 * np.median(times, axis=0) / n_step
+    return f"{stock:.1f} | {ours:.1f} | {stock / ours:.1f}"
 
 
 def main() -> None:
@@ -111,7 +101,7 @@ def main() -> None:
 
     paddle.set_device("cpu")
     paddle.base.core.set_num_threads(1)
-    columns = "stock ms | accelerated ms | speedup | experts' share"
+    columns = "stock ms | accelerated ms | speedup"
     print(f"| model | decoding: {columns} | training: {columns} | error |")
     for name in options.models:
         pair = [_build(name), accelerate(_build(name))]

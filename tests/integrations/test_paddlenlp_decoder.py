@@ -23,6 +23,7 @@ from stock_models import (
     VOCABULARY,
     as_tuple,
     assert_close,
+    before_formers_1,
     build,
     called_ops,
     hidden,
@@ -74,9 +75,8 @@ def attention_of(model):
 def call_of_attention(model):
     """The arguments and keywords that the first attention layer gets."""
     layer = attention_of(model)
-    with mock.patch.object(layer, "forward", side_effect=layer.forward) as forward:
-        with paddle.no_grad():
-            model(token_ids(), use_cache=False)
+    with paddle.no_grad(), mock.patch.object(layer, "forward", wraps=layer.forward) as forward:
+        model(token_ids(), use_cache=False)
     return forward.call_args
 
 
@@ -165,10 +165,9 @@ def test_training_takes_the_stock_attention(recomputes):
             twin = copy.copy(layer)
             layer.forward = lambda *rest, twin=twin, **options: recompute(twin, *rest, **options)
         called = called_ops(
-            lambda model=model: as_tuple(model(token_ids(), use_cache=False))[0]
-            .square()
-            .mean()
-            .backward()
+            lambda model=model: (
+                as_tuple(model(token_ids(), use_cache=False))[0].square().mean().backward()
+            )
         )
         assert "pco_attention" not in called
         gradients.append([parameter.grad for parameter in model.parameters()])
@@ -232,6 +231,20 @@ def test_a_replaced_attention_function_still_runs(monkeypatch):
         for layer in map(attention_of, (plain, fast)):
             layer.attn_func = lambda *a, stock=layer.attn_func, **k: 2 * stock(*a, **k)
     compare(plain, fast, 0 if FORMERS_1 else LAYERS - 1)
+
+
+@before_formers_1
+@pytest.mark.parametrize("scaling", [None, "ntk", "linear"])
+def test_rope_only_where_the_table_agrees_before_formers_1(scaling):
+    plain, fast = models(rope_scaling_type=scaling, rope_scaling_factor=2.0)
+    n_rope = 0 if scaling == "linear" else 2
+    compare(plain, fast)  # The first call also checks the tables with the op.
+    assert compare(plain, fast).count("pco_rope") == n_rope * LAYERS
+    for model in (plain, fast):
+        rotary = attention_of(model).rotary_emb
+        rotary.cos_cached = rotary.cos_cached / 2
+    compare(plain, fast)
+    assert compare(plain, fast).count("pco_rope") == n_rope * (LAYERS - 1)
 
 
 @pytest.mark.parametrize("kind", ["Attention", "RMSNorm"])
@@ -332,7 +345,10 @@ def test_attention_under_to_static(full_graph, monkeypatch):
     plain, fast = models(f"{PACKAGE}.dense_qwen2")
     rest, options = call_of_attention(plain)
     with paddle.no_grad():
-        layers = attention_of(plain), paddle.jit.to_static(attention_of(fast), full_graph=full_graph)
+        layers = (
+            attention_of(plain),
+            paddle.jit.to_static(attention_of(fast), full_graph=full_graph),
+        )
         assert_close(*(as_tuple(layer(*rest, **options))[:1] for layer in layers))
 
 

@@ -14,14 +14,15 @@ from ...moe.gated import GatedExperts
 from . import _stock
 from ._attention import Attention, forward_like
 from ._blocks import DenseMaskLayer
+from ._dense_masks import StepMask
 from ._last_logits import LastLogits
 from ._norms import GemmaNorm, RmsNorm
 from ._sampling import FusedSampling
 
 _Model = TypeVar("_Model", bound=nn.Layer)
 
-_OF_MODELS = (FusedSampling, LastLogits)
-_PARTS = (Attention, RmsNorm, GemmaNorm)
+_OF_MODELS = (FusedSampling, LastLogits, StepMask)
+_PARTS = (Attention, RmsNorm, GemmaNorm, LastLogits, StepMask)
 
 _FLEET = (
     "the model has layers of PaddleFleet, which are left alone. In paddleformers 1.2, classes such "
@@ -92,10 +93,10 @@ def _is_of_fleet(layer: nn.Layer) -> bool:
 
 def _switch_parts(model: nn.Layer) -> bool:
     """Returns whether the model now has any. Most layers are of no known design, so none warns."""
-    layers, stand_ins = model.sublayers(include_self=True), (*_PARTS, LastLogits)
-    found = (_stock.switch_for_part(layer) for layer in layers if not isinstance(layer, stand_ins))
+    layers = model.sublayers(include_self=True)
+    found = (_stock.switch_for_part(layer) for layer in layers if not isinstance(layer, _PARTS))
     _apply([switch for switch in found if switch])
-    return any(isinstance(layer, stand_ins) for layer in layers)
+    return any(isinstance(layer, _PARTS) for layer in layers)
 
 
 def _switch_sampler(model: nn.Layer) -> None:
@@ -150,12 +151,12 @@ def _switched_class(cls: Any, base: Any, stand_in: type) -> type:
         bases = (type("Ahead", (), {"forward": DenseMaskLayer.forward}), *bases)
     if stand_in in _OF_MODELS:
         members["__module__"] = cls.__module__  # The packages read the model's type from it.
-    elif stand_in in _PARTS:
+    if stand_in in _PARTS:
         members["_stock"] = base  # Unlike `super()`, every kind of `to_static` gets this right.
         if stand_in is Attention:
             members["forward"] = forward_like(base.forward)
-    else:
+    elif stand_in is not FusedSampling:
         # SOT would break its graph many times in a block, and it gets `super()` wrong there.
         members["__call__"] = tracing.untraced(cls.__call__)
-    members["_made_from"] = *getattr(cls, "_made_from", [cls]), base, stand_in
+    members["_made_from"] = *vars(cls).get("_made_from", [cls]), base, stand_in
     return type(cls.__name__, bases if issubclass(cls, _Switched) else (_Switched, *bases), members)

@@ -17,6 +17,7 @@ from typing import Any
 from paddle import Tensor, nn
 
 from ..._paddle import modes, ops, tracing
+from . import _rotary
 from ._dense_masks import attend
 from ._fingerprints import design_of
 
@@ -24,6 +25,7 @@ _Function = Callable[..., Any]
 
 _INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 _OWN_FUNCTION = "scaled_dot_product_attention"
+_ROTATION = "apply_rotary_pos_emb"
 # The arguments with which an attention function computes something else.
 _UNSUPPORTED = ("attn_mask_startend_row_indices", "alibi", "reshard_layer")
 
@@ -65,6 +67,9 @@ def _forward(layer: nn.Layer, arguments: tuple[Any, ...], options: dict[str, Any
     elif design == "plain attention" and _is_plain(layer.config):
         function = partial(_plain, function, layer)
         changes = {_OWN_FUNCTION: function, "repeat_kv": lambda states, _: states}
+        if design_of(names.get(_ROTATION)) == "rotation":
+            rotary = layer._sub_layers.get("rotary_emb")  # There is none with ALiBi.
+            changes[_ROTATION] = partial(_rotary.turn, names[_ROTATION], rotary)
     if "attn_func" in vars(layer):
         layer = _with_attribute(layer, "attn_func", function)
     return _with_globals(forward, changes)(layer, *arguments, **options)

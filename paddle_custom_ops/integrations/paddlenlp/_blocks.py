@@ -6,10 +6,13 @@ A new model's scores all tie, and in 16 bits so do some of a trained model's.
 
 from __future__ import annotations
 
+import contextlib
+
 import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
 
+from ..._paddle import amp, modes
 from ...moe.routing import assign
 from ...moe.tokens import as_rows, shaped_like
 from . import _experts
@@ -89,7 +92,8 @@ def _softmax_block(
 ) -> tuple[Tensor, Tensor]:
     tokens = as_rows(hidden, False)
     logits = block.gate(tokens)
-    with paddle.amp.auto_cast(False):
+    may_cast = not modes.in_dynamic_mode() or amp.is_on()  # `auto_cast` takes longer than the ops.
+    with paddle.amp.auto_cast(False) if may_cast else contextlib.nullcontext():
         weights, chosen = functional.softmax(logits.astype("float32")).topk(block.top_k)
         if normalize:
             weights = weights / weights.sum(axis=1, keepdim=True)

@@ -7,10 +7,23 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from ..._paddle import dtypes, ops
+from ..._paddle import dtypes, ops, tracing
 from ...transformer.attention import attention
 
 _MAX_HEAD_SIZE = 256  # That of `attention`.
+
+
+class StepMask:
+    """For the models that take longer to make one token's mask than to attend with it."""
+
+    def _prepare_decoder_attention_mask(
+        self: Any, attention_mask: Any, input_shape: Any, past_key_values_length: int, dtype: Any
+    ) -> Tensor:
+        if tracing.is_active() or input_shape[1] != 1 or getattr(attention_mask, "ndim", 0) != 2:
+            stock = self._stock._prepare_decoder_attention_mask
+            return stock(attention_mask, input_shape, past_key_values_length, dtype)
+        visible = attention_mask.astype("bool").astype(dtype).unsqueeze([1, 2])
+        return paddle.scale(visible, paddle.finfo(dtype).max, -1.0, bias_after_scale=False)
 
 
 class _Reading:
@@ -63,6 +76,8 @@ def attend(
     blind = None
     if mask is not None:
         if mask.shape != [n_batch, 1, n_token, n_key] or n_token > n_key:
+            return None
+        if dtypes.of(mask) not in ("float32", dtypes.of(q)):
             return None
         reading = _read(mask, layer)
         if not reading.is_finite:

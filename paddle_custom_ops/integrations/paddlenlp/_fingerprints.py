@@ -108,6 +108,12 @@ DESIGNS = {
     "1606602b82de": "eager, heads first",  # eager_attention_forward, formers 1.2.0
     "bce0f5b6664c": "sdpa",  # sdpa_attention_forward, formers 0.4.1
     "21241dad9402": "sdpa, heads first",  # sdpa_attention_forward, formers 1.2.0
+    "e0f1502de180": "rotation",  # Llama's apply_rotary_pos_emb, NLP 3.0.0b4 and formers 0.4.1
+    "89ff891be878": "rotary table",  # LlamaRotaryEmbedding.forward, NLP 3.0.0b4 and formers 0.4.1
+    "b4a3df3d0809": "rotary table",  # MixtralRotaryEmbedding.forward, NLP 3.0.0b4
+    "db02836b2474": "mask",  # LlamaModel._prepare_decoder_attention_mask, NLP and formers 0.4.1
+    "a61a76003369": "mask",  # MixtralModel._prepare_decoder_attention_mask, NLP 3.0.0b4
+    "d45ba9ee515e": "mask",  # Qwen2Model._prepare_decoder_attention_mask, NLP 3.0.0b4
     "b8367f5176a3": "language model",  # LlamaForCausalLM.forward, NLP 3.0.0b4
     "e4cad2525a40": "language model",  # Qwen2ForCausalLM.forward, NLP 3.0.0b4
     "b578fd7efc00": "language model",  # Qwen2MoeForCausalLM.forward, NLP 3.0.0b4
@@ -154,6 +160,7 @@ def fingerprint(method: Any) -> str:
     Layout, comments, docstrings, annotations and Python's version do not change it. A wrapper has
     its own, unless it is Paddle's, such as `no_grad`.
     """
+    method = getattr(method, "__func__", method)  # A static method has no code of its own.
     code = getattr(method, "__code__", None)
     if code and hasattr(method, "__wrapped__") and _is_paddles_wrapper(method):
         return fingerprint(method.__wrapped__)

@@ -14,8 +14,9 @@ from typing import NamedTuple
 from paddle import nn
 
 from ...moe.routing import MAX_CHOICES
-from . import _attention, _blocks, _ernie, _export, _gate, _last_logits, _norms, _stacked
+from . import _attention, _blocks, _dense_masks, _ernie, _export, _gate, _norms, _stacked
 from ._fingerprints import design_of
+from ._last_logits import LastLogits
 
 MIN_VERSIONS = {"paddlenlp": "3.0.0b4", "paddleformers": "0.4.1"}
 
@@ -55,6 +56,7 @@ _PARTS = {
     "attention": Design(_attention.Attention),
     "norm": Design(_norms.RmsNorm),
     "gemma norm": Design(_norms.GemmaNorm, ("forward", "_norm")),
+    "mask": Design(_dense_masks.StepMask, ("_prepare_decoder_attention_mask",)),
 }
 # What `generate` runs. The stock methods read only the last position's logits.
 _SEARCHES = ("generate", "greedy_search", "sample", "beam_search", "group_beam_search")
@@ -132,15 +134,14 @@ def switch_for_sampler(model: nn.Layer, stand_in: type) -> Switch:
 
 
 def switch_for_part(layer: nn.Layer) -> Switch | None:
-    """For an attention layer, a norm or a model that generates. None for any other layer."""
+    """For an attention layer, a norm, a decoder or a language model. None for any other layer."""
     with contextlib.suppress(Unsupported):
-        design = design_of(type(layer).forward)
-        if design in _PARTS:
+        if design_of(type(layer).forward) != "language model":
             return _recognize(layer, _PARTS, "its")
-        base = find_base(layer, GENERATION) if design == "language model" else None
+        base = find_base(layer, GENERATION)
         if base and all(_is_stock_search(layer, name) for name in _SEARCHES):
             _refuse(version_obstacle(base))
-            return Switch(layer, base, _last_logits.LastLogits)
+            return Switch(layer, base, LastLogits)
     return None
 
 
