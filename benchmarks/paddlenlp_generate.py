@@ -23,6 +23,7 @@ sys.path += [str(TESTS), str(TESTS / "integrations")]
 models: Any = importlib.import_module("stock_models")
 
 NEW_TOKENS = 32
+DISTINCT_EXPERTS = 32  # They take 600 MB, far more than a CPU's caches hold.
 
 
 class Case(NamedTuple):
@@ -63,15 +64,17 @@ def _build(case: Case) -> list[Any]:
     """The stock model and the accelerated one.
 
     To fit in 12 GB beside the stock scores, they share their weights, the head is the embedding,
-    and both layers have the same experts.
+    and the experts are `DISTINCT_EXPERTS` layers that recur.
     """
     settings = {"max_position_embeddings": 8192, "tie_word_embeddings": True, **case.config}
-    model = models.build(case.model, random=False, **settings)
-    model.eval()
-    blocks = models.blocks(model)
+    model = models.build(case.model, random=False, **settings | {"moe_intermediate_size": 2})
+    if blocks := models.blocks(model):
+        few = {"num_experts": DISTINCT_EXPERTS, "num_hidden_layers": 1, "vocab_size": 8}
+        experts = models.blocks(models.build(case.model, random=False, **settings | few))[0].experts
     for block in blocks:
-        block.experts = blocks[0].experts
+        block.experts = paddle.nn.LayerList(list(experts) * (len(block.experts) // len(experts)))
         block.gate.weight.set_value(0.02 * paddle.randn(block.gate.weight.shape))
+    model.eval()
     shared = {id(parameter): parameter for parameter in model.parameters()}
     return [model, accelerate(copy.deepcopy(model, shared))]
 

@@ -183,8 +183,10 @@ def assert_refused(model, reason):
 @every_package
 class TestRefusals:
     def test_nothing_to_switch(self, package):
-        with pytest.raises(ValueError, match="MLP has no MoE block, and no attention or RMS norm"):
-            accelerate(blocks(build(f"{package}.qwen2"))[0].experts[0])
+        with pytest.raises(
+            ValueError, match="LMHead has no MoE block, and no attention or RMS norm"
+        ):
+            accelerate(build(f"{package}.qwen2").lm_head)
 
     def test_an_older_release(self, package, monkeypatch):
         model = build(f"{package}.qwen2")

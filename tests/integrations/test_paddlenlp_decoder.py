@@ -53,7 +53,8 @@ def grouped(name, **changes):
     rng = np.random.default_rng(5)
     for key, weight in model.named_parameters():
         if "norm" in key:
-            weight.set_value(rng.uniform(0.5, 1.5, weight.shape).astype(np.float32))
+            factors = rng.uniform(0.5, 1.5, weight.shape).astype(np.float32)
+            weight.set_value(factors - 1 if "gemma" in name else factors)
     return model
 
 
@@ -157,7 +158,7 @@ def test_a_mask_that_is_overwritten_between_calls():
 
 
 @pytest.mark.parametrize("recomputes", [False, True])
-def test_training_takes_the_stock_attention(recomputes):
+def test_training_takes_only_our_norm(recomputes):
     gradients = []
     for model in models(mode="train"):
         if recomputes:
@@ -169,7 +170,7 @@ def test_training_takes_the_stock_attention(recomputes):
                 as_tuple(model(token_ids(), use_cache=False))[0].square().mean().backward()
             )
         )
-        assert "pco_attention" not in called
+        assert set(called) <= {"pco_rms_norm"}
         gradients.append([parameter.grad for parameter in model.parameters()])
     assert "pco_rms_norm" in called
     assert_close(*gradients)
@@ -231,6 +232,24 @@ def test_a_replaced_attention_function_still_runs(monkeypatch):
         for layer in map(attention_of, (plain, fast)):
             layer.attn_func = lambda *a, stock=layer.attn_func, **k: 2 * stock(*a, **k)
     compare(plain, fast, 0 if FORMERS_1 else LAYERS - 1)
+
+
+def double_an_output(linear):
+    linear.register_forward_post_hook(lambda _, __, y: 2 * y)
+
+
+def double_a_forward(linear):
+    linear.forward = lambda x, forward=linear.forward: 2 * forward(x)
+
+
+@pytest.mark.parametrize("change", [double_an_output, double_a_forward])
+def test_a_prompt_takes_our_products_in_plain_linears_only(change):
+    plain, fast = models(f"{PACKAGE}.dense_qwen2")  # Some of its linears have a bias.
+    n_linear = sum(isinstance(layer, paddle.nn.Linear) for layer in plain.sublayers())
+    assert compare(plain, fast).count("pco_moe_grouped_matmul") == n_linear
+    for model in (plain, fast):
+        change(attention_of(model).o_proj)
+    assert compare(plain, fast).count("pco_moe_grouped_matmul") == n_linear - 1
 
 
 @before_formers_1

@@ -12,9 +12,9 @@ from ... import _checks
 from ..._paddle import tracing
 from ...moe.gated import GatedExperts
 from . import _stock
-from ._attention import Attention, forward_like
 from ._blocks import DenseMaskLayer
 from ._dense_masks import StepMask
+from ._inference import ForInference, forward_like
 from ._last_logits import LastLogits
 from ._norms import GemmaNorm, RmsNorm
 from ._sampling import FusedSampling
@@ -22,7 +22,7 @@ from ._sampling import FusedSampling
 _Model = TypeVar("_Model", bound=nn.Layer)
 
 _OF_MODELS = (FusedSampling, LastLogits, StepMask)
-_PARTS = (Attention, RmsNorm, GemmaNorm, LastLogits, StepMask)
+_PARTS = (ForInference, RmsNorm, GemmaNorm, LastLogits, StepMask)
 
 _FLEET = (
     "the model has layers of PaddleFleet, which are left alone. In paddleformers 1.2, classes such "
@@ -65,7 +65,7 @@ def accelerate(model: _Model, sampling: bool = False) -> _Model:
         if not blocks and not sampling:
             raise ValueError(f"accelerate: {_FLEET}")
         warnings.warn(f"accelerate: {_FLEET}", stacklevel=2)
-    has_parts = _switch_parts(model)
+    has_parts = _switch_parts(model, list(blocks.values()))
     if not (blocks or has_parts or sampling):
         raise ValueError(
             f"accelerate: {type(model).__name__} has no MoE block, and no attention or RMS norm of "
@@ -91,9 +91,11 @@ def _is_of_fleet(layer: nn.Layer) -> bool:
     return any(cls.__module__.partition(".")[0] == "paddlefleet" for cls in type(layer).__mro__)
 
 
-def _switch_parts(model: nn.Layer) -> bool:
+def _switch_parts(model: nn.Layer, blocks: list[nn.Layer]) -> bool:
     """Returns whether the model now has any. Most layers are of no known design, so none warns."""
-    layers = model.sublayers(include_self=True)
+    # A block's stand-in knows its experts by their classes.
+    in_blocks = {id(layer) for block in blocks for layer in block.sublayers()}
+    layers = [layer for layer in model.sublayers(include_self=True) if id(layer) not in in_blocks]
     found = (_stock.switch_for_part(layer) for layer in layers if not isinstance(layer, _PARTS))
     _apply([switch for switch in found if switch])
     return any(isinstance(layer, _PARTS) for layer in layers)
@@ -151,9 +153,9 @@ def _switched_class(cls: Any, base: Any, stand_in: type) -> type:
         bases = (type("Ahead", (), {"forward": DenseMaskLayer.forward}), *bases)
     if stand_in in _OF_MODELS:
         members["__module__"] = cls.__module__  # The packages read the model's type from it.
-    if stand_in in _PARTS:
+    if issubclass(stand_in, _PARTS):
         members["_stock"] = base  # Unlike `super()`, every kind of `to_static` gets this right.
-        if stand_in is Attention:
+        if issubclass(stand_in, ForInference):
             members["forward"] = forward_like(base.forward)
     elif stand_in is not FusedSampling:
         # SOT would break its graph many times in a block, and it gets `super()` wrong there.

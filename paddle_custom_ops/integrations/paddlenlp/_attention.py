@@ -1,27 +1,21 @@
 """Puts `pco.attention` into the stock attention layers.
 
-A layer's `forward` finds its attention function among its module's globals, which all models share.
-So the stand-in runs the stock code of `forward` with a changed copy of those globals. The
-projections, the cache and the results stay the stock ones, and no other model is affected.
+Most layers of paddleformers take their attention function from a table. The others, and
+PaddleNLP's, call a `scaled_dot_product_attention` in their model's file. The cache and the form of
+the results stay the stock ones.
 """
 
 from __future__ import annotations
 
-import inspect
-import sys
-import types
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from paddle import Tensor, nn
 
-from ..._paddle import modes, ops, tracing
-from . import _rotary
+from . import _linears, _rotary
 from ._dense_masks import attend
 from ._fingerprints import design_of
-
-_Function = Callable[..., Any]
+from ._inference import ForInference, Function, with_attributes, with_globals
 
 _INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 _OWN_FUNCTION = "scaled_dot_product_attention"
@@ -30,59 +24,34 @@ _ROTATION = "apply_rotary_pos_emb"
 _UNSUPPORTED = ("attn_mask_startend_row_indices", "alibi", "reshard_layer")
 
 
-class Attention(nn.Layer):
+class Attention(ForInference):
     """Stands in for any of the stock attention layers."""
 
-    def forward(self, *arguments: Any, **options: Any) -> Any:
-        if tracing.is_active():
-            return self._stock.forward(self, *arguments, **options)
-        return _forward(self, arguments, options)
+    def _infer(self, forward: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        given = _by_name(forward, (self, *arguments), options)
+        # A hook would get the attention weights, which some layers always return.
+        if given.get("output_attentions") or self._forward_post_hooks:
+            return forward(self, *arguments, **options)
 
-
-def forward_like(stock: _Function) -> _Function:
-    """`Attention.forward` with the stock signature, by which `recompute` orders its keywords."""
-    forward: Any = _with_globals(Attention.forward, {})
-    forward.__signature__ = inspect.signature(stock)
-    return forward
-
-
-@tracing.traced_inside  # After an export, dygraph goes on to run the converted `forward`.
-@tracing.untraced
-def _forward(layer: nn.Layer, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    forward = layer._stock.forward
-    given = _by_name(forward, (layer, *arguments), options)
-    # A hook would get the attention weights, which some layers always return.
-    wants_weights = given.get("output_attentions") or layer._forward_post_hooks
-    if wants_weights or _is_learning(layer):
-        return forward(layer, *arguments, **options)
-
-    names = forward.__globals__
-    function = vars(layer).get("attn_func", names.get(_OWN_FUNCTION))
-    design = design_of(function)
-    changes: dict[str, Any] = {}
-    if _INTERFACE in names:
-        changes = {_INTERFACE: _Interface(names[_INTERFACE], layer)}
-        if design == "interface caller":
-            function = _with_globals(function, changes)
-    elif design == "plain attention" and _is_plain(layer.config):
-        function = partial(_plain, function, layer)
-        changes = {_OWN_FUNCTION: function, "repeat_kv": lambda states, _: states}
-        if design_of(names.get(_ROTATION)) == "rotation":
-            rotary = layer._sub_layers.get("rotary_emb")  # There is none with ALiBi.
-            changes[_ROTATION] = partial(_rotary.turn, names[_ROTATION], rotary)
-    if "attn_func" in vars(layer):
-        layer = _with_attribute(layer, "attn_func", function)
-    return _with_globals(forward, changes)(layer, *arguments, **options)
-
-
-def _is_learning(layer: nn.Layer) -> bool:
-    """`recompute` first runs a layer without gradients, and must get the same result again."""
-    if modes.is_grad_enabled():
-        return ops.needs_gradient(layer.parameters())
-    frame = sys._getframe() if layer.training else None
-    while frame and not frame.f_code.co_name.startswith("recompute"):
-        frame = frame.f_back
-    return frame is not None
+        names = forward.__globals__
+        function = vars(self).get("attn_func", names.get(_OWN_FUNCTION))
+        design = design_of(function)
+        changes: dict[str, Any] = {}
+        if _INTERFACE in names:
+            changes = {_INTERFACE: _Interface(names[_INTERFACE], self)}
+            if design == "interface caller":
+                function = with_globals(function, changes)
+        elif design == "plain attention" and _is_plain(self.config):
+            function = partial(_plain, function, self)
+            changes = {_OWN_FUNCTION: function, "repeat_kv": lambda states, _: states}
+            if design_of(names.get(_ROTATION)) == "rotation":
+                rotary = self._sub_layers.get("rotary_emb")  # There is none with ALiBi.
+                changes[_ROTATION] = partial(_rotary.turn, names[_ROTATION], rotary)
+        attributes = _linears.stand_ins(self, given.get("hidden_states"))
+        if "attn_func" in vars(self):
+            attributes["attn_func"] = function
+        layer = with_attributes(self, attributes)
+        return with_globals(forward, changes)(layer, *arguments, **options)
 
 
 def _is_plain(config: Any) -> bool:
@@ -122,7 +91,7 @@ class _Interface:
         return partial(self._call, function, kind, layout == "heads first")
 
     def _call(
-        self, stock: _Function, kind: str, heads_first: bool, *arguments: Any, **options: Any
+        self, stock: Function, kind: str, heads_first: bool, *arguments: Any, **options: Any
     ) -> Any:
         result = self._attend(kind, heads_first, _by_name(stock, arguments, options))
         return stock(*arguments, **options) if result is None else (result, None)
@@ -149,19 +118,3 @@ def _is_unsupported(given: dict[str, Any]) -> bool:
 def _by_name(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
     """The arguments of a call, without the defaults. `inspect` would take far longer."""
     return dict(zip(function.__code__.co_varnames, arguments), **options)
-
-
-def _with_globals(function: Any, changes: dict[str, Any]) -> _Function:
-    names = function.__globals__ | changes
-    copy = types.FunctionType(
-        function.__code__, names, None, function.__defaults__, function.__closure__
-    )
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
-
-
-def _with_attribute(layer: nn.Layer, name: str, value: Any) -> nn.Layer:
-    """A shallow copy, which has the same parameters and sublayers."""
-    copy = object.__new__(type(layer))
-    vars(copy).update(vars(layer), **{name: value})
-    return copy

@@ -88,9 +88,10 @@ def attend(
     )
     if heads_first and n_token > 1:
         result = result.transpose([0, 2, 1, 3])
+    result = result.reshape([n_batch, n_token, -1])
     if blind is not None and sinks is None:  # A sink takes all of such a query's weight.
         result = _with_mean_values(result, v.mean(axis=token_axis), blind)
-    return result.reshape([n_batch, n_token, -1])
+    return result
 
 
 def _serves(q: Tensor, k: Tensor, v: Tensor, others: list[Tensor]) -> bool:
@@ -110,6 +111,6 @@ def _with_mean_values(result: Tensor, means: Tensor, blind: Tensor) -> Tensor:
     That reaches the logits of padding, and the tokens that a full expert drops.
     """
     n_batch, n_kv_head, size = means.shape
-    grouped = result.reshape([n_batch, blind.shape[2], n_kv_head, -1, size])
-    share = blind.astype(means.dtype).reshape([n_batch, -1, 1, 1, 1])
-    return grouped + share * means.reshape([n_batch, 1, n_kv_head, 1, size])
+    by_head = means.repeat_interleave(result.shape[2] // (n_kv_head * size), axis=1)
+    share = blind.astype(means.dtype).reshape([n_batch, -1, 1])
+    return result + share @ by_head.reshape([n_batch, 1, -1])

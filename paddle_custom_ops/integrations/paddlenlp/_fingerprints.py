@@ -56,6 +56,7 @@ DESIGNS = {
     "74102a732f4e": "gated mlp",  # MLP.forward, formers 0.4.1
     "3fdde528ddb7": "gated mlp",  # MLP.forward, formers 1.0.0 to 1.2.0
     "4e3d6188e9db": "gated mlp",  # Ernie4_5_MoeMLP.forward, formers 0.4.1 to 1.2.0
+    "bf6191c5e5f9": "llama mlp",  # LlamaMLP.forward, NLP 3.0.0b4 and formers 0.4.1
     "7829d2c6a60a": "head",  # LlamaLMHead.forward, NLP 3.0.0b4
     "56a8d3b0ef65": "head",  # Qwen2LMHead.forward, NLP 3.0.0b4
     "018ba634d650": "head",  # GemmaLMHead.forward, NLP 3.0.0b4

@@ -19,7 +19,7 @@ class LastLogits:
     def generate(self: Any, *arguments: Any, **options: Any) -> Any:
         model = self
         if modes.in_dynamic_mode() and not _is_watched(self):
-            model = object.__new__(_view_class(type(self)))
+            model = object.__new__(_view_class(self.__class__))
             object.__setattr__(model, "__dict__", vars(self))
         return super(LastLogits, model).generate(*arguments, **options)  # type: ignore[misc]
 

@@ -17,6 +17,7 @@ from ...moe.routing import MAX_CHOICES
 from . import _attention, _blocks, _dense_masks, _ernie, _export, _gate, _norms, _stacked
 from ._fingerprints import design_of
 from ._last_logits import LastLogits
+from ._linears import Mlp
 
 MIN_VERSIONS = {"paddlenlp": "3.0.0b4", "paddleformers": "0.4.1"}
 
@@ -54,6 +55,8 @@ _GATES: dict[type, dict[str, Design]] = {
 }
 _PARTS = {
     "attention": Design(_attention.Attention),
+    "gated mlp": Design(Mlp),
+    "llama mlp": Design(Mlp),
     "norm": Design(_norms.RmsNorm),
     "gemma norm": Design(_norms.GemmaNorm, ("forward", "_norm")),
     "mask": Design(_dense_masks.StepMask, ("_prepare_decoder_attention_mask",)),
@@ -134,7 +137,7 @@ def switch_for_sampler(model: nn.Layer, stand_in: type) -> Switch:
 
 
 def switch_for_part(layer: nn.Layer) -> Switch | None:
-    """For an attention layer, a norm, a decoder or a language model. None for any other layer."""
+    """For attention, a norm, an MLP, a decoder or a language model. None for any other layer."""
     with contextlib.suppress(Unsupported):
         if design_of(type(layer).forward) != "language model":
             return _recognize(layer, _PARTS, "its")
