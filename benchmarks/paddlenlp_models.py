@@ -58,7 +58,8 @@ def _ids(*shape: int) -> paddle.Tensor:
 def _prepare(pair: list[Any], trains: bool) -> None:
     for layer in (layer for model in pair for layer in model.sublayers(include_self=True)):
         layer.training = trains
-        if _FORMERS_DEEPSEEK in type(layer).__module__ and hasattr(layer, "config"):
+        modules = " ".join(cls.__module__ for cls in type(layer).__mro__)
+        if _FORMERS_DEEPSEEK in modules and hasattr(layer, "config"):
             # Its attention takes only this length.
             layer.seq_length = layer.config.seq_length = BATCH[1] if trains else 1
 

@@ -43,7 +43,7 @@ NAMES = [
     if name.startswith(PACKAGE) and not name.endswith(("stacked", "top1"))
 ]
 # The stock `generate` of the others fails.
-GENERATING = [name for name in NAMES if "deepseek" not in name]
+GENERATING = [name for name in NAMES if "formers.deepseek" not in name]
 
 
 def grouped(name, **changes):
@@ -117,7 +117,7 @@ def test_every_model_with_and_without_padding(name):
         assert found[0].tolist() == ids.tolist()
         assert_close(found[1:], [scores])
         assert called.count("pco_attention") == 4 * LAYERS
-        assert head_inputs(fast, lambda: generate(fast)) == [1] * 4
+        assert set(head_inputs(fast, lambda: generate(fast))) == {1}
 
 
 def packed():

@@ -51,7 +51,10 @@ class Attention(ForInference):
         if "attn_func" in vars(self):
             attributes["attn_func"] = function
         layer = with_attributes(self, attributes)
-        return with_globals(forward, changes)(layer, *arguments, **options)
+        results = with_globals(forward, changes)(layer, *arguments, **options)
+        if "attn_implementation" in vars(layer):  # Gemma 3's `forward` changes it.
+            vars(self)["attn_implementation"] = layer.attn_implementation
+        return results
 
 
 def _is_plain(config: Any) -> bool:

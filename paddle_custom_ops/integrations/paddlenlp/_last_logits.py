@@ -7,7 +7,7 @@ from typing import Any
 
 from paddle import Tensor, nn
 
-from ..._paddle import modes
+from ..._paddle import tracing
 
 
 class LastLogits:
@@ -18,7 +18,7 @@ class LastLogits:
 
     def generate(self: Any, *arguments: Any, **options: Any) -> Any:
         model = self
-        if modes.in_dynamic_mode() and not _is_watched(self):
+        if not (tracing.is_active() or _is_watched(self)):
             model = object.__new__(_view_class(self.__class__))
             object.__setattr__(model, "__dict__", vars(self))
         return super(LastLogits, model).generate(*arguments, **options)  # type: ignore[misc]
