@@ -52,8 +52,8 @@ class Attention(ForInference):
             attributes["attn_func"] = function
         layer = with_attributes(self, attributes)
         results = with_globals(forward, changes)(layer, *arguments, **options)
-        if "attn_implementation" in vars(layer):  # Gemma 3's `forward` changes it.
-            vars(self)["attn_implementation"] = layer.attn_implementation
+        if layer is not self and "attn_implementation" in vars(layer):  # Gemma 3 changes it.
+            self.attn_implementation = layer.attn_implementation
         return results
 
 
