@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -41,7 +41,7 @@ def _torch_attention(backend: Any, q: Any, k: Any, v: Any) -> Any:
         )
 
 
-def _rivals(arrays: list[Array], n_copy: int) -> dict[str, list[Call]]:
+def _rivals(arrays: list[Array], n_copy: int) -> dict[str, Sequence[Call]]:
     """Torch gets its own layout, with the heads first."""
     from torch.nn.attention import SDPBackend
 

@@ -321,7 +321,7 @@ def _attention() -> dict[str, Sample]:
     weights = (np.arange(4) < lengths[:, None]) / lengths[:, None]
     means = (weights[..., None, None] * v).sum(1, keepdims=True).repeat(2, 2)
     plain = {"q": np.zeros((TOKENS, 1, 2, 8), np.float32), "k": k, "v": v, "lengths": lengths}
-    mask, sinks = random.random((TOKENS, 1, 1, 4)) < 0.8, np.float32([0, 1])
+    mask, sinks = random.random((TOKENS, 1, 1, 4)) < 0.8, np.arange(2, dtype=np.float32)
     options = {**plain, "q": _X[:, :32].reshape(TOKENS, 2, 2, 8), "mask": mask, "sinks": sinks}
 
     qkv = _X[:, None, :32].copy()
