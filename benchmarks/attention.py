@@ -87,8 +87,13 @@ def _attention(
     for rival, (call, *_) in rivals.items():
         ratio = error / _error(call()[-1].float().cpu().numpy(), exact)
         print(f"({name}: the RMS error is {ratio:.2f} times that of {rival})")
-    if n_token == 1 or not on_gpu():
-        return Work(name, read if n_token == 1 else 0, calls, torch_rivals=rivals)
+    if n_token == 1:
+        peers: dict[str, Call] = {}
+        if not on_gpu():  # One thread reads less than a copy moves, so time that too.
+            peers["reading as many bytes"] = np.ones(read // 4, np.int32).max
+        return Work(name, read, calls, peers, torch_rivals=rivals)
+    if not on_gpu():
+        return Work(name, 0, calls, torch_rivals=rivals)
     # The floor of a causal prompt is one product with as many multiplications.
     left = to_paddle(noise((batch * n_token, HEADS * size), dtype))
     product = partial(paddle.matmul, left, to_paddle(noise((HEADS * size, n_token), dtype)))

@@ -8,7 +8,7 @@
 namespace pco::transformer {
 namespace {
 
-constexpr int kBlockKeys = 32;
+constexpr int kBlockKeys = 16;  // Longer blocks save sums, but then wait longer for memory.
 
 // Prefetches some heads of the block from `first_key` on, in `n_step` equal steps.
 class Prefetcher {
@@ -92,17 +92,20 @@ class FewRows {
         const T* key[kTogether];
         for (int j = 0; j < kTogether; ++j) key[j] = keys[min(first + j, count - 1)];
         Vector dots[kSums] = {};
-        for (int i = 0; i < size_; i += kLanes) {
+        const auto* q = q_ + row;
+#pragma GCC unroll 2
+        for (int64_t i = 0; i < size_; i += kLanes) {
 #pragma GCC unroll 8
           for (int s = 0; s < kSums; ++s) {
-            dots[s] = Isa::fma(Isa::load(q_[row + s / kTogether] + i),
-                               Isa::load(key[s % kTogether] + i), dots[s]);
+            dots[s] = Isa::fma(Isa::load(q[s / kTogether] + i), Isa::load(key[s % kTogether] + i),
+                               dots[s]);
           }
         }
         float scores[kSums];
         Isa::sum_each(dots, scores);
         for (int r = 0; r < kRows; ++r) {
-          std::memcpy(&weights_[row + r][first], scores + r * kTogether, kTogether * sizeof(float));
+          std::memcpy((weights_ + row)[r] + first, scores + r * kTogether,
+                      kTogether * sizeof(float));
         }
       }
     }
@@ -151,11 +154,14 @@ class FewRows {
     for (; channel + kVectors * kLanes <= value_size_; channel += kVectors * kLanes) {
       ahead.step();
       Vector sums[kRows * kVectors] = {};
-      for (int key = 0; key < count; ++key) {
+      const auto* weights = weights_ + row;
+      const T* value = values[0] + channel;
+#pragma GCC unroll 2
+      for (int64_t key = 0; key < count; ++key, value += values.step) {
 #pragma GCC unroll 8
         for (int s = 0; s < kRows * kVectors; ++s) {
-          sums[s] = Isa::fma(Isa::filled(weights_[row + s / kVectors][key]),
-                             Isa::load(values[key] + channel + s % kVectors * kLanes), sums[s]);
+          sums[s] = Isa::fma(Isa::filled(weights[s / kVectors][key]),
+                             Isa::load(value + s % kVectors * kLanes), sums[s]);
         }
       }
 #pragma GCC unroll 8
