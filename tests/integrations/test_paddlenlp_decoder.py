@@ -4,6 +4,7 @@ import copy
 import importlib
 import pickle
 import sys
+import threading
 from unittest import mock
 
 import numpy as np
@@ -256,14 +257,34 @@ def test_a_prompt_takes_our_products_in_plain_linears_only(change):
 @pytest.mark.parametrize("scaling", [None, "ntk", "linear"])
 def test_rope_only_where_the_table_agrees_before_formers_1(scaling):
     plain, fast = models(rope_scaling_type=scaling, rope_scaling_factor=2.0)
-    n_rope = 0 if scaling == "linear" else 2
-    compare(plain, fast)  # The first call also checks the tables with the op.
-    assert compare(plain, fast).count("pco_rope") == n_rope * LAYERS
+    turned = 0 if scaling == "linear" else LAYERS
+    # Each layer checks its table with one call, and then turns q and k.
+    assert compare(plain, fast).count("pco_rope") == LAYERS + 2 * turned
     for model in (plain, fast):
-        rotary = attention_of(model).rotary_emb
-        rotary.cos_cached = rotary.cos_cached / 2
-    compare(plain, fast)
-    assert compare(plain, fast).count("pco_rope") == n_rope * (LAYERS - 1)
+        table = attention_of(model).rotary_emb.sin_cached
+        values = table.numpy()
+        values[:, 3] /= 2
+        table.set_value(values)
+    assert compare(plain, fast).count("pco_rope") == LAYERS + 2 * max(turned - 1, 0)
+
+
+def test_a_norm_whose_class_is_patched_later(monkeypatch):
+    plain, fast = models()
+    cls = next(type(layer) for layer in plain.sublayers() if "RMSNorm" in type(layer).__name__)
+    monkeypatch.setattr(cls, "forward", lambda self, x: x * self.weight / 4)
+    assert "pco_rms_norm" not in compare(plain, fast)
+
+
+def test_a_copy_keeps_a_later_subclass_and_its_state():
+    fast = models()[1]
+
+    class Own(type(fast)):
+        def __getstate__(self):
+            return {**vars(self), "lock": None}
+
+    fast.__class__, fast.lock = Own, threading.Lock()
+    twin = copy.deepcopy(fast)
+    assert (type(twin), twin.lock) == (Own, None)
 
 
 @pytest.mark.parametrize("kind", ["Attention", "RMSNorm"])
@@ -344,6 +365,25 @@ class TestGenerate:
 
         model.__class__ = Own
         assert head_inputs(switched(model), lambda: generate(model))[0] == LENGTH
+
+    @pytest.mark.parametrize("method", ["forward", "update_model_kwargs_for_generation"])
+    def test_a_method_that_is_replaced_later_gets_all_logits(self, method):
+        model = models()[1]
+        stock = getattr(model, method)
+        vars(model)[method] = lambda *arguments, **options: stock(*arguments, **options)
+        assert head_inputs(model, lambda: generate(model))[0] == LENGTH
+
+    def test_the_head_keeps_its_attributes(self):
+        model, shapes = models()[1], []
+
+        class Own(type(model)):
+            def prepare_inputs_for_generation(self, *arguments, **options):
+                shapes.append(self.lm_head.weight.shape)
+                return super().prepare_inputs_for_generation(*arguments, **options)
+
+        model.__class__ = Own
+        assert set(head_inputs(model, lambda: generate(model))) == {1}
+        assert shapes[0] == model.lm_head.weight.shape
 
     def test_a_head_that_is_quantized_later(self):
         plain, fast = models()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from paddle import nn
 
@@ -131,7 +131,9 @@ class _Switched:
     _made_from: tuple[type, ...]  # The stock class, and then each switch's base and stand-in.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _blank, self._made_from, vars(self)
+        # A user's subclass of a class from here is made as it is.
+        made_from = vars(type(self)).get("_made_from", (type(self),))
+        return _blank, made_from, cast(Any, self).__getstate__()
 
 
 def _blank(cls: type, *switches: type) -> Any:

@@ -8,6 +8,9 @@ from typing import Any
 from paddle import Tensor, nn
 
 from ..._paddle import tracing
+from ._fingerprints import design_of
+
+_STOCK_PACKAGES = ("paddle", "paddlenlp", "paddleformers")
 
 
 class LastLogits:
@@ -25,24 +28,35 @@ class LastLogits:
 
 
 def _is_watched(model: nn.Layer) -> bool:
-    """Whether a hook would get the logits or the view."""
-    layers = model, model.lm_head
-    return any(layer._forward_pre_hooks or layer._forward_post_hooks for layer in layers)
+    """Whether a hook or the user's own code would get the logits."""
+    if any(
+        layer._forward_pre_hooks or layer._forward_post_hooks for layer in (model, model.lm_head)
+    ):
+        return True
+    if design_of(model.forward) != "language model":
+        return True
+    readers = type(model).__call__, model.update_model_kwargs_for_generation
+    modules = {getattr(reader, "__module__", "") for reader in readers} - {model.forward.__module__}
+    return any(module.partition(".")[0] not in _STOCK_PACKAGES for module in modules)
 
 
 @functools.cache
 def _view_class(cls: Any) -> Any:
-    members = {"lm_head": property(_last_position_head), "__module__": cls.__module__}
+    members = {"lm_head": property(_LastPositionHead), "__module__": cls.__module__}
     return type(cls.__name__, (cls,), members)
 
 
-def _last_position_head(model: nn.Layer) -> Any:
-    head = model._sub_layers["lm_head"]
+class _LastPositionHead:
+    """A model's head, which gets only the last position."""
 
-    def call(hidden_states: Tensor, *arguments: Any, **options: Any) -> Any:
+    def __init__(self, model: nn.Layer) -> None:
+        self._head = model._sub_layers["lm_head"]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._head, name)
+
+    def __call__(self, hidden_states: Tensor, *arguments: Any, **options: Any) -> Any:
         # Under sequence parallelism it has two axes, and the head gathers the tokens.
         if hidden_states.ndim == 3 and hidden_states.shape[1] > 1:
             hidden_states = hidden_states[:, -1:]
-        return head(hidden_states, *arguments, **options)
-
-    return call
+        return self._head(hidden_states, *arguments, **options)

@@ -24,25 +24,30 @@ def turn(
         and dtypes.of(q) in dtypes.UP_TO_FLOAT32
         and getattr(positions, "shape", None) == q.shape[:2]
         and not q.is_dist()
+        and (frequencies := _frequencies(stock, rotary, positions)) is not None
     ):
-        table = rotary.cos_cached
-        state = table.data_ptr(), table.inplace_version  # `Layer.to` may keep the tensor's object.
-        if getattr(table, "_pco_state", None) != state:
-            table._pco_state, table._pco_frequencies = state, _frequencies(stock, rotary)
-        if (frequencies := table._pco_frequencies) is not None:
-            positions = positions.contiguous()  # In `generate` it is a slice, which is slower.
-            return rope(q, positions, frequencies), rope(k, positions, frequencies)
+        positions = positions.contiguous()  # In `generate` it is a slice, which is slower.
+        return rope(q, positions, frequencies), rope(k, positions, frequencies)
     return stock(q, k, cos, sin, positions)
 
 
-def _frequencies(stock: Any, rotary: nn.Layer) -> Tensor | None:
-    """The layer's, if its table holds just their angles. A scaled or rounded table does not."""
+def _frequencies(stock: Any, rotary: nn.Layer, positions: Tensor) -> Tensor | None:
+    """The layer's, if its table holds just their angles. A scaled or rounded table does not.
+
+    A prompt checks the table at its own positions and at some others. The steps after it, which
+    that would slow down, take its answer.
+    """
     cos, sin, frequencies = rotary.cos_cached, rotary.sin_cached, rotary.inv_freq
-    if any(dtypes.of(t) != "float32" for t in (cos, sin, frequencies)):
-        return None
-    _, n_position, _, size = cos.shape
-    positions = (paddle.arange(_N_PROBE) * (n_position - 1) // (_N_PROBE - 1)).unsqueeze(0)
-    probe = paddle.ones([1, _N_PROBE, 1, size], "float32")
-    expected = stock(probe, probe, cos, sin, positions)[0]
-    is_same = paddle.allclose(rope(probe, positions, frequencies), expected, atol=1e-5)
-    return frequencies.clone() if is_same else None
+    # `Layer.to` may keep a tensor's object.
+    state = [(table.data_ptr(), table.inplace_version) for table in (cos, sin)]
+    if positions.shape[1] > 1 or getattr(cos, "_pco_state", None) != state:
+        cos._pco_state, cos._pco_frequencies = state, None
+        if all(dtypes.of(t) == "float32" for t in (cos, sin, frequencies)):
+            _, n_position, _, size = cos.shape
+            spread = paddle.arange(_N_PROBE) * (n_position - 1) // (_N_PROBE - 1)
+            checked = paddle.concat([positions.flatten().astype("int64"), spread]).unsqueeze(0)
+            probe = paddle.ones([*checked.shape, 1, size], "float32")
+            expected = stock(probe, probe, cos, sin, checked)[0]
+            if paddle.allclose(rope(probe, checked, frequencies), expected, atol=1e-5):
+                cos._pco_frequencies = frequencies.clone()
+    return cos._pco_frequencies
