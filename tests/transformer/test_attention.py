@@ -129,6 +129,12 @@ def test_padding_that_a_mask_hides_gives_zeros(kernels, rng, dtype, n_token):
 
 
 @pytest.mark.parametrize("n_token", [1, 40])
+def test_a_mask_just_above_the_lowest_number_hides_nothing(kernels, rng, n_token):
+    mask = np.full((1, 1, 1, 300), ml_dtypes.finfo(bfloat16).min, np.float32)
+    assert check(*operands(rng, n_token, 300), mask=mask).any()
+
+
+@pytest.mark.parametrize("n_token", [1, 40])
 @pytest.mark.parametrize("score", [1e4, 3e10])
 def test_huge_scores_in_float16(kernels, rng, n_token, score):
     q, k, v = operands(rng, n_token, 300, dtype=np.float16)

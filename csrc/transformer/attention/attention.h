@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "core/broadcast.h"
+#include "formats/elements.h"
 #include "transformer/heads.h"
 
 namespace pco::transformer {
@@ -29,12 +30,17 @@ struct Mask {
     return batch * batch_step + head * head_step + token * token_step;
   }
 
-  // What it adds to a score. The lowest float32 and bfloat16 overflow to kHidden by themselves.
+  // What it adds to a score. Only the lowest number of its type hides a key, so no other may
+  // overflow.
   PCO_HOST_DEVICE float bias(int64_t row, int key) const {
     const int64_t i = row + key * key_step;
     if (is_bool) return static_cast<const uint8_t*>(values.data)[i] ? 0 : kHidden;
     const float value = values.get<float>(i);
-    return values.type == FloatType::kFloat16 && value == -65504 ? kHidden : value * kLog2E;
+    const float lowest = values.type == FloatType::kFloat16 ? -formats::largest_finite<Float16>()
+                         : values.type == FloatType::kBFloat16
+                             ? -formats::largest_finite<BFloat16>()
+                             : -FLT_MAX;
+    return value <= lowest ? kHidden : clamp(value * kLog2E, -FLT_MAX, FLT_MAX);
   }
 };
 

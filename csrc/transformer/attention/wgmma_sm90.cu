@@ -193,9 +193,8 @@ __device__ inline void attend_tile(const Attention& work, const Tile& tile, int 
     if (gpu::lane() == 0) shared.ring.empty[slot].arrive();
   };
   const auto release_queries = [&] {
-    __syncwarp();  // Every lane has read the tile.
-    if (gpu::lane() == 0) shared.queries.empty[0].arrive();
-  };
+    shared.queries.empty[0].arrive();
+  };  // Each thread has read the tile.
   const auto multiply_keys = [&](int slot) {
     start_scores<T>(shared.q[consumer], shared.slots[slot], scores,
                     std::make_index_sequence<kKeys / 2>());
@@ -286,7 +285,7 @@ __global__ void __launch_bounds__(gemm::kThreads, 1)
     for (int slot = 0; slot < shared.kSlots; ++slot) {
       shared.ring.init(slot, 1, kConsumers * kWarpgroup / gpu::kWarp);
     }
-    shared.queries.init(0, 1, kConsumers * kWarpgroup / gpu::kWarp);
+    shared.queries.init(0, 1, kConsumers * kWarpgroup);
     cutlass::arch::fence_barrier_init();
   }
   __syncthreads();
