@@ -13,6 +13,9 @@ namespace {
 template <typename T>
 PCO_CPU_CLONES uint32_t finite_amax(const T* x, int64_t size) {
   uint32_t amax = 0;
+  for (int64_t i = 0; i < size; ++i) amax = max(amax, magnitude_bits(x[i]));
+  if (amax < kExponentBits) return amax;
+  amax = 0;  // Only the loop above vectorizes, so it goes first.
   for (int64_t i = 0; i < size; ++i) amax = max(amax, finite_magnitude_bits(x[i]));
   return amax;
 }
@@ -88,10 +91,59 @@ PCO_HOST_DEVICE void quantize_block(const Quantize& work, const Layout::Block& b
   }
 }
 
+// Whole groups of a small fixed size, whose elements, codes and scales all follow each other. Each
+// step takes all of them, so that even the divisions for their scales vectorize.
+template <typename T, typename S, int kGroups>
+PCO_HOST_DEVICE void quantize_run(const Quantize& work, const Layout::Block& block) {
+  constexpr int kSize = S::kGroupSize;
+  const Codec codec = work.codec;
+  const Layout::Group top = block.top;
+  const T* x = static_cast<const T*>(work.x) + top.first;
+  const float outer = S::kHasOuterScale ? work.layout.outer_scale(block.row).multiplier : 1;
+  uint32_t amaxes[kGroups], codes[kGroups * kSize];
+  for (int g = 0; g < kGroups; ++g) {
+    uint32_t amax = 0;
+#pragma omp simd reduction(max : amax)
+    for (int i = 0; i < kSize; ++i) amax = max(amax, magnitude_bits(x[g * kSize + i]));
+    amaxes[g] = amax;
+  }
+  float multipliers[kGroups];
+  uint32_t scales[kGroups];  // As wide as the floats, so that they fill a vector too.
+#pragma omp simd
+  for (int g = 0; g < kGroups; ++g) {
+    const Scaling<S::kScaleType> scaling(amaxes[g], codec.largest, outer);
+    uint8_t byte;
+    scaling.store(&byte);
+    scales[g] = byte, multipliers[g] = scaling.multiplier;
+  }
+  for (int g = 0; g < kGroups; ++g) {
+#pragma omp simd
+    for (int i = 0; i < kSize; ++i) {
+      codes[g * kSize + i] =
+          codec.encode_saturating<S::kBits>(static_cast<float>(x[g * kSize + i]) * multipliers[g]);
+    }
+    if (amaxes[g] < kExponentBits) continue;
+    work.invalid.report(top.first + g * kSize);
+    std::fill_n(codes + g * kSize, kSize, 0);
+  }
+  std::copy_n(scales, kGroups, top.scale);
+  pack<S::kBits>(codes, kGroups * kSize * S::kBits / 8, top.codes);
+}
+
 template <typename T, typename S>
 PCO_CPU_CLONES void quantize_blocks(const Quantize& work, int64_t first, int64_t end) {
   for (int64_t index = first; index < end; ++index) {
     const Layout::Block block = work.layout.block(index);
+    if constexpr (S::kGroupSize > 0) {
+      constexpr int kGroups = 8;
+      const int64_t left = (block.row + 1) * work.layout.width - block.top.first;
+      if (!work.stochastic && work.layout.scale_stride == 1 && index + kGroups <= end &&
+          left >= kGroups * S::kGroupSize) {
+        quantize_run<T, S, kGroups>(work, block);
+        index += kGroups - 1;
+        continue;
+      }
+    }
     // Loops as short as a fixed group vectorize only if their length is a constant.
     if (S::kGroupSize > 0 && block.top.size == S::kGroupSize) {
       quantize_block<T, S>(work, block, S::kGroupSize);

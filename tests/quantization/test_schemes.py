@@ -152,7 +152,7 @@ def test_a_matrix_of_zeros_comes_back(device, format, group_size):
 
 @pytest.mark.parametrize("bad", [np.nan, -np.inf])
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("width", [96, 99])
+@pytest.mark.parametrize("width", [96, 99, 352])
 @pytest.mark.parametrize(
     ("format", "group_size"),
     [*FIXED.items(), ("fp8_e4m3", (32, 32)), ("fp4_e2m1", (2, 16))],
