@@ -231,15 +231,16 @@ def read_config(folder: Path) -> Config:
 def generate(
     model: Granite, prompt: list[int], repetition: float = 1.0, **sampling: Any
 ) -> Iterator[int]:
-    """The new tokens, up to but without the end token. `sampling` is for `pco.sample`."""
+    """The new tokens, up to but without an end token. `sampling` is for `pco.sample`."""
     cache, ids = Cache(model.config), list(prompt)
+    ends = model.config["eos_token_id"]
     while True:
         while cache.end < len(ids):
             logits = model(ids[cache.end : cache.end + CHUNK], cache)
         if repetition != 1:
             pco.apply_token_penalties_(logits, paddle.to_tensor([ids]), repetition=repetition)
         token = pco.sample(logits, step=len(ids), **sampling).item()
-        if token == model.config["eos_token_id"]:
+        if token in (ends if isinstance(ends, list) else [ends]):
             return
         ids.append(token)
         yield token
@@ -295,8 +296,10 @@ def parse_options() -> argparse.Namespace:
     add("--model", default=DEFAULT_MODEL, help="a folder, or a name on the Hub (%(default)s)")
     add("--chat", action="store_true", help="answer the prompt as a user's message")
     add("--max-new-tokens", type=int, default=100, metavar="N", help="(%(default)s)")
-    add("--temperature", type=float, default=0.0, metavar="T", help="(0: the likeliest token)")
-    add("--top-p", type=float, default=1.0, metavar="P", help="(1: all tokens)")
+    add(
+        "--temperature", type=float, metavar="T", help="(0: the likeliest token, or 1 with --top-p)"
+    )
+    add("--top-p", type=float, metavar="P", help="(1: all tokens)")
     add("--repetition-penalty", type=float, default=1.0, metavar="R", help="(1: none)")
     add("--seed", type=int, help="(a new one for each run)")
     add(
@@ -311,6 +314,10 @@ def parse_options() -> argparse.Namespace:
         help="another format for attention and the head: with float32, only experts are quantized",
     )
     options = parser.parse_args()
+    if options.temperature is None:
+        options.temperature = 0.0 if options.top_p is None else 1.0
+    if options.top_p is None:
+        options.top_p = 1.0
     if not options.prompt:
         parser.error("the prompt is empty: give some text to continue")
     if options.max_new_tokens < 1:

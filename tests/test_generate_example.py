@@ -213,10 +213,16 @@ def test_a_seed_repeats_a_sample(run):
     assert texts[0] == texts[1] != texts[2]
 
 
+def test_top_p_alone_samples_at_a_temperature_of_1(run):
+    options = PROMPT, "--top-p", "0.999", "--seed", "1"
+    assert run(*options).out == run(*options, "--temperature", "1").out != run(PROMPT).out
+
+
+@pytest.mark.parametrize("is_listed", [False, True])
 @pytest.mark.parametrize("count", [0, 1, 3])
-def test_it_stops_at_the_end_token(run, weights, tmp_path, count):
+def test_it_stops_at_the_end_token(run, weights, tmp_path, count, is_listed):
     *text, end = greedy(weights, IDS, count + 1, repetition=3)
-    write_config(tmp_path, eos_token_id=end)
+    write_config(tmp_path, eos_token_id=[128, end] if is_listed else end)
     out, err = run(PROMPT, "--repetition-penalty", "3")
     assert out == PROMPT + bytes(text).decode() + "\n"
     assert f"New tokens: {count}" in err
