@@ -17,6 +17,7 @@ from paddle.base.dygraph.base import in_to_static_mode
 
 from ._paddle.dtypes import FLOAT, name_of, of_eager
 from ._paddle.modes import SYMBOL_TYPES, TENSOR_TYPES, in_dynamic_mode, is_grad_enabled
+from ._paddle.tracing import is_finding_shapes
 
 INT64_MAX = 2**63 - 1
 FLOAT32_MAX = 3.4028234663852886e38
@@ -75,7 +76,7 @@ def option_tensor(
     """Return an optional input that has no gradient."""
     dtype = tensor(op, name, value, allowed)
     optional_input(op, name, value, main)
-    if not value.stop_gradient and dtype in FLOAT and is_grad_enabled():
+    if not value.stop_gradient and dtype in FLOAT and is_grad_enabled() and not is_finding_shapes():
         raise ValueError(f"{op}: {name} has no gradient, so it must have stop_gradient set")
     return value
 
@@ -85,7 +86,9 @@ def no_gradient(op: str, **tensors: Tensor | None) -> None:
     if not is_grad_enabled():
         return
     for name, value in tensors.items():
-        if value is not None and not value.stop_gradient and name_of(value.dtype) in FLOAT:
+        if value is None or value.stop_gradient or name_of(value.dtype) not in FLOAT:
+            continue
+        if not is_finding_shapes():
             raise ValueError(
                 f"{op}: it has no gradient, but {name} needs one. Run it under paddle.no_grad()."
             )

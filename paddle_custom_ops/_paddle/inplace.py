@@ -15,7 +15,7 @@ from paddle import Tensor
 from paddle.base import framework
 from paddle.base.dygraph.base import in_to_static_mode
 
-from . import autograd, dist_tensors, modes, ops, patches, saving
+from . import autograd, dist_tensors, modes, ops, saving, tracing
 
 _UPDATES_WEIGHT = (
     "a saved program cannot update a buffer or a parameter from one run to the next. Make that "
@@ -89,7 +89,7 @@ def update_several(
     """
     inputs = (*targets, *arguments)
     if not modes.in_dynamic_mode():
-        if len(set(map(id, targets))) < len(targets) and not _is_finding_shapes():
+        if len(set(map(id, targets))) < len(targets) and not tracing.is_finding_shapes():
             raise _shared_memory_error(op)
         for x in targets:
             _check_program_can_update(op, x, "Give each cache as a tensor of its own.")
@@ -169,12 +169,6 @@ def _assign_in_program(result: Tensor, x: Tensor) -> Tensor:
     return result
 
 
-def _is_finding_shapes() -> bool:
-    """SOT does that for all calls in one program, where equal shapes are one tensor. The real
-    program comes later."""
-    return patches.frame_of("paddle.jit.sot.infer_meta.infer_meta") is not None
-
-
 def _is_weight(x: Tensor) -> bool:
     if isinstance(x, paddle.pir.Value):
         return x.get_defining_op().name() == "builtin.parameter"
@@ -183,7 +177,7 @@ def _is_weight(x: Tensor) -> bool:
 
 def _has_views(x: Tensor) -> bool:
     """Whether `x` is a view in dygraph, or the program has taken one of it."""
-    if _is_finding_shapes():
+    if tracing.is_finding_shapes():
         return False
     if isinstance(x, Tensor):  # A buffer, which to_static has yet to convert.
         return False

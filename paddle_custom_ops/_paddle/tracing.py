@@ -13,6 +13,7 @@ import paddle
 from paddle.base import core, dygraph
 from paddle.jit.dy2static.program_translator import ProgramCache, StaticFunction
 
+from . import patches
 from .modes import PADDLE_3, in_dynamic_mode
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -83,6 +84,12 @@ def traced_forward(function: _Function) -> _Function:
 def is_active() -> bool:
     """Whether the caller is being turned into a program, by any kind of `to_static`."""
     return not in_dynamic_mode() or (PADDLE_3 and dygraph.base.in_sot_simulation_mode())
+
+
+def is_finding_shapes() -> bool:
+    """SOT does that for all calls in one program, where equal shapes are one tensor. So a tensor's
+    identity, views and `stop_gradient` mean nothing there. The real program comes later."""
+    return patches.frame_of("paddle.jit.sot.infer_meta.infer_meta") is not None
 
 
 def is_none(value: object) -> bool:

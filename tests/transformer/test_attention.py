@@ -219,6 +219,29 @@ def test_it_has_no_gradient(name):
         assert pco.attention(**given).stop_gradient
 
 
+@pytest.mark.skipif(not support.SOT_TRACES_OBJECTS, reason="SOT's cache differs before Paddle 3.1")
+def test_sot_asks_the_real_tensors_whether_they_need_a_gradient():
+    """Its stand-ins for finding shapes are shared, and an earlier call may have changed one."""
+    from paddle.jit.sot.infer_meta import VariableCreator
+
+    def call(x, sinks):
+        return pco.attention(x, x, x, sinks=sinks)
+
+    def run(size, grad):
+        given = paddle.ones([1, 1, 11, size]), tensor(np.zeros(11, np.float32), grad=grad)
+        return paddle.jit.to_static(call, full_graph=False)(*given)
+
+    run(1, False)
+    (shared,) = (v for k, v in VariableCreator().var_cache.items() if k.endswith("32_True_11"))
+    shared.stop_gradient = False
+    try:
+        assert run(2, False).shape == [1, 1, 11, 2]
+    finally:
+        shared.stop_gradient = True
+    with pytest.raises(Exception, match="no gradient, but sinks needs one"):
+        run(3, True)
+
+
 @pytest.mark.parametrize("n_token", [1, 256])
 def test_memory_grows_no_faster_than_the_context(gpu, rng, n_token):
     def peak(factor):
