@@ -5,20 +5,29 @@ docs/behaviour.md lists every use. Each wrapper leaves other layers' results as 
 
 from __future__ import annotations
 
+import atexit
 import functools
 import importlib
 import inspect
 import traceback
 import types
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
-from paddle import Tensor
+from paddle import Tensor, distributed
 
 from . import modes
 
 _wrapped: set[tuple[Any, str]] = set()
+
+
+@atexit.register
+def _release_process_groups() -> None:
+    """Paddle's classes are never freed, so a wrapper on one keeps this package alive at exit, and
+    with it Paddle's table of groups. Rank 0's server thread would then outlive the libraries that
+    it runs, and crash when another rank disconnects."""
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
 
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -75,7 +84,7 @@ def _recompute(
     return outputs
 
 
-def frame_of(function: str) -> FrameType | None:
+def frame_of(function: str) -> types.FrameType | None:
     """The running call of a function, by its full name."""
     frames = (frame for frame, _ in traceback.walk_stack(None))
     named = (f for f in frames if f"{f.f_globals.get('__name__')}.{f.f_code.co_name}" == function)

@@ -65,3 +65,16 @@ def test_every_gpu_kernel_waits_for_the_one_before():
     folders, names = ("attention", "dense", "quantized"), ("mma_gpu.cu", "wgmma_sm90.cu")
     others = ["attention/attention_gpu.cu", "transformer/append_gpu.cu"]
     assert sorted(late) == sorted([f"{a}/{b}" for a in folders for b in names] + others)
+
+
+def test_process_groups_are_freed_at_exit(tmp_path):
+    """One that is not leaves a thread running, in which rank 0 sometimes crashes."""
+    program = """if True:
+        import functools, os, paddle_custom_ops
+        from paddle.distributed.communication import group
+        backend = type("Backend", (), {"__del__": functools.partial(os.write, 1, b"freed")})
+        group._add_new_group(group.Group(0, 0, [0, 1], pg=backend()))
+        del group
+    """
+    result = python("-c", program, cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (0, "freed"), result.stderr
