@@ -15,7 +15,7 @@ _UNFUSED = (
     "transformer/append_[cg]pu.*",
     "transformer/rope_[cg]pu.*",
 )
-_ON_CUTLASS = ("gemm/dense/mma_gpu.cu", "transformer/attention/mma_gpu.cu", "*_sm90.cu")
+_ON_CUTLASS = ("dense/mma_gpu.cu", "attention/mma_gpu.cu", "wgmma_sm90.cu")
 _NO_FUSING = {"cxx": "-ffp-contract=off", "hipcc": "-ffp-contract=off", "nvcc": "-fmad=false"}
 
 
