@@ -9,10 +9,11 @@ import contextlib
 import multiprocessing
 import re
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 ROUNDS, PROMPT_TOKENS, NEW_TOKENS = 10, 32, 8
 
@@ -24,6 +25,13 @@ _loaded: list[Decode] = []
 class Cost(NamedTuple):
     tokens_a_second: float
     peak_bytes: int  # Of resident memory, over loading and decoding.
+
+
+def of_model(models: Any, model: Any, ids: list[int]) -> Decode:
+    """`models` is `pco.models`, which a peer's process must not import."""
+    options = {"max_new_tokens": NEW_TOKENS + 1, "temperature": 0, "eos_token_id": []}
+    prompt = ids[:PROMPT_TOKENS]
+    return lambda: [time.perf_counter() for _ in models.stream(model, prompt, **options)]
 
 
 def new_process() -> ProcessPoolExecutor:

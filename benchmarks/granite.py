@@ -1,7 +1,7 @@
-"""Prints the speed, memory and quality of examples/generate.py and transformers on one CPU thread.
+"""Prints the speed, memory and quality of Granite in pco.models and transformers on one CPU thread.
 
     python benchmarks/granite.py [--formats nvfp4 ...]
-    python benchmarks/granite.py --dense-format float32 --torchao    # only the experts quantized
+    python benchmarks/granite.py --dense-format float --torchao    # only the experts quantized
 
 It needs torch, transformers and 20 GB of memory. docs/quantized-quality.md gives the method.
 """
@@ -10,11 +10,9 @@ from __future__ import annotations
 
 import argparse
 import os
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +22,7 @@ from numpy.typing import NDArray
 import decoders
 from decoders import NEW_TOKENS, PROMPT_TOKENS
 
-# Each process imports only what its row needs, so that its peak holds nothing else.
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
-
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TEXT_TOKENS = 384
 TORCHAO_FORMATS = ["mxfp8", "mxfp4", "nvfp4"]
 # Made up for this file, so that no model knows it by heart.
@@ -55,31 +51,33 @@ and that he should bring boots, since the best way to understand the problem was
 """
 
 
-def prepare(model: str | None, text: str) -> tuple[Path, list[int]]:
-    import generate as example
-
-    folder = example.find_folder(model or example.DEFAULT_MODEL)
-    return folder, example.read_tokenizer(folder).encode(" ".join(text.split())).ids[:TEXT_TOKENS]
-
-
-def _example(folder: Path, format: str, dense: str | None) -> tuple[Any, Any]:
-    import generate as example
+def _ours(name: str, format: str, dense: str | None) -> tuple[Any, Any]:
+    """Each process imports only what its row needs, so that its peak holds nothing else."""
     import paddle
 
+    from paddle_custom_ops import models
+
     paddle.set_device("cpu")
-    return example, example.Granite(folder, format, None if format == "float32" else dense)
+    if format in ("float32", "bfloat16"):
+        return models, models.load(name, dtype=format)
+    return models, models.load(name, format, dense_format=dense)
 
 
-def load_example(folder: Path, ids: list[int], format: str, dense: str | None) -> decoders.Decode:
-    example, model = _example(folder, format, dense)
-    model.config["eos_token_id"] = None  # Every row decodes as many tokens.
-    tokens = partial(example.generate, model, ids[:PROMPT_TOKENS], temperature=0)
-    return lambda: [time.perf_counter() for _ in islice(tokens(), NEW_TOKENS + 1)]
+def prepare(name: str, text: str) -> tuple[Path, list[int]]:
+    _, model = _ours(name, "bfloat16", None)
+    return model.folder, model.tokenizer.encode(" ".join(text.split())).ids[:TEXT_TOKENS]
 
 
-def logits_of_example(folder: Path, ids: list[int], format: str, dense: str | None) -> Any:
-    example, model = _example(folder, format, dense)
-    return model(ids, example.Cache(model.config), len(ids)).numpy()
+def load_ours(folder: Path, ids: list[int], format: str, dense: str | None) -> decoders.Decode:
+    models, model = _ours(str(folder), format, dense)
+    return decoders.of_model(models, model, ids)
+
+
+def logits_of_ours(folder: Path, ids: list[int], format: str, dense: str | None) -> Any:
+    import paddle
+
+    with paddle.no_grad():
+        return _ours(str(folder), format, dense)[1](paddle.to_tensor([ids]))[0].numpy()
 
 
 def rounded_by_torchao(matrix: Any, format: str) -> Any:
@@ -148,10 +146,10 @@ def divergence(exact: NDArray[np.float32], found: NDArray[np.float32]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
-    add("--formats", nargs="+", default=["float32", *TORCHAO_FORMATS], help="the example's rows")
-    add("--dense-format", help="as in the example, for the quantized rows")
+    add("--formats", nargs="+", default=["float32", "bfloat16", *TORCHAO_FORMATS])
+    add("--dense-format", help="as in models.load, for the quantized rows")
     add("--torchao", action="store_true", help="add the KL of transformers with torchao's experts")
-    add("--model", help="as in the example")
+    add("--model", default=MODEL)
     add("--text", type=Path, help="a file to take the prompt and the KL's text from")
     options = parser.parse_args()
 
@@ -160,7 +158,7 @@ def main() -> None:
     folder, ids = in_new_process(prepare, options.model, text)
     exact = in_new_process(logits_of_transformers, folder, ids, "float32")
     arguments = [(folder, ids, format, options.dense_format) for format in options.formats]
-    loaders = [partial(load_example, *given) for given in arguments]
+    loaders = [partial(load_ours, *given) for given in arguments]
     base, *costs = decoders.measure([partial(load_transformers, folder, ids), *loaders])
 
     def row(program: str, format: str, logits: Any, cost: decoders.Cost | None) -> str:
@@ -172,7 +170,7 @@ def main() -> None:
 
     rows = [row("transformers", "float32", exact, base)]
     for format, given, cost in zip(options.formats, arguments, costs):
-        rows.append(row("the example", format, in_new_process(logits_of_example, *given), cost))
+        rows.append(row("pco.models", format, in_new_process(logits_of_ours, *given), cost))
         if options.torchao and format in TORCHAO_FORMATS:
             logits = in_new_process(logits_of_transformers, folder, ids, format)
             rows.append(row("transformers, torchao's experts", format, logits, None))

@@ -6,7 +6,7 @@ The public names are those in an `__all__`. The modules that define them may mov
 # Before Paddle: 2.6 exports a zlib of its own, and Python's crashes if it is loaded after that one.
 import zlib  # noqa: F401
 
-from . import moe, quantization
+from . import models, moe, quantization
 from .formats.functions import dequantize, get_scales, quantize, selective_dequantize
 from .formats.products import quantized_matmul
 from .formats.tensor import QuantizedTensor
@@ -42,6 +42,7 @@ __all__ = [
     "limit_by_capacity",
     "masked_scatter",
     "masked_scatter_",
+    "models",
     "moe",
     "number_count",
     "prune_gate_by_capacity",

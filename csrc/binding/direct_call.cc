@@ -1,6 +1,9 @@
 #include "binding/direct_call.h"
 
+#include <cstring>
+#include <memory>
 #include <unordered_map>
+#include <utility>
 
 #include "paddle/phi/core/dense_tensor.h"
 
@@ -202,7 +205,61 @@ PyObject* as_list(const Tensors& tensors) {
   return list;
 }
 
+struct Record {
+  struct Call {
+    const Signature* op;
+    Context arguments;
+    Tensors outputs;
+  };
+  std::vector<Call> calls;
+  bool is_whole = true;
+};
+
+constexpr char kRecordName[] = "recorded calls";
+thread_local Record* open_record = nullptr;
+
+Record* record_in(PyObject* capsule) {
+  return static_cast<Record*>(PyCapsule_GetPointer(capsule, kRecordName));
+}
+
+// Only for the CPU. An op's scratch is allocated anew, because its size may depend on the data.
+void replay(Record::Call& call) {
+  Context context = call.arguments;
+  call.op->run(context);
+  for (size_t i = 0; i < call.outputs.size(); ++i) {
+    const Tensor& output = context.AllMutableOutput()->at(i);
+    const Glance from(output), to(call.outputs[i]);
+    if (from.data != to.data) std::memcpy(const_cast<char*>(to.data), from.data, bytes_of(output));
+  }
+}
+
 }  // namespace
+
+PyObject* record_calls(PyObject* function) {
+  auto record = std::make_unique<Record>();
+  Record* const outer = std::exchange(open_record, record.get());
+  if (outer) outer->is_whole = false;
+  PyObject* result = PyObject_CallObject(function, nullptr);
+  open_record = outer;
+  if (!result) return nullptr;
+  Py_DECREF(result);
+  if (!record->is_whole) return Py_BuildValue("");
+  return PyCapsule_New(record.release(), kRecordName, [](PyObject* own) { delete record_in(own); });
+}
+
+PyObject* replay_calls(PyObject* capsule) try {
+  Record* record = record_in(capsule);
+  if (!record) return nullptr;
+  EnableTensorOperantsToPhiMode();
+  {
+    const ReleasedGil released;
+    for (Record::Call& call : record->calls) replay(call);
+  }
+  return Py_BuildValue("");
+} catch (const std::exception&) {
+  ThrowExceptionToPython(std::current_exception());
+  return nullptr;
+}
 
 PyObject* dtype_name(PyObject* object) try {
   if (!PyCheckTensor(object) || !CastPyArg2Tensor(object, 0).defined()) return Py_BuildValue("");
@@ -230,12 +287,18 @@ PyObject* call_directly(PyObject* call, bool is_grad_enabled) try {
   const bool has_name = PyTuple_Size(call) > 0 && read(PyTuple_GetItem(call, 0), name);
   const Signature* op = has_name ? Signature::of(name) : nullptr;
   Context context;
-  if (!op || !op->fill(context, call, is_grad_enabled)) return Py_BuildValue("");
+  const bool is_direct = op && op->fill(context, call, is_grad_enabled);
+  if (open_record) {
+    open_record->is_whole &= is_direct && context.InputAt(0).is_cpu();
+    open_record->calls.push_back({op, context});
+  }
+  if (!is_direct) return Py_BuildValue("");
   EnableTensorOperantsToPhiMode();
   {
     const ReleasedGil released;
     op->run(context);
   }
+  if (open_record) open_record->calls.back().outputs = *context.AllMutableOutput();
   return as_list(*context.AllMutableOutput());
 } catch (const std::exception&) {
   ThrowExceptionToPython(std::current_exception());

@@ -14,6 +14,14 @@ namespace pco {
 // tensor is empty, strided or distributed, or an argument is not of the op's own type.
 PyObject* call_directly(PyObject* call, bool is_grad_enabled);
 
+// Runs a Python function, and returns a record of this thread's direct calls within it, or None if
+// one was declined. The record keeps their tensors alive.
+PyObject* record_calls(PyObject* function);
+
+// Makes those calls again. As in a CUDA graph, each output lands where it did when it was recorded,
+// so views of it stay valid.
+PyObject* replay_calls(PyObject* record);
+
 // The name of a dygraph tensor's dtype, or None for any other object.
 PyObject* dtype_name(PyObject* tensor);
 

@@ -82,6 +82,9 @@ PyObject* columns(PyObject*, PyObject* layers) {
 
 PyMethodDef functions[] = {
     {"call_directly", call, METH_VARARGS, "(call, is_grad_enabled) -> outputs or None"},
+    {"record_calls", [](PyObject*, PyObject* f) { return record_calls(f); }, METH_O,
+     "(function) -> record or None"},
+    {"replay_calls", [](PyObject*, PyObject* r) { return replay_calls(r); }, METH_O, "(record)"},
     {"dtype_name", [](PyObject*, PyObject* x) { return dtype_name(x); }, METH_O, "-> str or None"},
     {"take_deferred_error", deferred_error, METH_NOARGS, "() -> message, or an empty string"},
     {"columns", columns, METH_O, "(layers) -> {name: [member of each layer]} or None"},

@@ -59,21 +59,35 @@ WeightProduct Products<Device>::with(Form form, const Weight<Tensor>& weight,
     product.weights[part] = part ? &second_part : &weight;
     product.b[part] = operand(*product.weights[part]);
   }
+  if (second_part && !weight.quantized) {
+    op_.check_dtype({second_part.name, second_part.tensors[0]}, weight.tensors[0].dtype());
+  }
   return product;
 }
 
 template <typename Device>
 Arrays Products<Device>::arrays(const Weight<Tensor>& weight) {
+  return arrays(weight, like_.tensor.dtype());
+}
+
+template <typename Device>
+Arrays Products<Device>::arrays(const Weight<Tensor>& weight, DataType dtype) {
   for (const int64_t i : weight.distinct) {
     op_.check_placement({like_, {weight.name, weight.tensors[i]}});
-    op_.check_dtype({weight.name, weight.tensors[i]}, like_.tensor.dtype());
+    op_.check_dtype({weight.name, weight.tensors[i]}, dtype);
   }
   return locate(weight, 0);
 }
 
 template <typename Device>
 gemm::Operand Products<Device>::operand(const Weight<Tensor>& weight) {
-  if (!weight.quantized) return {formats::element_of(type_), {arrays(weight)}};
+  if (!weight.quantized) {
+    const Argument first{weight.name, weight.tensors[0]};
+    const bool widens = !kIsGpu && type_ == FloatType::kFloat32 &&
+                        phi::SizeOf(first.tensor.dtype()) < sizeof(float);
+    const Argument& typed = widens ? first : like_;
+    return {formats::element_of(op_.float_type(typed)), {arrays(weight, typed.tensor.dtype())}};
+  }
   op_.up_to_float32(like_);
   const QuantizedTensor& first = *weight.quantized;
   gemm::Operand b{first.scheme.element, {}, first.fields(), first.scheme.scale_type};
@@ -302,17 +316,28 @@ Tensor Products<Device>::sums(const WeightProduct& product, int expert, gemm::Ro
       return result;
     }
   }
-  const int64_t first = rows.first + (product.form == Form::kTransposed ? part * product.m : 0);
-  const Tensor a =
-      for_blas(product.a_data<char>() + first * product.lda * bytes, rows.count, product.lda);
-  if (formats::is_code(product.b[part].element)) {
-    const Tensor b = dequantized(*product.weights[part], expert, blas_dtype_);
-    return blas(a, b, false, product.form == Form::kPlain);
+  const Tensor b = formats::is_code(product.b[part].element)
+                       ? dequantized(*product.weights[part], expert, blas_dtype_)
+                       : Tensor();
+  if (!kIsGpu && b.defined() && product.form == Form::kPlain && type_ == FloatType::kFloat32 &&
+      rows.count <= gemm::kIndependentRows) {
+    WeightProduct floats = product;  // BLAS would make a row's bits depend on the other rows.
+    floats.form = Form::kTransposed;
+    floats.b[0] = {product.a.element, {Arrays::at(b.data())}};
+    return sums(floats, expert, rows, 0);
   }
-  const char* b = product.b[part].elements().of<char>(expert);
-  if (is_weight_grad) return blas(a, for_blas(b + first * n * bytes, rows.count, n), true, false);
-  if (product.form == Form::kPlain) return blas(a, for_blas(b, k, n), false, false);
-  return blas(a, for_blas(b, n, k), false, true);
+  const int64_t first = rows.first + (product.form == Form::kTransposed ? part * product.m : 0);
+  const DataType dtype = like_.tensor.dtype();
+  const Tensor a = for_blas(product.a_data<char>() + first * product.lda * bytes, dtype, rows.count,
+                            product.lda);
+  if (b.defined()) return blas(a, b, false, product.form == Form::kPlain);
+  const char* floats = product.b[part].elements().of<char>(expert);
+  if (is_weight_grad) {
+    return blas(a, for_blas(floats + first * n * bytes, dtype, rows.count, n), true, false);
+  }
+  const DataType stored = product.weights[part]->tensors[0].dtype();
+  if (product.form == Form::kPlain) return blas(a, for_blas(floats, stored, k, n), false, false);
+  return blas(a, for_blas(floats, stored, n, k), false, true);
 }
 
 // One expert's matrix, as it is stored: [N, K] for Form::kPlain.
@@ -360,10 +385,10 @@ Tensor Products<Device>::cast(const Tensor& x, DataType dtype) const {
 }
 
 template <typename Device>
-Tensor Products<Device>::for_blas(const void* matrix, int64_t n_row, int64_t n_column) const {
-  const Tensor& like = like_.tensor;
-  const Tensor view = paddle::from_blob(const_cast<void*>(matrix), {n_row, n_column}, like.dtype(),
-                                        phi::DataLayout::NCHW, like.place());
+Tensor Products<Device>::for_blas(const void* matrix, DataType dtype, int64_t n_row,
+                                  int64_t n_column) const {
+  const Tensor view = paddle::from_blob(const_cast<void*>(matrix), {n_row, n_column}, dtype,
+                                        phi::DataLayout::NCHW, like_.tensor.place());
   return cast(view, blas_dtype_);
 }
 
@@ -392,7 +417,7 @@ Tensor Products<Device>::sum_of_rows(const Tensor& a) {
   }
   const Tensor ones = paddle::full({1, k}, 1, blas_dtype_, a.place());
   return finished(new_product(Form::kPlain, 1, n, k),
-                  blas(ones, for_blas(a.data(), k, n), false, false));
+                  blas(ones, for_blas(a.data(), a.dtype(), k, n), false, false));
 }
 
 template <typename Device>

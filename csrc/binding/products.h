@@ -25,6 +25,7 @@ class Products {
 
   // These two check a weight's dtype and device, and find its arrays. Its `shape` must be set. Call
   // them for all weights before multiplying, so that their addresses reach the GPU in one launch.
+  // On the CPU, float32 rows may meet matrices of 16 bits.
   WeightProduct with(gemm::Form, const Weight<Tensor>&, const Weight<Tensor>& second_part = {});
   gemm::Arrays arrays(const Weight<Tensor>& biases);
 
@@ -59,6 +60,7 @@ class Products {
 
   WeightProduct new_product(gemm::Form, int64_t m, int64_t n, int64_t k) const;
   gemm::Operand operand(const Weight<Tensor>&);
+  gemm::Arrays arrays(const Weight<Tensor>&, DataType);
   gemm::Arrays locate(const Weight<Tensor>&, int position);
   const gemm::Plan& plan(int tile_m);
   const gemm::Plan& any_plan();
@@ -79,7 +81,7 @@ class Products {
   Tensor finished(gemm::Product, const Tensor& sums) const;
   Tensor blas(const Tensor& a, const Tensor& b, bool transposes_a, bool transposes_b) const;
   Tensor cast(const Tensor&, DataType) const;
-  Tensor for_blas(const void* matrix, int64_t n_row, int64_t n_column) const;
+  Tensor for_blas(const void* matrix, DataType, int64_t n_row, int64_t n_column) const;
 
   const Op& op_;
   Device device_;

@@ -49,13 +49,10 @@ constexpr CpuKernel kCpuKernels[] = {
         return has_whole_runs(product) && quantized::beats_blas(n_row);
       }},
      quantized::scratch_bytes},
-    {dense::multiply_few_rows, {kPlain, kFloats, kFloats, 8}},
+    {dense::multiply_few_rows, {kPlain, kFloats, kFloats, kIndependentRows}},
+    {dense::multiply_dots, {{Form::kTransposed}, {E::kFloat32}, kUpToFloat32, kIndependentRows}},
     {dense::multiply_float32,
-     {kAllForms,
-      {E::kFloat32},
-      {E::kFloat32},
-      kMaxSize,
-      [](const Product&, int64_t) { return dense::beats_blas(); }}},
+     {kAllForms, {E::kFloat32}, kUpToFloat32, kMaxSize, dense::beats_blas}},
 };
 
 #ifdef PCO_WITH_GPU

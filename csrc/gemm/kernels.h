@@ -50,6 +50,10 @@ struct CpuTask {
 };
 using CpuFunction = void(Cpu, const Product&, const CpuTask&);
 
+// Up to this many rows of float32, a row of a forward product on the CPU has the same bits beside
+// any other rows. Generation builds on that.
+constexpr int kIndependentRows = 8;
+
 namespace dense {
 
 constexpr int kManyRows = 128, kFewRows = 16;  // The values of `Plan::tile_m`.
@@ -58,10 +62,10 @@ constexpr int kManyRows = 128, kFewRows = 16;  // The values of `Plan::tile_m`.
 bool has_aligned_rows(const Product&);
 
 GpuFunction multiply_mma, multiply_wgmma;
-CpuFunction multiply_few_rows, multiply_float32;
+CpuFunction multiply_few_rows, multiply_dots, multiply_float32;
 
 // Whether `multiply_float32` is faster than Paddle's BLAS on this CPU.
-bool beats_blas();
+bool beats_blas(const Product&, int64_t n_row);
 
 }  // namespace dense
 

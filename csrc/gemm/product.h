@@ -78,6 +78,9 @@ struct Product {
     return reinterpret_cast<const T*>(a.elements().base);
   }
 
+  // Of a float `b`. On the CPU it may have 16 bits beside a float32 `a`.
+  FloatType b_type() const { return static_cast<FloatType>(b[0].element); }
+
   PCO_HOST_DEVICE int token_of(int row) const {
     const uint64_t source = sources[row];
     return source < static_cast<uint64_t>(n_token * top_k) ? static_cast<int>(source) / top_k : -1;

@@ -44,11 +44,13 @@ def is_float(tensor: Any) -> bool:
     return of(tensor) in FLOAT
 
 
+def is_on_cpu(tensor: Any) -> bool:
+    return tensor.place.is_cpu_place() if of_eager(tensor) else paddle.get_device() == "cpu"
+
+
 def lacks_arithmetic(tensor: Any) -> bool:
     """Whether it has 16-bit floats on a CPU, where Paddle can neither add nor multiply them."""
-    if of(tensor) not in ("float16", "bfloat16"):
-        return False
-    return tensor.place.is_cpu_place() if of_eager(tensor) else paddle.get_device() == "cpu"
+    return of(tensor) in ("float16", "bfloat16") and is_on_cpu(tensor)
 
 
 def add(x: Any, y: Any) -> Any:

@@ -12,18 +12,30 @@ from paddle import Tensor
 from paddle.base import framework
 
 
-def filled(shape: Sequence[int], dtype: str, place: Any, fill: Callable[[Any], None]) -> Tensor:
+def empty(shape: Sequence[int], dtype: str, place: Any) -> Tensor:
+    return paddle._C_ops.empty(list(shape), getattr(paddle, dtype), place)
+
+
+def filled(shape: Sequence[int], dtype: str, place: Any, fill: Callable[[Any], object]) -> Tensor:
     """A new tensor, whose bytes `fill` writes into a buffer on the CPU.
 
     If `place` is None, it goes to the current device.
     """
     place = framework._current_expected_place() if place is None else place
     if not all(shape):
-        return paddle._C_ops.empty(list(shape), getattr(paddle, dtype), place)
-    tensor = paddle._C_ops.empty(list(shape), getattr(paddle, dtype), paddle.CPUPlace())
+        return empty(shape, dtype, place)
+    tensor = empty(shape, dtype, paddle.CPUPlace())
     nbytes = math.prod(shape) * tensor.element_size()
     fill((ctypes.c_char * nbytes).from_address(tensor.data_ptr()))
     return tensor if tensor.place._equals(place) else tensor._copy_to(place, True)
+
+
+def from_array(array: Any, place: Any) -> Tensor:
+    """`paddle.to_tensor` for a NumPy array, without the 200 bytes that each call of that leaks."""
+    data = array.tobytes()
+    return filled(
+        array.shape, array.dtype.name, place, lambda to: ctypes.memmove(to, data, len(to))
+    )
 
 
 def holds_data(tensor: Tensor) -> bool:
@@ -45,3 +57,17 @@ def assign(tensor: Tensor, source: Tensor) -> None:
         tensor.copy_(source, True)
     else:
         tensor.get_tensor()._share_data_with(source.get_tensor())
+
+
+def rows(tensor: Tensor, first: int, end: int) -> Tensor:
+    """`tensor[first:end]` in the same memory, whatever Paddle's flags are. Its `_slice` leaks."""
+    view = empty([1], "uint8", tensor.place)
+    view.get_tensor()._share_data_with(tensor.get_tensor()._slice(first, end))
+    return view
+
+
+def move_row(tensor: Tensor, source: int, target: int) -> Tensor:
+    """Copy one index of a CPU tensor's first axis to another, and return the tensor."""
+    start, nbytes = tensor.data_ptr(), math.prod(tensor.shape[1:]) * tensor.element_size()
+    ctypes.memmove(start + target * nbytes, start + source * nbytes, nbytes)
+    return tensor

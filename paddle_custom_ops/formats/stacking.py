@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import paddle
@@ -55,27 +54,27 @@ def stack(op: str, name: str, experts: Sequence[Sequence[QuantizedTensor]]) -> Q
     block_rows = min(block_rows, height)
     # No block may straddle two matrices. Where one would, all are split, and repeat their scales.
     rows = block_rows if per_expert == 1 else math.gcd(block_rows, height)
-    blocks = np.arange(0, height, rows) // block_rows
-
-    def joined(arrays: list[NDArray[Any]], *shape: int) -> paddle.Tensor:
-        return paddle.to_tensor(np.stack(arrays).reshape(shape), place=first.codes.place)
-
-    arrays = [{part: t.numpy() for part, t in q._tensors().items()} for q in matrices]
     stacked = {}
     for field in schemes.stored_fields(first.format, "planar"):
-        own = [a[field.name] for a in arrays]
-        if field.per == "element":
-            stacked[field.name] = joined(own, len(experts), per_expert * height, -1)
-        elif field.per == "group":
-            stacked[field.name] = joined(
-                [a.reshape(blocks[-1] + 1, -1)[blocks] for a in own], -1, 1
-            )
-        else:
+        own = [getattr(q, field.name) for q in matrices]
+        if field.per == "group" and rows < block_rows:
+            blocks = np.arange(0, height, rows) // block_rows
+            own = [_rows_of(scales.reshape([int(blocks[-1]) + 1, -1]), blocks) for scales in own]
+        elif field.per == "part":
             parts = math.lcm(*map(len, own))
-            stacked[field.name] = joined([a.repeat(parts // len(a), 0) for a in own], -1, 2)
+            own = [_rows_of(scales, np.arange(parts) * len(scales) // parts) for scales in own]
+        shapes = {"element": [len(experts), per_expert * height], "group": [-1], "part": [-1]}
+        last = getattr(first, field.name).shape[-1]
+        stacked[field.name] = paddle.concat(own).reshape([*shapes[field.per], last])
     return dataclasses.replace(
         first,
         **stacked,
         shape=[len(experts), per_expert * height, k],
         group_size=columns if rows == 1 else (rows, columns),
     )
+
+
+def _rows_of(scales: paddle.Tensor, rows: NDArray[np.int64]) -> paddle.Tensor:
+    if len(rows) == len(scales):
+        return scales
+    return paddle.to_tensor(scales.numpy()[rows], place=scales.place)

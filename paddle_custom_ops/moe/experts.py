@@ -32,9 +32,13 @@ def _in_one_dtype(op: str, names: Sequence[str], roles: list[list[Tensor]]) -> l
     if amp.is_on():  # Asking once for each role would show in a decoding step.
         roles = [amp.cast_as_for_matmul(role) for role in roles]
     dtype = dtypes.of(roles[0][0])
-    for name, role in zip(names, roles):
-        if role and (other := dtypes.of(role[0])) != dtype:
+    for i, (name, role) in enumerate(zip(names, roles)):
+        if not role or (other := dtypes.of(role[0])) == dtype:
+            continue
+        if name.endswith("bias") or dtype != "float32" or not dtypes.lacks_arithmetic(role[0]):
             raise TypeError(f"{op}: {name} must be {dtype} like x, but is {other}")
+        if ops.may_need_gradients([role])[0]:  # The kernels read such matrices, but write none.
+            roles[i] = [matrix.astype(dtype) for matrix in role]
     return roles
 
 
@@ -44,8 +48,9 @@ def grouped_matmul(x: Tensor, weight: Matrices, counts: Tensor, *, validate: boo
 
     Args:
         x: `[rows, K]`, of any float dtype. Each expert's rows follow the previous expert's.
-        weight: `[n_expert, K, N]`, or a list of `[K, N]`, in the dtype of `x`. Or quantized, and
-            then transposed and without a gradient: `[n_expert, N, K]`, or a list of `[N, K]`.
+        weight: `[n_expert, K, N]`, or a list of `[K, N]`, in the dtype of `x`, or on a CPU in 16
+            bits beside float32. Or quantized, and then transposed and without a gradient:
+            `[n_expert, N, K]`, or a list of `[N, K]`.
         counts: `[n_expert]`, int64 or int32. Each expert's number of rows.
         validate: Whether a negative count, or a sum past the rows, raises `ValueError`, which waits
             for the device. If not, each count is cut to fit.
@@ -97,7 +102,8 @@ def fused_experts(
     `QuantizedTensor`, which has its last two axes swapped and gets no gradient.
 
     Args:
-        x: `[tokens, hidden]`, of any float dtype. The matrices and biases must have the same.
+        x: `[tokens, hidden]`, of any float dtype. The matrices and biases must have the same,
+            but on a CPU, float32 tokens may meet matrices of 16 bits.
         routing: From `route` or `assign`, with or without a capacity.
         gate_up: `[n_expert, hidden, 2 * width]`, with the gate's columns first. Or a list with a
             `(gate, up)` pair of `[hidden, width]` for each expert.

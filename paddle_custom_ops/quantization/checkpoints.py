@@ -109,7 +109,10 @@ def read_checkpoint(folder: str | os.PathLike[str]) -> Mapping[str, Tensor | Qua
         ValueError: If a file is missing or damaged, or if the scheme is one that cannot be read.
             A look-up raises it for a quantized weight that has NaN or an infinity.
     """
-    path = _files.as_folder(_OP, folder)
+    return open_checkpoint(_files.as_folder(_OP, folder))
+
+
+def open_checkpoint(path: Path) -> _Checkpoint:
     config = read_config(path)
     entries = _read_headers(path)
     weights = {}
@@ -135,6 +138,13 @@ class _Checkpoint(Mapping[str, "Tensor | QuantizedTensor"]):
         if isinstance(item, _Weight):
             return _read_weight(item, self._dtype)
         return _files.read_tensor(_OP, item)
+
+    def is_quantized(self, name: str) -> bool:
+        return isinstance(self._items[name], _Weight)
+
+    def dtype_of(self, name: str) -> str:
+        item = self._items[name]
+        return self._dtype if isinstance(item, _Weight) else item.dtype
 
     def __contains__(self, name: object) -> bool:
         return name in self._items  # Mapping's own would read the tensor.

@@ -12,7 +12,7 @@ from paddle.framework import io
 from .. import _checks
 from .._paddle import dtypes, marks, patches, tracing
 from ..formats.layers import QuantizedLinear
-from . import replacement, sublayers
+from . import replacement, rules, sublayers
 
 _MAX_RANK = 2**16
 
@@ -73,11 +73,15 @@ def _with_marks(value: Any) -> Any:
     return result
 
 
-def _features(linear: nn.Layer) -> tuple[int, int]:
-    if isinstance(linear, QuantizedLinear):
-        return linear.in_features, linear.out_features
-    n_in, n_out = linear.weight.shape
-    return n_in, n_out
+def _features(layer: nn.Layer) -> tuple[int, int] | None:
+    """The inputs and outputs of a linear layer, or None for any other."""
+    if isinstance(layer, QuantizedLinear):
+        return layer.in_features, layer.out_features
+    rule = rules.rule_for(layer)
+    if not (isinstance(layer, nn.Linear) or (rule and rule.replacement is QuantizedLinear)):
+        return None
+    rows, columns = layer.weight.shape
+    return (columns, rows) if rule and not rule.transposed else (rows, columns)
 
 
 def checked(op: str, rank: int, alpha: float) -> tuple[int, float]:
@@ -116,12 +120,13 @@ def add_lora(
         raise ValueError(f"{op}: targets must name at least one layer, but is empty")
     adapters = {}
     for name, parent, _, layer in (slot for slot in slots if slot.name in names):
-        if not isinstance(layer, (nn.Linear, QuantizedLinear)) or isinstance(parent, LoRALinear):
+        features = _features(layer)
+        if features is None or isinstance(parent, LoRALinear):
             raise ValueError(
                 f"{op}: targets must name linear layers that have no adapter, "
                 f"but {name!r} is a {type(layer).__name__} in a {type(parent).__name__}"
             )
-        adapters[id(layer)] = LoRALinear(layer, *_features(layer), rank, alpha)
+        adapters[id(layer)] = LoRALinear(layer, *features, rank, alpha)
     return install(model, {s.name: adapters[id(s.layer)] for s in slots if id(s.layer) in adapters})
 
 

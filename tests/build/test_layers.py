@@ -8,6 +8,7 @@ from support.checkout import ROOT
 PYTHON = [
     {"__init__", "__main__", "_samples"},
     {"integrations"},
+    {"models"},
     {"quantization"},
     {"moe"},
     {"transformer", "scatter", "penalties", "sampling"},
@@ -16,7 +17,7 @@ PYTHON = [
     {"_paddle"},
 ]
 NATIVE = [
-    {"legacy"},
+    {"legacy", "models"},
     {"moe"},
     {"transformer", "scatter", "quantization", "penalties", "sampling"},
     {"binding"},

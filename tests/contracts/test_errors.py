@@ -125,7 +125,8 @@ def test_the_samples_call_every_registered_op(monkeypatch):
     protos = paddle.base.framework.get_all_op_protos()
     assert not called & only_in_saved_programs
     called |= helpers | only_in_saved_programs
-    assert called == {proto.type for proto in protos if proto.type.startswith("pco_")}
+    # The decoder's private ops are tested through it.
+    assert called == {proto.type for proto in protos if re.match("pco_(?!models_)", proto.type)}
 
 
 @pytest.mark.parametrize(("name", "mode"), CALLS)

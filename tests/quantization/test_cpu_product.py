@@ -47,25 +47,52 @@ def test_short_tiles_and_groups(rng, instructions, format, depth):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("parts", [[1], [2, 5]])
-def test_bits_depend_on_neither_instructions_nor_threads(rng, monkeypatch, format, parts):
-    """From two rows on, they do not depend on the other rows either."""
-    x, q = operands(rng, format, sum(parts), 301, 1056)
-    monkeypatch.setenv("PCO_PRODUCTS", "portable")
+@pytest.mark.parametrize("depth", [1056, 4160, 24])
+def test_up_to_8_rows_depend_on_neither_each_other_nor_threads(rng, instructions, format, depth):
+    x, q = operands(rng, format, 8, 70, depth)
     with threads(1):
-        rows = [pco.quantized_matmul(tensor(part), q).numpy() for part in np.split(x, parts[:-1])]
-    for name in INSTRUCTIONS:
-        monkeypatch.setenv("PCO_PRODUCTS", name)
-        for count in (1, 3):
-            with threads(count):
-                assert_same_bits(pco.quantized_matmul(tensor(x), q), np.concatenate(rows))
+        alone = np.concatenate([pco.quantized_matmul(tensor(row[None]), q).numpy() for row in x])
+    np.testing.assert_allclose(alone, x @ pco.dequantize(q).numpy().T.astype(float), atol=2e-4)
+    for n_row in range(2, 9):
+        assert_same_bits(pco.quantized_matmul(tensor(x[:n_row]), q), alone[:n_row])
+
+
+@pytest.mark.parametrize("format", ["fp12_e4m7", "fp8_e4m3", "nvfp4"])
+@pytest.mark.parametrize("n_row", [17, 32, 40, 385, 410])
+def test_many_rows_do_not_depend_on_threads(rng, format, n_row):
+    x, weight = (rng.standard_normal((n, 592), np.float32) for n in (n_row, 150))
+    q = pco.quantize(tensor(weight), format, 16 if format == "nvfp4" else (40, 96))
+    with threads(1):
+        found = pco.quantized_matmul(tensor(x), q).numpy()
+    np.testing.assert_allclose(found, x @ pco.dequantize(q).numpy().T.astype(float), atol=1e-4)
+    if n_row <= 128:  # With more, some CPUs use Paddle's BLAS.
+        assert_same_bits(pco.quantized_matmul(tensor(x), q), found)
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+@pytest.mark.parametrize("depth", [64, 576])
+def test_every_scale_and_4_bit_code_in_every_column(rng, instructions, format, depth):
+    state = operands(rng, format, 1, 256, depth)[1].state_dict()
+    n_group = state["scales"].shape[0] // 256
+    scales = np.full((256, n_group), 0x38 if format == "nvfp4" else 127, np.uint8)
+    scales[np.arange(256), np.arange(256) % n_group] = np.arange(256)
+    scales[252:255] = scales[251]  # Their values would be past float32, where dequantize saturates.
+    state["scales"] = tensor(scales.reshape(-1, 1))
+    if "outer_scales" in state:
+        state["outer_scales"] = tensor(np.float32([[2, 8]]))
+    q = pco.QuantizedTensor.from_state_dict(state)
+    weight = pco.dequantize(q).numpy()
+    expected = np.where(np.isnan(weight).any(1), np.nan, weight.T)
+    found = [pco.quantized_matmul(tensor(x), q).numpy() for x in np.eye(depth, dtype="f4")[:, None]]
+    np.testing.assert_allclose(np.concatenate(found), expected, rtol=0, atol=2.0**-120)
 
 
 @pytest.mark.parametrize("format", ["fp4_e2m1", "mxfp4", "nvfp4", "fp8_e4m3"])
-@pytest.mark.parametrize("n_row", [1, 7])
-@pytest.mark.parametrize("sizes", [(1, 2.0**104), (2.0**104, 1)])
-def test_results_near_the_top_of_float32(rng, instructions, format, n_row, sizes):
+@pytest.mark.parametrize("n_row", [1, 7, 9])
+@pytest.mark.parametrize("sizes", [(1, 2.0**104), (2.0**104, 1), (2.0**-115, 2.0**115)])
+def test_sizes_near_the_ends_of_float32(rng, instructions, format, n_row, sizes):
     x, weight = (s * rng.standard_normal((n, 64), np.float32) for n, s in zip((n_row, 40), sizes))
     q = pco.quantize(tensor(weight), format)
     expected = x.astype(np.float64) @ pco.dequantize(q).numpy().T
-    np.testing.assert_allclose(pco.quantized_matmul(tensor(x), q).numpy(), expected, atol=2.0**90)
+    found = pco.quantized_matmul(tensor(x), q).numpy()
+    np.testing.assert_allclose(found, expected, atol=2.0**-14 * sizes[0] * sizes[1])

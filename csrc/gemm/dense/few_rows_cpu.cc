@@ -15,8 +15,8 @@ constexpr int kStep = 8;
 constexpr int kColumnsTogether = 64;  // Threads share the columns in whole cache lines.
 
 // The terms are `span` rows apart.
-template <int kTerms, typename T, typename Sum>
-PCO_CPU_CLONES void add_terms(const T* a, const T* b, int64_t span, int64_t ldb, int n,
+template <int kTerms, typename T, typename B, typename Sum>
+PCO_CPU_CLONES void add_terms(const T* a, const B* b, int64_t span, int64_t ldb, int n,
                               Sum* __restrict sums) {
   const int64_t pitch = span * ldb;
   Sum factors[kTerms];
@@ -29,31 +29,39 @@ PCO_CPU_CLONES void add_terms(const T* a, const T* b, int64_t span, int64_t ldb,
   }
 }
 
+template <typename T, typename B>
+void multiply(const Product& product, const CpuTask& task) {
+  const int64_t k = product.k, n = product.n, span = k / kStep;
+  const Rows rows = task.rows;
+  const auto multiply_columns = [&](int64_t first_group, int64_t end_group) {
+    const int64_t left = first_group * kColumnsTogether;
+    const int count = min(end_group * kColumnsTogether, n) - left;
+    const T* a = product.a_data<T>() + rows.first * k;
+    const B* b = product.b[task.part].elements().of<B>(task.expert) + left;
+    auto* sums = static_cast<Accumulator<T>*>(task.sums) + left;
+    for (int row = 0; row < rows.count; ++row) std::fill_n(sums + row * n, count, 0);
+    const auto add_rows = [&](auto add, int64_t first, int64_t end) {
+      for (int64_t i = first; i < end; ++i) {
+        for (int row = 0; row < rows.count; ++row)
+          add(a + row * k + i, b + i * n, span, n, count, sums + row * n);
+      }
+    };
+    add_rows(add_terms<kStep, T, B, Accumulator<T>>, 0, span);
+    add_rows(add_terms<1, T, B, Accumulator<T>>, span * kStep, k);
+  };
+  cpu::parallel_for(ceil_div(n, kColumnsTogether), k * kColumnsTogether * sizeof(B),
+                    multiply_columns);
+}
+
 }  // namespace
 
 void multiply_few_rows(Cpu, const Product& product, const CpuTask& task) {
-  visit_float(product.type, [&](auto element) {
-    using T = decltype(element);
-    const int64_t k = product.k, n = product.n, span = k / kStep;
-    const Rows rows = task.rows;
-    const auto multiply_columns = [&](int64_t first_group, int64_t end_group) {
-      const int64_t left = first_group * kColumnsTogether;
-      const int count = min(end_group * kColumnsTogether, n) - left;
-      const T* a = product.a_data<T>() + rows.first * k;
-      const T* b = product.b[task.part].elements().of<T>(task.expert) + left;
-      auto* sums = static_cast<Accumulator<T>*>(task.sums) + left;
-      for (int row = 0; row < rows.count; ++row) std::fill_n(sums + row * n, count, 0);
-      const auto add_rows = [&](auto add, int64_t first, int64_t end) {
-        for (int64_t i = first; i < end; ++i) {
-          for (int row = 0; row < rows.count; ++row)
-            add(a + row * k + i, b + i * n, span, n, count, sums + row * n);
-        }
-      };
-      add_rows(add_terms<kStep, T, Accumulator<T>>, 0, span);
-      add_rows(add_terms<1, T, Accumulator<T>>, span * kStep, k);
-    };
-    cpu::parallel_for(ceil_div(n, kColumnsTogether), k * kColumnsTogether * sizeof(T),
-                      multiply_columns);
+  visit_float(product.b_type(), [&](auto element) {
+    using B = decltype(element);
+    if constexpr (sizeof(B) < sizeof(float)) {
+      if (product.type == FloatType::kFloat32) return multiply<float, B>(product, task);
+    }
+    multiply<B, B>(product, task);
   });
 }
 

@@ -2,6 +2,7 @@
 //
 // A tile of sums stays in registers. Each step broadcasts some elements of the left matrix, and
 // multiplies them by vectors of the right one, which is packed into panels as wide as a tile.
+// Weights of 16 bits are widened as they are packed.
 #include <cstring>
 
 #include "cpu/threads.h"
@@ -32,8 +33,10 @@ struct Strided {
 };
 
 // out [M, N] = left [M, K] times right [K, N].
+template <typename B>
 struct Block {
-  Strided<const float> left, right;
+  Strided<const float> left;
+  Strided<const B> right;
   Strided<float> out;
   int64_t m, n, k;
 };
@@ -48,7 +51,7 @@ struct Simd {
 
 // `right` is a panel. If `adds`, the result is added to `out`.
 template <int kLanes, int kVectors>
-PCO_INLINED void multiply_tile(const Block& tile, bool adds) {
+PCO_INLINED void multiply_tile(const Block<float>& tile, bool adds) {
   using Vector = typename Simd<kLanes>::Vector;
   if constexpr (kVectors > 1) {
     if (tile.n <= (kVectors - 1) * kLanes) return multiply_tile<kLanes, kVectors - 1>(tile, adds);
@@ -86,26 +89,31 @@ PCO_INLINED void multiply_tile(const Block& tile, bool adds) {
 }
 
 // Each panel's rows are padded with zeros to whole vectors. Both branches read in memory's order.
-template <int kLanes, int kPanel>
-PCO_INLINED void pack(Strided<const float> from, int64_t k, int64_t n, float* packed) {
+template <int kLanes, int kPanel, typename B>
+PCO_INLINED void pack(Strided<const B> from, int64_t k, int64_t n, float* __restrict packed) {
   const int64_t n_whole = from.column_step == 1 ? n / kPanel * kPanel : 0;
   for (int64_t i_k = 0; i_k < k; ++i_k) {
-    for (int64_t j = 0; j < n_whole; j += kPanel)
-      std::memcpy(packed + j * k + i_k * kPanel, &from(i_k, j), kPanel * sizeof(float));
+    for (int64_t j = 0; j < n_whole; j += kPanel) {
+      const B* row = &from(i_k, j);
+#pragma omp simd
+      for (int i = 0; i < kPanel; ++i)
+        packed[j * k + i_k * kPanel + i] = static_cast<float>(row[i]);
+    }
   }
   const int64_t padded = ceil_div(n, kLanes) * kLanes;
   for (int64_t j = n_whole; j < padded; ++j) {
     const int64_t first = j / kPanel * kPanel, pitch = min<int64_t>(kPanel, padded - first);
     float* to = packed + first * k + j - first;
-    for (int64_t i_k = 0; i_k < k; ++i_k) to[i_k * pitch] = j < n ? from(i_k, j) : 0;
+    for (int64_t i_k = 0; i_k < k; ++i_k)
+      to[i_k * pitch] = j < n ? static_cast<float>(from(i_k, j)) : 0;
   }
 }
 
-template <int kLanes, int kVectors>
-PCO_INLINED void multiply_block(const Block& block, int64_t step, float* packed) {
+template <int kLanes, int kVectors, typename B>
+PCO_INLINED void multiply_block(const Block<B>& block, int64_t step, float* packed) {
   constexpr int kPanel = kLanes * kVectors;
   for (int64_t start = 0; start < block.k; start += step) {
-    Block tile{};
+    Block<float> tile{};
     tile.k = min(step, block.k - start);
     pack<kLanes, kPanel>(block.right.from(start, 0), tile.k, block.n, packed);
     for (int64_t top = 0; top < block.m; top += kTileRows) {
@@ -128,57 +136,34 @@ PCO_INLINED void multiply_block(const Block& block, int64_t step, float* packed)
   }
 }
 
-using Kernel = void (*)(const Block&, int64_t step, float* packed);
-
 #ifdef __x86_64__
-__attribute__((target("avx512f"))) void with_avx512(const Block& block, int64_t step, float* to) {
+template <typename B>
+__attribute__((target("avx512f"))) void with_avx512(const Block<B>& block, int64_t step,
+                                                    float* to) {
   multiply_block<16, 4>(block, step, to);
 }
 
-__attribute__((target("avx2,fma"))) void with_avx2(const Block& block, int64_t step, float* to) {
+template <typename B>
+__attribute__((target("avx2,fma"))) void with_avx2(const Block<B>& block, int64_t step, float* to) {
   multiply_block<8, 2>(block, step, to);
 }
 #endif
-
-// Null where the BLAS is to be used. It is MKL, which runs at full speed only on Intel's CPUs.
-Kernel choose_kernel() {
-#ifdef __x86_64__
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return nullptr;
-  if (is_forced("avx2")) return with_avx2;
-  if (!is_forced("blas") && !__builtin_cpu_is("intel"))
-    return __builtin_cpu_supports("avx512f") ? with_avx512 : with_avx2;
-#endif
-  return nullptr;
-}
 
 // One of `n_share` equal shares of `size`, in whole units and up to `most`.
 int64_t share_of(int64_t size, int64_t n_share, int64_t unit, int64_t most) {
   return min(ceil_div(size, n_share * unit) * unit, most);
 }
 
-}  // namespace
-
-bool beats_blas() { return choose_kernel(); }
-
-void multiply_float32(Cpu, const Product& product, const CpuTask& task) {
-  const Form form = product.form;
-  const int64_t n_row = task.rows.count, lda = product.lda, n = product.n;
-  const int64_t first = task.rows.first + (form == Form::kTransposed ? task.part * product.m : 0);
-  const float* b = product.b[task.part].elements().of<float>(task.expert);
-  const Strided<const float> a{product.a_data<float>() + first * lda, lda, 1};
-  const Strided<float> out{static_cast<float*>(task.sums), n, 1};
-  Block all{a, {b, n, 1}, out, n_row, n, lda};
-  if (form == Form::kWeightGrad)
-    all = {a.transposed(), all.right.from(first, 0), out, lda, n, n_row};
-  if (form == Form::kTransposed) all.right = {b, 1, lda};
-  if (form == Form::kTransposed && n_row <= kMaxSwappedRows)
-    all = {all.right.transposed(), a.transposed(), out.transposed(), n, n_row, lda};
+// `n_weight` decides the number of threads.
+template <typename B>
+void multiply(const Block<B>& all, int64_t n_weight) {
+#ifdef __x86_64__
   if (all.m == 0 || all.n == 0) return;
-  const Kernel kernel = choose_kernel();
+  const auto kernel = allowed_isa() == Isa::kAvx512 ? with_avx512<B> : with_avx2<B>;
   // Only `step` affects the result, so only the blocks may depend on the number of threads.
   const int64_t step =
       min<int64_t>(kPacked / share_of(all.n, 1, kMaxPanel, kBlockColumns), kMaxStep);
-  const int threads = cpu::threads_for(lda * n * sizeof(float));
+  const int threads = cpu::threads_for(n_weight * sizeof(float));
   const int64_t columns = share_of(all.n, threads, kMaxPanel, kBlockColumns);
   const int64_t n_across = ceil_div(all.n, columns);
   const int64_t rows = share_of(all.m, ceil_div(threads, n_across), kTileRows, kBlockRows);
@@ -192,6 +177,41 @@ void multiply_float32(Cpu, const Product& product, const CpuTask& task) {
               min(rows, all.m - row), min(columns, all.n - column), all.k},
              step, packed);
     }
+  });
+#endif
+}
+
+}  // namespace
+
+// The BLAS is MKL, which runs at full speed only on Intel's CPUs, and needs a widened copy of
+// 16-bit weights.
+bool beats_blas(const Product& product, int64_t) {
+#ifdef __x86_64__
+  if (allowed_isa() == Isa::kBaseline || is_forced("blas")) return false;
+  return is_forced("avx2") || !__builtin_cpu_is("intel") || product.b_type() != FloatType::kFloat32;
+#else
+  return false;
+#endif
+}
+
+void multiply_float32(Cpu, const Product& product, const CpuTask& task) {
+  const Form form = product.form;
+  const int64_t n_row = task.rows.count, lda = product.lda, n = product.n;
+  const int64_t first = task.rows.first + (form == Form::kTransposed ? task.part * product.m : 0);
+  const Strided<const float> a{product.a_data<float>() + first * lda, lda, 1};
+  const Strided<float> out{static_cast<float*>(task.sums), n, 1};
+  visit_up_to_float32(product.b_type(), [&](auto element) {
+    using B = decltype(element);
+    const B* b = product.b[task.part].elements().of<B>(task.expert);
+    Block<B> all{a, {b, n, 1}, out, n_row, n, lda};
+    if (form == Form::kWeightGrad)
+      all = {a.transposed(), all.right.from(first, 0), out, lda, n, n_row};
+    if (form == Form::kTransposed) all.right = {b, 1, lda};
+    if constexpr (std::is_same_v<B, float>) {
+      if (form == Form::kTransposed && n_row <= kMaxSwappedRows)
+        all = {all.right.transposed(), a.transposed(), out.transposed(), n, n_row, lda};
+    }
+    multiply(all, lda * n);
   });
 }
 

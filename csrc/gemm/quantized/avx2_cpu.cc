@@ -1,52 +1,19 @@
 #ifdef __x86_64__
 #include <immintrin.h>
 
-#include "cpu/target.h"
+#include "cpu/threads.h"
+#include "cpu/vectors_avx2.h"
 #include "gemm/quantized/simd_cpu.h"
 
 PCO_BEGIN_TARGET(PCO_AVX2)
-#include "gemm/quantized/x86_cpu.h"
+#include "gemm/quantized/nibbles_avx2_cpu.h"
+#include "gemm/quantized/panels_avx2_cpu.h"
 
 namespace pco::gemm::quantized {
-namespace {
 
-struct Avx2 : X86 {
-  using Floats = __m256;
-  using Words = uint32_t __attribute__((vector_size(32)));
-  static constexpr int kLanes = 8, kXRows = 6;
-  static constexpr int weight_rows(int x_rows) { return x_rows <= 2 ? 2 : 1; }
-  static constexpr Words kLane = {0, 1, 2, 3, 4, 5, 6, 7};
-
-  static Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-
-  static float sum(const Floats* parts) { return sum_of_eight(parts[0] + parts[1]); }
-
-  // Codes are looked up as bytes, since a lookup of floats is slow on AMD's CPUs. Each
-  // byte is twice a value, and lands at the top of an integer.
-  static constexpr float kFp4Factor = 0x1p-25f;
-  static float fp4_table(float scale) { return scale; }
-  static float fp4_table(const Fp4Table& table) { return table.scale(); }
-
-  static Floats fp4(const uint8_t* run, int part, float scale) {
-    const __m128i table = _mm_setr_epi8(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12);
-    const auto words = Words(_mm256_set1_epi64x(*reinterpret_cast<const int64_t*>(run)));
-    const Words codes = words >> kLane / 2 * 4 & 0x000f000f;  // The codes of both parts.
-    const __m256i both = _mm256_shuffle_epi8(_mm256_set_m128i(table, table), __m256i(codes));
-    const Words third_to_top = kLane % 4 * 0x04000000 + 0x02808080;
-    const __m256i top =
-        part ? _mm256_shuffle_epi8(both, __m256i(third_to_top)) : _mm256_slli_epi32(both, 24);
-    return _mm256_cvtepi32_ps(top) * scale;
-  }
-
-  static Floats widen(Shorts halves, int part) {
-    const auto both = __m256i(halves);
-    return _mm256_cvtph_ps(part ? _mm256_extracti128_si256(both, 1) : _mm256_castsi256_si128(both));
-  }
-};
-
-}  // namespace
-
-const IsaKernel kAvx2Kernel = {multiply_rows<Avx2>, Avx2::kXRows, 48};
+const IsaKernel kAvx2Kernel = {pack_in_tiles<Avx2::kXRows>, multiply_rows<Avx2>};
+const IsaKernel kAvx2NibblesKernel = {pack_for_nibbles, multiply_nibbles};
+const IsaKernel kAvx2PanelsKernel = {pack_panels, multiply_panels};
 
 }  // namespace pco::gemm::quantized
 PCO_END_TARGET

@@ -37,7 +37,7 @@ struct Avx512 : X86 {
 
 }  // namespace
 
-const IsaKernel kAvx512Kernel = {multiply_rows<Avx512>, Avx512::kXRows, 128};
+const IsaKernel kAvx512Kernel = {pack_in_tiles<Avx512::kXRows>, multiply_rows<Avx512>};
 
 }  // namespace pco::gemm::quantized
 PCO_END_TARGET

@@ -84,7 +84,7 @@ struct Kernel {
 
   // Weight rows from `first` to `end`, times the tile of `x` that starts at `x_row`. With
   // kScalesSums, a scale multiplies its group's sums instead of each weight, which saves a fifth of
-  // the instructions, but doubles the sums in registers.
+  // the instructions for long groups, but doubles the sums in registers.
   template <int kXRows, bool kScalesSums = false>
   static void multiply_tiles(const PackedProduct& product, int first, int end, int x_row) {
     constexpr int kRows = Isa::weight_rows(kXRows);
@@ -117,7 +117,7 @@ struct Kernel {
         typename Decoder::Scale scale[kRows];
 #pragma GCC unroll 16
         for (int r = 0; r < kRows; ++r) {
-          if constexpr (kGroupRuns && !kScalesSums) {
+          if constexpr (kGroupRuns) {
             scale[r] = Isa::fp4_table(fp4_tables[scales[r][group]]);
           } else {
             scale[r] = Decoder::prepare(kScalesSums ? 1 : scale_of(r));
@@ -142,10 +142,10 @@ struct Kernel {
             }
           }
         }
-#pragma GCC unroll 16
-        for (int i = 0; kScalesSums && i < kRows * kParts; ++i) {
-          const int r = i / kParts, part = i % kParts;
-          sums[r][0][part] = Isa::fma(own[r][0][part], scale_of(r) - Floats{}, sums[r][0][part]);
+#pragma GCC unroll 32
+        for (int i = 0; kScalesSums && i < kRows * kXRows * kParts; ++i) {
+          const int r = i / (kXRows * kParts), m = i / kParts % kXRows, part = i % kParts;
+          sums[r][m][part] = Isa::fma(own[r][m][part], scale_of(r) - Floats{}, sums[r][m][part]);
         }
       }
 
@@ -168,13 +168,15 @@ struct Kernel {
         return multiply_up_to<kXRows - 1>(product, first, end, x_row);
       }
     }
+    if constexpr (kGroupRuns == 0) {
+      if (product.n_row <= kIndependentRows && product.b.group_size >= 4 * kRun) {
+        return multiply_tiles<kXRows, true>(product, first, end, x_row);
+      }
+    }
     multiply_tiles<kXRows>(product, first, end, x_row);
   }
 
   static void multiply(const PackedProduct& product, int first, int end) {
-    if constexpr (kGroupRuns != 1) {
-      if (product.n_row == 1) return multiply_tiles<1, true>(product, first, end, 0);
-    }
     const int64_t group_bytes =
         max<int64_t>(int64_t{product.k} / kRun * kRunBytes, 1) * kRowsTogether;
     const int block = ceil_div(kBlockBytes, group_bytes) * kRowsTogether;
@@ -207,21 +209,33 @@ inline bool are_finite(const PackedProduct& product, int first, int end) {
   return !has_inf_or_nan;
 }
 
-// Finds the weight's codes in kEncodings, from kIndex on, and runs the kernel with their decoder.
-template <typename Isa, size_t kIndex = 0>
-void multiply_rows(const PackedProduct& product, int first, int end) {
+// Finds the element in kEncodings, from kIndex on, and calls `function` with it as a constant.
+template <size_t kIndex = 0, typename Function>
+void visit_encoding(Element element, Function function) {
   constexpr Element kElement = formats::kEncodings[kIndex].element;
   if constexpr (kIndex + 1 < std::size(formats::kEncodings)) {
-    if (product.b.element != kElement) return multiply_rows<Isa, kIndex + 1>(product, first, end);
+    if (element != kElement) return visit_encoding<kIndex + 1>(element, function);
   }
-  if constexpr (kElement == Element::kE2M1) {
-    multiply_fp4<Isa, false>(product, first, end);
-    if constexpr (Isa::kFp4Factor != 1) {
-      if (!are_finite(product, first, end)) multiply_fp4<Isa, true>(product, first, end);
+  function(std::integral_constant<Element, kElement>{});
+}
+
+template <typename Isa>
+void multiply_rows(const PackedProduct& product, int first, int end) {
+  visit_encoding(product.b.element, [&](auto element) {
+    if constexpr (decltype(element)::value == Element::kE2M1) {
+      multiply_fp4<Isa, false>(product, first, end);
+      if constexpr (Isa::kFp4Factor != 1) {
+        if (!are_finite(product, first, end)) multiply_fp4<Isa, true>(product, first, end);
+      }
+    } else {
+      Kernel<Isa, HalfDecoder<Isa, decltype(element)::value>, 0>::multiply(product, first, end);
     }
-  } else {
-    Kernel<Isa, HalfDecoder<Isa, kElement>, 0>::multiply(product, first, end);
-  }
+  });
+}
+
+template <int kXRows>
+void pack_in_tiles(const Product& product, Rows rows, float* packed) {
+  pack_tiles(product, rows, kXRows, packed);
 }
 
 }  // namespace

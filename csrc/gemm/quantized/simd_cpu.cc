@@ -42,12 +42,17 @@ struct Portable {
   static float widen(Shorts half, int) { return static_cast<float>(bit_cast<Float16>(half)); }
 };
 
-constexpr IsaKernel kPortableKernel = {multiply_rows<Portable>, Portable::kXRows, 1};
+constexpr IsaKernel kPortableKernel = {pack_in_tiles<Portable::kXRows>, multiply_rows<Portable>};
 
-const IsaKernel& choose_isa() {
+const IsaKernel& choose_kernel(const Product& product, int n_row) {
 #ifdef __x86_64__
-  if (const Isa isa = allowed_isa(); isa != Isa::kBaseline) {
-    return isa == Isa::kAvx512 ? kAvx512Kernel : kAvx2Kernel;
+  const Isa isa = allowed_isa();
+  if (isa == Isa::kAvx512) return kAvx512Kernel;
+  if (isa == Isa::kAvx2) {
+    const Operand& b = product.b[0];
+    if (n_row > kIndependentRows) return kAvx2PanelsKernel;
+    const bool has_nibbles = b.element == Element::kE2M1 && b.scale_type != ScaleType::kFloat32;
+    return has_nibbles && product.k % kNibbleStep == 0 ? kAvx2NibblesKernel : kAvx2Kernel;
   }
 #endif
   return kPortableKernel;
@@ -82,23 +87,6 @@ PCO_CPU_CLONES void pack_row(const T* row, int k, int tile_rows, float* __restri
   }
 }
 
-// Writes some rows of `a` as PackedProduct describes them.
-void pack(const Product& product, Rows rows, int x_rows, float* packed) {
-  const int64_t k = product.k;
-  visit_up_to_float32(product.type, [&](auto element) {
-    using T = decltype(element);
-    const bool has_nibbles = formats::encoding_of(product.b[0].element).bits() == 4;
-    const auto pack_one = has_nibbles ? pack_row<T, 4> : pack_row<T, 8>;
-    cpu::parallel_for(rows.count, k * sizeof(float), [&](int first, int end) {
-      for (int row = first; row < end; ++row) {
-        const int top = row - row % x_rows;
-        pack_one(product.a_data<T>() + (rows.first + row) * k, k, min(x_rows, rows.count - top),
-                 packed + top * k + (row - top) * kRun);
-      }
-    });
-  });
-}
-
 void apply_outer_scales(const PackedProduct& product, int first, int end) {
   const Operand& b = product.b;
   while (first < end) {
@@ -116,28 +104,46 @@ constexpr int kAlignment = 64;  // Of the widest vector.
 
 }  // namespace
 
-bool beats_blas(int64_t n_row) {
-  if (is_forced("avx2") || is_forced("portable")) return true;
-  if (is_forced("blas")) return false;
-  const IsaKernel& kernel = choose_isa();
-#ifdef __x86_64__
-  if (&kernel == &kPortableKernel) return false;
-  // Paddle's BLAS is MKL, which runs at full speed only on Intel's CPUs. On others it never wins.
-  if (!__builtin_cpu_is("intel")) return true;
-#endif
-  return n_row <= kernel.max_rows;
+void pack_tiles(const Product& product, Rows rows, int x_rows, float* packed) {
+  const int64_t k = product.k;
+  visit_up_to_float32(product.type, [&](auto element) {
+    using T = decltype(element);
+    const bool has_nibbles = formats::encoding_of(product.b[0].element).bits() == 4;
+    const auto pack_one = has_nibbles ? pack_row<T, 4> : pack_row<T, 8>;
+    cpu::parallel_for(rows.count, k * sizeof(float), [&](int first, int end) {
+      for (int row = first; row < end; ++row) {
+        const int top = row - row % x_rows;
+        pack_one(product.a_data<T>() + (rows.first + row) * k, k, min(x_rows, rows.count - top),
+                 packed + top * k + (row - top) * kRun);
+      }
+    });
+  });
 }
 
+bool beats_blas(int64_t n_row) {
+  if (is_forced("portable")) return true;
+  if (is_forced("blas")) return false;
+#ifdef __x86_64__
+  // Paddle's BLAS is MKL, which runs at full speed only on Intel's CPUs. There it repays
+  // dequantizing for this many rows.
+  const Isa isa = allowed_isa();
+  return isa == Isa::kAvx2 || (isa == Isa::kAvx512 && (n_row <= 128 || !__builtin_cpu_is("intel")));
+#else
+  return n_row <= kIndependentRows;
+#endif
+}
+
+// A kernel may pack up to 8 more rows.
 int64_t scratch_bytes(const Product& product, int64_t n_row) {
-  return n_row * product.k * sizeof(float) + kAlignment;
+  return (n_row + 8) * product.k * sizeof(float) + kAlignment;
 }
 
 void multiply_simd(Cpu, const Product& product, const CpuTask& task) {
   const Operand& b = product.b[task.part];
-  const IsaKernel& kernel = choose_isa();
+  const IsaKernel& kernel = choose_kernel(product, task.rows.count);
   const intptr_t scratch = reinterpret_cast<intptr_t>(task.scratch);
   auto* x = reinterpret_cast<float*>(ceil_div(scratch, kAlignment) * kAlignment);
-  pack(product, task.rows, kernel.x_rows, x);
+  kernel.pack(product, task.rows, x);
   const ByteScales* scales = byte_scales(b.scale_type);
   const PackedProduct packed = {b,
                                 product.n,

@@ -20,9 +20,7 @@ struct PackedProduct {
   int n, k;
   int expert;
   Divisor block_rows;
-  // Float32, in tiles of the kernel's `x_rows` rows. The last tile may have fewer. Each tile is
-  // [K / kRun, its rows, kRun], and the columns of a run are in the order of `column_of`.
-  const float* x;
+  const float* x;  // As the kernel's `pack` wrote it.
   int n_row;
   const float* byte_scales;    // The value of each byte, or null if the scales are float32.
   const Fp4Table* fp4_tables;  // kFp4 times each of `byte_scales`, which saves a multiplication.
@@ -37,12 +35,18 @@ constexpr int column_of(int lane, int bits) { return bits == 4 ? lane / 2 + lane
 // results.
 constexpr int kRowsTogether = 16;
 
+// The columns that the kernel for 4-bit codes takes at once.
+constexpr int kNibbleStep = 64;
+
 struct IsaKernel {
+  void (*pack)(const Product&, Rows, float* packed);           // Some rows of `a`.
   void (*multiply)(const PackedProduct&, int first, int end);  // For these rows of the weight.
-  int x_rows;
-  int max_rows;  // With more rows of `x`, a BLAS that runs at full speed repays dequantizing.
 };
 
-extern const IsaKernel kAvx512Kernel, kAvx2Kernel;
+extern const IsaKernel kAvx512Kernel, kAvx2Kernel, kAvx2NibblesKernel, kAvx2PanelsKernel;
+
+// For kernel_cpu.h: tiles of `x_rows` rows, of which the last may have fewer. Each tile is
+// [K / kRun, its rows, kRun], and the columns of a run are in the order of `column_of`.
+void pack_tiles(const Product&, Rows, int x_rows, float* packed);
 
 }  // namespace pco::gemm::quantized

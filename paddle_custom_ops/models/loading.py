@@ -1,0 +1,136 @@
+"""Finds a model's folder, builds the decoder that it describes, and saves one."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+import paddle
+
+from .. import _checks
+from ..formats.schemes import FORMATS
+from ..formats.tensor import dtype_name
+from ..quantization import _files, _saved_folder, saving
+from . import weights
+from .decoder import Decoder
+from .layers import Precision
+from .settings import Settings, read_settings
+
+_OP = "load"
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+# Some repositories hold their weights a second time, under other names.
+_HUB_FILES = ["*.json", "*.jinja", "model*.safetensors", "quantized_model-*"]
+_TOKENIZER_FILES = ("tokenizer*", "special_tokens_map.json", "chat_template.*")
+# For attention and the head. On a CPU, 12 bits add no error that shows and 8 gain little speed.
+_DENSE_FORMAT_ON_CPU, _DENSE_FORMAT_ON_GPU = "fp12_e4m7", "fp8_e4m3"
+
+
+def load(
+    name_or_folder: str | os.PathLike[str],
+    format: str | None = None,
+    *,
+    dense_format: str | None = None,
+    dtype: Any = None,
+) -> Decoder:
+    """Load a published model, or one that `save` wrote, onto the current device.
+
+    It needs the extra `[models]`, and runs no code from the folder. docs/models.md lists the
+    architectures. Without a format, every weight stays as it is stored.
+
+    Args:
+        name_or_folder: A folder, or a name on the Hugging Face Hub.
+        format: As in `quantize`, for the experts and MLPs. They are quantized as they are read.
+        dense_format: The same for attention, the embedding and the head. With "float" they stay
+            as they are. With `format` alone, those that are floats get a format that loses little.
+        dtype: For the float weights and the cache, by default the checkpoint's. A GPU also
+            computes in it. A CPU computes in float32.
+
+    Raises:
+        ValueError: If the model is not implemented, or its folder is incomplete or damaged.
+    """
+    _files.check_mode(_OP)
+    for name, value in ("format", format), ("dense_format", dense_format):
+        if value is not None:
+            _checks.one_of(_OP, name, value, (*FORMATS, weights.AS_STORED))
+    dtype = None if dtype is None else dtype_name(_OP, "dtype", dtype)
+    folder = _find_folder(name_or_folder)
+    config = _files.read_json(_OP, folder / "config.json")
+    settings = read_settings(config)
+    path = folder / "generation_config.json"
+    generation_config = _files.read_json(_OP, path) if os.path.lexists(path) else {}
+    is_on_cpu = paddle.get_device() == "cpu"
+    if (folder / _saved_folder.MANIFEST).exists():
+        if {format, dense_format} - {None, weights.AS_STORED}:
+            raise ValueError(
+                f"{_OP}: format and dense_format are for published checkpoints, but save wrote "
+                f"{folder}. Load it without them, and then call quantization.quantize_model."
+            )
+        model = _load_saved(folder, settings, dtype, is_on_cpu)
+    else:
+        usual = _DENSE_FORMAT_ON_CPU if is_on_cpu else _DENSE_FORMAT_ON_GPU
+        has_format = format not in (None, weights.AS_STORED)
+        formats = weights.Formats(format, dense_format, usual if has_format else None)
+        model = weights.read_model(folder, settings, formats, dtype, is_on_cpu)
+    model.config, model.generation_config, model.folder = config, generation_config, folder
+    model.eval()
+    return model
+
+
+def _find_folder(name_or_folder: str | os.PathLike[str]) -> Path:
+    if not isinstance(name_or_folder, (str, os.PathLike)):
+        raise _checks.wrong_type(_OP, "name_or_folder", "a str or a path", name_or_folder)
+    folder = Path(name_or_folder).expanduser().absolute()
+    if folder.is_dir():
+        return folder
+    if not (isinstance(name_or_folder, str) and _HUB_NAME.fullmatch(name_or_folder)):
+        raise ValueError(
+            f"{_OP}: name_or_folder must be a folder, or a name on the Hub such as "
+            f"'Qwen/Qwen3-0.6B', but is {str(name_or_folder)!r}"
+        )
+    from huggingface_hub import snapshot_download
+
+    def download(files: list[str]) -> Path:
+        try:
+            return Path(snapshot_download(name_or_folder, allow_patterns=files))
+        except Exception as error:  # Those of the Hub and of its HTTP client share no other base.
+            raise ValueError(
+                f"{_OP}: {name_or_folder} is no folder, and its download failed: {error}"
+            ) from error
+
+    # A model that is not implemented is refused before its weights are fetched.
+    read_settings(_files.read_json(_OP, download(["config.json"]) / "config.json"))
+    return download(_HUB_FILES)
+
+
+def _load_saved(folder: Path, settings: Settings, dtype: str | None, is_on_cpu: bool) -> Decoder:
+    with _saved_folder.opened(_OP, folder, _saved_folder.Rank()) as saved:
+        name = "model.embed_tokens"
+        floats, quantized = saved.entries.get(f"{name}.weight"), saved.layers.get(name, {})
+        stored = floats.dtype if floats else quantized.get("weight", {}).get("dtype")
+    if stored is None:
+        raise ValueError(f"{_OP}: {saved.path} lacks the tensor '{name}.weight'")
+    model = Decoder(settings, Precision.of(dtype or dtype_name(_OP, name, stored), is_on_cpu))
+    saving.load(model, folder)
+    return model
+
+
+def save(model: Decoder, folder: str | os.PathLike[str]) -> None:
+    """Write a model from `load`, with its adapters, configs and tokenizer, for `load` to read.
+
+    The weights are stored as by `quantization.save`. Quantized ones stay so.
+    """
+    if not isinstance(model, Decoder):
+        raise _checks.wrong_type("save", "model", "from models.load", model)
+
+    def write_others(to: Path) -> None:
+        for name in "config", "generation_config":
+            (to / f"{name}.json").write_text(json.dumps(getattr(model, name), indent=2) + "\n")
+        for pattern in _TOKENIZER_FILES:
+            for path in filter(Path.is_file, model.folder.glob(pattern)):
+                shutil.copyfile(path, to / path.name)
+
+    saving.save_with("save", model, folder, write_others)

@@ -1,0 +1,233 @@
+"""Fills a decoder from a published checkpoint, one matrix at a time."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple, Union
+
+import paddle
+from paddle import Tensor, nn
+
+from .._paddle import dtypes, memory
+from ..formats import stacking
+from ..formats.functions import dequantize, quantize
+from ..formats.tensor import DTYPES, QuantizedTensor
+from ..moe.gated import GatedExperts
+from ..quantization import replacement, sublayers
+from ..quantization.checkpoints import open_checkpoint
+from . import ops
+from .architectures import MLP
+from .decoder import Decoder
+from .layers import Embedding, Linear, Precision
+from .settings import Settings
+
+AS_STORED = "float"
+
+_OP = "load"
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+# What transformers ignores too, and what only quantizes activations or the cache.
+_IGNORED = re.compile(
+    r"(^|\.)mtp|rotary_emb\.inv_freq$"
+    r"|[._](input|output|activation|[qkv]|kv|prob)_(global_)?(scale(_ub)?|zero_point|bias)$"
+)
+
+Matrix = Union[Tensor, QuantizedTensor]
+
+
+class Formats(NamedTuple):
+    """The arguments of `load`, and the format for dense floats if `dense` is None."""
+
+    mlp: str | None
+    dense: str | None
+    default_dense: str | None
+
+
+class _Checkpoint:
+    """A checkpoint's tensors, under the decoder's names."""
+
+    def __init__(self, folder: Path, settings: Settings) -> None:
+        self.folder, self._tensors = folder, open_checkpoint(folder)
+        self.stored_names: dict[str, str] = {}
+        self._renamed: dict[str, str] = {}  # Those of the architecture that this checkpoint needs.
+        for stored in self._tensors:
+            name = stored
+            for old, new in settings.architecture.renamed.items():
+                if old in name:
+                    name, self._renamed[old] = name.replace(old, new), new
+            if self.stored_names.setdefault(name, stored) != stored:
+                raise self.error(name, f"is stored a second time, as {stored!r}")
+        self.lists_experts = any(".experts.0." in name for name in self.stored_names)
+        if settings.is_tied and _HEAD in self.stored_names:
+            self.stored_names.setdefault(_EMBEDDING, self.stored_names.pop(_HEAD))
+
+    def error(self, name: str, fault: str) -> ValueError:
+        usual = name
+        for old, new in self._renamed.items():
+            usual = usual.replace(new, old)
+        return ValueError(f"{_OP}: {self.stored_names.get(name, usual)!r} in {self.folder} {fault}")
+
+    def check_names(self, expected: set[str]) -> None:
+        for name in sorted(expected - self.stored_names.keys()):
+            raise self.error(name, "is missing")
+        for name in sorted(self.stored_names.keys() - expected):
+            if not _IGNORED.search(name):
+                raise self.error(name, "is left over: the model of config.json has no such tensor")
+
+    def dtype_of(self, name: str) -> str:
+        return self._tensors.dtype_of(self.stored_names[name])
+
+    def is_quantized(self, name: str) -> bool:
+        return self._tensors.is_quantized(self.stored_names[name])
+
+    def read(self, name: str, shape: list[int]) -> Matrix:
+        value = self._tensors[self.stored_names[name]]
+        if isinstance(value, Tensor) and len(shape) == 1 and list(value.shape) == [1, *shape]:
+            value = value.reshape(shape)
+        if list(value.shape) != shape:
+            raise self.error(name, f"must have shape {shape}, but has {list(value.shape)}")
+        if dtypes.name_of(value.dtype) not in dtypes.UP_TO_FLOAT32:
+            raise self.error(name, f"must not be {dtypes.name_of(value.dtype)}")
+        return value
+
+
+def read_model(
+    folder: Path, settings: Settings, formats: Formats, dtype: str | None, is_on_cpu: bool
+) -> Decoder:
+    from tqdm.auto import tqdm
+
+    checkpoint = _Checkpoint(folder, settings)
+    if _EMBEDDING not in checkpoint.stored_names:
+        raise checkpoint.error(_EMBEDDING, "is missing")
+    stored_dtype = checkpoint.dtype_of(_EMBEDDING)
+    if stored_dtype not in DTYPES:
+        raise checkpoint.error(_EMBEDDING, f"must not be {stored_dtype}")
+    model = Decoder(settings, Precision.of(dtype or stored_dtype, is_on_cpu))
+    reader = _Reader(checkpoint, settings, formats, may_round=dtype is not None)
+    layers = sublayers.by_name(model)
+    checkpoint.check_names({n for name, layer in layers.items() for n in reader.names(name, layer)})
+    quantized = {}
+    with paddle.no_grad():
+        for name, layer in tqdm(layers.items(), "Loading", leave=False, unit="layer"):
+            if weights := reader.fill(name, layer):
+                quantized[name] = weights
+    if settings.is_tied and "model.embed_tokens" in quantized:
+        quantized["lm_head"] = quantized["model.embed_tokens"]
+    replacement.install(model, replacement.replacements(_OP, layers, quantized), _OP)
+    return model
+
+
+class _Reader:
+    def __init__(
+        self, checkpoint: _Checkpoint, settings: Settings, formats: Formats, may_round: bool
+    ) -> None:
+        self._checkpoint, self._settings = checkpoint, settings
+        self._formats, self._may_round = formats, may_round
+
+    def _parameters(self, name: str, layer: nn.Layer) -> dict[str, Tensor]:
+        """By their full names. A tied head has no weight of its own."""
+        own = {f"{name}.{key}": p for key, p in layer.named_parameters(include_sublayers=False)}
+        return {key: p for key, p in own.items() if key != _HEAD or not self._settings.is_tied}
+
+    def _parts(self, name: str, parameter: Tensor) -> list[list[str]] | None:
+        """The names of each expert's matrices, if they are stored one by one."""
+        experts, _, role = name.rpartition(".")
+        if role not in _PARTS or not self._checkpoint.lists_experts:
+            return None
+        n_expert = parameter.shape[0]
+        return [[f"{experts}.{e}.{part}.weight" for part in _PARTS[role]] for e in range(n_expert)]
+
+    def names(self, name: str, layer: nn.Layer) -> Iterator[str]:
+        """Of the tensors that `fill` reads."""
+        for key, parameter in self._parameters(name, layer).items():
+            for names in self._parts(key, parameter) or [[key]]:
+                yield from names
+
+    def fill(self, name: str, layer: nn.Layer) -> dict[str, QuantizedTensor]:
+        """Gives the float parameters their values, and returns the quantized ones by role."""
+        quantized: dict[str, QuantizedTensor] = {}
+        for key, parameter in self._parameters(name, layer).items():
+            role, dtype = key.rpartition(".")[2], dtypes.of(parameter)
+            if isinstance(layer, GatedExperts) and role in _PARTS:
+                value = self._experts(key, parameter)
+            elif isinstance(layer, (Linear, Embedding)) and role == "weight":
+                stored = self._checkpoint.read(key, list(parameter.shape))
+                value = self._in_format(key, stored, dtype, self._format_for(name, stored))
+            else:
+                value = self._checkpoint.read(key, list(parameter.shape))
+                if isinstance(value, QuantizedTensor):
+                    value = dequantize(value, dtype)
+            interleaves = self._settings.architecture.interleaves_experts and "gate_up" in role
+            if isinstance(value, QuantizedTensor):
+                role = "gate_up_interleaved" if interleaves else role
+                quantized[role] = dataclasses.replace(value, dtype=DTYPES[dtype])
+            elif interleaves and not quantized:
+                turns = ops.convert(value.reshape([-1, value.shape[-1] // 2, 2]), dtype, True)
+                memory.assign(parameter, turns.reshape(value.shape))
+            else:
+                memory.assign(parameter, ops.cast(value, dtype))
+        if isinstance(layer, GatedExperts) and len(quantized) == 1:
+            raise self._checkpoint.error(name, "must have all its matrices quantized, or none")
+        return quantized
+
+    def _format_for(self, name: str, stored: Matrix) -> str | None:
+        """A router is left alone: it is tiny, and rounding sends tokens to other experts."""
+        key, formats = name.rpartition(".")[2], self._formats
+        if key == self._settings.architecture.router:
+            return None
+        if key in MLP:
+            return formats.mlp
+        return formats.dense or (formats.default_dense if isinstance(stored, Tensor) else None)
+
+    def _in_format(self, name: str, stored: Matrix, dtype: str, format: str | None) -> Matrix:
+        if format in (None, AS_STORED, getattr(stored, "format", None)):
+            is_exact = dtypes.name_of(stored.dtype) == dtype or dtype == "float32"
+            is_router = name.split(".")[-2] == self._settings.architecture.router
+            if isinstance(stored, Tensor) and not (is_exact or is_router or self._may_round):
+                raise self._checkpoint.error(
+                    name, f"is {dtypes.of(stored)}, unlike the embedding. Choose one with dtype=."
+                )
+            return stored
+        floats = stored if isinstance(stored, Tensor) else dequantize(stored, "float32")
+        try:
+            return quantize(floats, format)
+        except ValueError as error:
+            raise self._checkpoint.error(name, f"cannot be quantized ({error})") from None
+
+    def _experts(self, name: str, parameter: Tensor) -> Matrix:
+        """Float ones as `GatedExperts` holds them, `[n_expert, in, out]`, or quantized ones."""
+        checkpoint, format, dtype = self._checkpoint, self._formats.mlp, dtypes.of(parameter)
+        n_expert, n_in, n_out = parameter.shape
+        if parts := self._parts(name, parameter):
+            shape = [n_out // len(parts[0]), n_in]
+            experts = (
+                [self._in_format(n, checkpoint.read(n, shape), dtype, format) for n in names]
+                for names in parts
+            )
+            return self._stacked(name, experts, dtype)
+        interleaves = self._settings.architecture.interleaves_experts
+        if interleaves and not checkpoint.is_quantized(name):
+            stored = checkpoint.read(name, [n_expert, n_in, n_out])
+            if format in (None, AS_STORED):
+                return self._in_format(name, stored, dtype, format)
+            slices = (memory.rows(stored, e, e + 1).reshape([n_in, n_out]) for e in range(n_expert))
+            matrices = (ops.convert(matrix, dtypes.of(matrix), True) for matrix in slices)
+            experts = ([self._in_format(name, matrix, dtype, format)] for matrix in matrices)
+            return self._stacked(name, experts, dtype)
+        value = self._in_format(name, checkpoint.read(name, [n_expert, n_out, n_in]), dtype, format)
+        return ops.convert(value, dtype, True) if isinstance(value, Tensor) else value
+
+    def _stacked(self, name: str, experts: Iterator[list[Matrix]], dtype: str) -> Matrix:
+        """From each expert's `[out, in]` matrices, which are joined along `out`."""
+        floats, quantized = [], []
+        for parts in experts:
+            if all(isinstance(part, Tensor) for part in parts):
+                floats.append(ops.convert(paddle.concat(parts), dtype, True))
+            else:
+                quantized.append(parts)
+        if floats and quantized:
+            raise self._checkpoint.error(name, "must have all its matrices quantized, or none")
+        return paddle.stack(floats) if floats else stacking.stack(_OP, repr(name), quantized)
