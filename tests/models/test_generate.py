@@ -1,8 +1,8 @@
 """generate and stream, against a loop over the model without a cache."""
 
+import ctypes
 import gc
 import sys
-import tracemalloc
 from itertools import islice
 
 import ml_dtypes
@@ -211,23 +211,28 @@ def test_logits_that_are_not_finite_raise(builtins, load, temperature):
 
 
 def test_calls_leak_nothing(load):
-    model = load("mixtral")
+    """Neither Python's objects, nor the bytes that glibc counts as in use."""
+    model, libc = load("mixtral"), ctypes.CDLL(None)
+
+    class Counts(ctypes.Structure):
+        _fields_ = (
+            ("before", ctypes.c_int * 7),
+            ("used", ctypes.c_uint),
+            ("after", ctypes.c_int * 2),
+        )
+
+    libc.mallinfo.restype = Counts
 
     def run(count):
         for _ in range(count):
-            generate(model, [[1]], max_new_tokens=3, temperature=1)
+            generate(model, [[1]], max_new_tokens=4, temperature=1)
         gc.collect()
-        sys._clear_type_cache()
-        tensors = sum(issubclass(type(x), paddle.Tensor) for x in gc.get_objects())
-        return tensors, tracemalloc.get_traced_memory()[0]
+        return np.array([sys.getallocatedblocks(), libc.mallinfo().used])
 
-    tracemalloc.start()
-    try:
-        before, after = run(10), run(50)
-    finally:
-        tracemalloc.stop()
-    assert after[0] == before[0]
-    assert after[1] - before[1] < 50 * 200
+    counts = [run(40) for _ in range(5)]  # Caches fill and tables grow in some of these rounds.
+    objects, nbytes = np.diff(counts, axis=0).min(0) / 40
+    assert objects < 1
+    assert nbytes < 50
 
 
 def test_prompts_as_arrays_or_tensors_and_nothing_to_do(model):

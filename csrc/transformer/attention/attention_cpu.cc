@@ -1,4 +1,6 @@
 // Chooses the instruction set, shares the tasks among threads, and merges the parts.
+#include <atomic>
+
 #include "cpu/for_each.h"
 #include "cpu/vectors.h"
 #include "gemm/kernels.h"
@@ -68,21 +70,23 @@ void attend(Cpu, const Attention& work, const Splits& splits) {
   const int n_head = heads_together(work, n_task, n_thread);
   char* scratch =
       static_cast<char*>(splits.scratch) + -reinterpret_cast<uintptr_t>(splits.scratch) % 64;
-#pragma omp parallel num_threads(n_thread) if (n_thread > 1)
-  {
-#pragma omp for schedule(dynamic)
-    for (int64_t index = 0; index < n_task; index += n_head) {
+  // Paddle's OpenMP library leaks memory in every loop with a dynamic schedule.
+  std::atomic<int64_t> next = 0;
+  cpu::parallel_for(n_thread, cpu::kBytesPerThread, [&](int64_t thread, int64_t) {
+    for (int64_t index; (index = next.fetch_add(n_head)) < n_task;) {
       const Task task = Task::at(work, splits, kCpuTileRows, index);
       if (task.part >= task.n_part) continue;
-      kernel(work, splits, task, n_head,
-             scratch + int64_t{omp_get_thread_num()} * kCpuScratchBytes);
+      kernel(work, splits, task, n_head, scratch + thread * kCpuScratchBytes);
     }
-#pragma omp for schedule(static) nowait
-    for (int64_t index = 0; index < (splits.most > 1 ? n_query : 0); ++index) {
-      const Task task = Task::at(work, splits, 1, index);
-      if (task.n_part > 1) merge(work, splits, task);
-    }
-  }
+  });
+  if (splits.most == 1) return;
+  cpu::parallel_for(n_query, splits.most * work.v.size * sizeof(float),
+                    [&](int64_t first, int64_t end) {
+                      for (int64_t index = first; index < end; ++index) {
+                        const Task task = Task::at(work, splits, 1, index);
+                        if (task.n_part > 1) merge(work, splits, task);
+                      }
+                    });
 }
 
 }  // namespace pco::transformer
