@@ -37,3 +37,10 @@ def test_sampling(tmp_path):
     *rows, alone = guides.run("sample.md", tmp_path).splitlines()[-4:]
     assert [row.count(",") for row in rows] == [11] * 3
     assert alone == f"Alone: {rows[2]}"
+
+
+@pytest.mark.hub
+def test_generating(tmp_path):
+    output = guides.run("generate.md", tmp_path)
+    assert "Greedy:  the capital of the country.\n" in output  # As transformers continues it.
+    assert "Quantized:  the capital of" in output

@@ -165,7 +165,9 @@ Tensor Products<Device>::multiply(const Tensor& a, WeightProduct product) {
   bool has_kernel = false;
   if constexpr (kIsGpu) has_kernel = gemm::choose_kernel(device_, product);
   if (!has_kernel && !is_grouped_) {
-    if (!has_dense_kernels()) return finished(product, sums(product, 0, {0, product.m}, 0));
+    if (Spare spare; !has_dense_kernels()) {
+      return finished(product, sums(product, 0, {0, product.m}, 0, spare));
+    }
     Tensor b;
     if (formats::is_code(product.b[0].element)) {  // Without a transpose, this is faster.
       b = dequantized(*product.weights[0], 0, like_.tensor.dtype());
@@ -275,6 +277,7 @@ void Products<Device>::multiply_each(const WeightProduct& product) {
     copy_to_host(device_, rows_.data(), any_plan().rows, rows_.size() * sizeof(gemm::Rows));
   }
   const bool is_weight_grad = product.form == Form::kWeightGrad;
+  Spare spare;
   for (int expert = 0; expert < groups_.n_expert; ++expert) {
     const gemm::Rows rows = rows_[expert];
     if (rows.count == 0 && is_weight_grad) {
@@ -284,7 +287,7 @@ void Products<Device>::multiply_each(const WeightProduct& product) {
     if (rows.count == 0) continue;
     Tensor results[2];
     for (int part = 0; part < product.n_part; ++part)
-      results[part] = sums(product, expert, rows, part);
+      results[part] = sums(product, expert, rows, part, spare);
     if (product.n_part == 2 && product.form == Form::kTransposed)
       results[0] = paddle::add(results[0], results[1]);
 
@@ -300,8 +303,8 @@ void Products<Device>::multiply_each(const WeightProduct& product) {
 
 // One expert's result for one part of `b`, before the epilogue: see `gemm::Finish`.
 template <typename Device>
-Tensor Products<Device>::sums(const WeightProduct& product, int expert, gemm::Rows rows,
-                              int part) const {
+Tensor Products<Device>::sums(const WeightProduct& product, int expert, gemm::Rows rows, int part,
+                              Spare& spare) const {
   const paddle::Place& place = like_.tensor.place();
   const int64_t n = product.n, k = product.k, bytes = size_of(type_);
   const bool is_weight_grad = product.form == Form::kWeightGrad;
@@ -309,10 +312,16 @@ Tensor Products<Device>::sums(const WeightProduct& product, int expert, gemm::Ro
   if (k == 0) return paddle::full(shape, 0, kIsGpu ? like_.tensor.dtype() : blas_dtype_, place);
   if constexpr (!kIsGpu) {
     if (const gemm::CpuKernel* kernel = gemm::choose_kernel(device_, product, rows.count)) {
-      Tensor result = allocate(shape, blas_dtype_, place);
-      Scratch scratch(place);
+      Tensor &result = spare.sums[part], &scratch = spare.scratch;
       const int64_t needed = kernel->scratch_bytes ? kernel->scratch_bytes(product, rows.count) : 0;
-      kernel->run(device_, product, {expert, rows, part, result.data(), scratch.take(needed)});
+      if (!result.defined() || result.numel() != shape[0] * n) {
+        result = allocate(shape, blas_dtype_, place);
+      }
+      if (needed > 0 && (!scratch.defined() || scratch.numel() < needed)) {
+        scratch = allocate({needed}, DataType::UINT8, place);
+      }
+      kernel->run(device_, product,
+                  {expert, rows, part, result.data(), needed > 0 ? scratch.data() : nullptr});
       return result;
     }
   }
@@ -323,8 +332,9 @@ Tensor Products<Device>::sums(const WeightProduct& product, int expert, gemm::Ro
       rows.count <= gemm::kIndependentRows) {
     WeightProduct floats = product;  // BLAS would make a row's bits depend on the other rows.
     floats.form = Form::kTransposed;
-    floats.b[0] = {product.a.element, {Arrays::at(b.data())}};
-    return sums(floats, expert, rows, 0);
+    floats.b[0] = floats.b[1] = {product.a.element, {Arrays::at(b.data())}};
+    floats.m = 0;  // Both parts read the same rows.
+    return sums(floats, expert, rows, part, spare);
   }
   const int64_t first = rows.first + (product.form == Form::kTransposed ? part * product.m : 0);
   const DataType dtype = like_.tensor.dtype();

@@ -58,6 +58,11 @@ class Products {
     const int64_t* on_gpu = nullptr;
   };
 
+  // Memory that one expert leaves to the next. On the CPU, allocating it shows in a decoding step.
+  struct Spare {
+    Tensor sums[2], scratch;
+  };
+
   WeightProduct new_product(gemm::Form, int64_t m, int64_t n, int64_t k) const;
   gemm::Operand operand(const Weight<Tensor>&);
   gemm::Arrays arrays(const Weight<Tensor>&, DataType);
@@ -76,7 +81,7 @@ class Products {
   Products as_one_group() const;
 
   void multiply_each(const WeightProduct&);
-  Tensor sums(const WeightProduct&, int expert, gemm::Rows, int part) const;
+  Tensor sums(const WeightProduct&, int expert, gemm::Rows, int part, Spare&) const;
   Tensor dequantized(const Weight<Tensor>&, int expert, DataType) const;
   Tensor finished(gemm::Product, const Tensor& sums) const;
   Tensor blas(const Tensor& a, const Tensor& b, bool transposes_a, bool transposes_b) const;

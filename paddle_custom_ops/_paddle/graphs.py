@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import paddle
 
 from .library import BUILD, NATIVE
+
+_GPU_LOCK = threading.RLock()
 
 
 class Repeated:
@@ -46,28 +50,37 @@ class Repeated:
     def _capture(self) -> Callable[[], None]:
         from paddle.device.cuda.graphs import CUDAGraph
 
-        self._graph = CUDAGraph(paddle.CUDAPlace(self._place.gpu_device_id()))
-        collects = gc.isenabled()
-        gc.disable()  # Freeing an earlier graph's tensor during a capture aborts the process.
-        self._graph.capture_begin()
-        try:
-            self._function()
-        except ValueError:  # The same call has just worked, so an op must wait for the device.
-            return self._function
-        finally:
-            self._graph.capture_end()
-            if collects:
-                gc.enable()
-        return self._graph.replay
+        graph = CUDAGraph(paddle.CUDAPlace(self._place.gpu_device_id()))
+        with contextlib.ExitStack() as stack:
+            if gc.isenabled():  # Freeing an earlier graph during a capture aborts the process.
+                gc.disable()
+                stack.callback(gc.enable)
+            graph.capture_begin()
+            try:
+                self._function()
+                replay = graph.replay
+            except ValueError:  # The same call has just worked, so an op must wait for the device.
+                replay = self._function
+            finally:
+                graph.capture_end()
+                self._graph = graph
+        return replay
 
     def close(self) -> None:
         if self._graph:
-            paddle.device.cuda.synchronize(self._place.gpu_device_id())
-            self._graph.reset()
+            with turn_on(self._place):
+                paddle.device.synchronize(f"gpu:{self._place.gpu_device_id()}")
+                self._graph.reset()
         self._replay = self._graph = None
 
 
+def turn_on(place: Any) -> contextlib.AbstractContextManager[Any]:
+    """For all work on the device beside a `Repeated`. Threads share Paddle's stream, so a capture
+    would take in the kernels of another."""
+    return contextlib.nullcontext() if place.is_cpu_place() else _GPU_LOCK
+
+
 def _has_cuda_graphs() -> bool:
-    """Paddle captures only with its own memory pool."""
-    (bypasses_pool,) = paddle.get_flags("FLAGS_use_system_allocator").values()
-    return BUILD["backend"] == "cuda" and not bypasses_pool
+    """Paddle captures only with its usual memory pool."""
+    usual = {"FLAGS_use_system_allocator": False, "FLAGS_allocator_strategy": "auto_growth"}
+    return BUILD["backend"] == "cuda" and paddle.get_flags(list(usual)) == usual

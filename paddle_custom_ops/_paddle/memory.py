@@ -9,10 +9,12 @@ from typing import Any
 
 import paddle
 from paddle import Tensor
-from paddle.base import framework
+from paddle.base import core, framework
 
 
 def empty(shape: Sequence[int], dtype: str, place: Any) -> Tensor:
+    if core.globals()["FLAGS_check_nan_inf"]:  # It would report whatever the memory held before.
+        return paddle._C_ops.full(list(shape), 0.0, getattr(paddle, dtype), place)
     return paddle._C_ops.empty(list(shape), getattr(paddle, dtype), place)
 
 

@@ -14,6 +14,7 @@ from .._paddle.ops import needs_gradient
 from ..transformer.attention import append_kv_, attention
 from ..transformer.rope import rope
 from . import ops
+from .layers import is_replayable
 from .settings import Settings
 
 _MAX_FUSED_HEAD_SIZE = 128  # Past this, FlashAttention's backward pass runs on only some GPUs.
@@ -41,6 +42,10 @@ class Context:
         """The tokens that the rest of the pass needs, after this layer's attention."""
         return x, residual
 
+    def _in_heads(self, x: Tensor) -> Tensor:
+        size = self._settings.head_size
+        return x.reshape([0, 0, x.shape[2] // size, size])
+
 
 class Cached(Context):
     """New tokens after those in a cache. Only the last one's hidden state comes out.
@@ -64,7 +69,12 @@ class Cached(Context):
         self._caches, self._lengths = caches, lengths
 
     def attend(self, layer: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        (keys, values), has_norms = self._caches[layer.index], layer.q_norm is not None
+        keys, values = self._caches[layer.index]
+        has_norms = layer.q_norm is not None
+        if has_norms and not (is_replayable(layer.q_norm) and is_replayable(layer.k_norm)):
+            q = layer.q_norm(self._in_heads(q))[0].reshape(q.shape)
+            k = layer.k_norm(self._in_heads(k))[0].reshape(k.shape)
+            has_norms = False
         q = append_kv_(
             keys,
             values,
@@ -103,8 +113,7 @@ class WholeSequences(Context):
         self._positions = paddle.ones_like(ids).cumsum(1) - 1
 
     def attend(self, layer: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        size = self._settings.head_size
-        q, k, v = [x.reshape([0, 0, x.shape[2] // size, size]) for x in (q, k, v)]
+        q, k, v = self._in_heads(q), self._in_heads(k), self._in_heads(v)
         if layer.q_norm is not None:
             q, k = layer.q_norm(q)[0], layer.k_norm(k)[0]
         q, k = self._turn(q), self._turn(k)

@@ -6,7 +6,7 @@ residual stream within its first norm, which saves a pass over memory.
 
 from __future__ import annotations
 
-import functools
+import json
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from ..moe.gated import GatedExperts
 from ..moe.routing import route
 from . import ops
 from .context import Context, WholeSequences
-from .layers import Embedding, Linear, Precision, RMSNorm, blank
+from .layers import Embedding, Linear, Precision, RMSNorm, blank, replayable
 from .settings import Mixture, Settings
 
 
@@ -27,6 +27,7 @@ def _linear(name: str, n_in: int, n_out: int, s: Settings, precision: Precision)
     return Linear(n_in, n_out, name in s.biased, precision)
 
 
+@replayable
 class Attention(nn.Layer):
     def __init__(self, s: Settings, precision: Precision, index: int) -> None:
         super().__init__()
@@ -45,6 +46,7 @@ class Attention(nn.Layer):
         return self.o_proj(y.reshape([0, 0, y.shape[2] * y.shape[3]]))
 
 
+@replayable
 class MLP(nn.Layer):
     def __init__(self, s: Settings, precision: Precision, width: int) -> None:
         super().__init__()
@@ -56,6 +58,7 @@ class MLP(nn.Layer):
         return self.down_proj(ops.swiglu(self.gate_proj(x), self.up_proj(x)))
 
 
+@replayable
 class MoE(nn.Layer):
     def __init__(self, s: Settings, precision: Precision, mixture: Mixture) -> None:
         super().__init__()
@@ -80,14 +83,17 @@ class MoE(nn.Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         tokens = x.reshape([-1, x.shape[-1]])
-        bias = self.e_score_correction_bias
-        router = getattr(self, self._router_name)
-        logits = router(tokens if bias is None else ops.cast(tokens, "float32"))
+        router, bias = getattr(self, self._router_name), self.e_score_correction_bias
+        if bias is None:
+            logits = router(tokens)
+        else:
+            logits, bias = router(ops.cast(tokens, "float32")), ops.cast(bias, "float32")
         routing = route(logits, self._k, normalize=self._normalizes, bias=bias)
         y = ops.shaped_like(self.experts(tokens, routing), x)
         return y if self.shared_experts is None else ops.add(y, self.shared_experts(x))
 
 
+@replayable
 class Block(nn.Layer):
     def __init__(self, s: Settings, precision: Precision, index: int) -> None:
         super().__init__()
@@ -108,6 +114,7 @@ class Block(nn.Layer):
         return ops.scale(getattr(self, self._mlp_name)(x), self._scale), residual
 
 
+@replayable
 class Body(nn.Layer):
     """From ids to the last hidden state, after its norm."""
 
@@ -134,11 +141,13 @@ class Decoder(nn.Layer):
         generation_config: The contents of generation_config.json, which `generate` reads anew in
             each call.
         folder: The folder that the model came from.
+        tokenizer: That of its tokenizer.json, from the `tokenizers` library.
     """
 
     config: dict[str, Any]
     generation_config: dict[str, Any]
     folder: Path
+    _tokenizer_files: dict[str, bytes]
 
     def __init__(self, s: Settings, precision: Precision) -> None:
         super().__init__()
@@ -148,16 +157,25 @@ class Decoder(nn.Layer):
         if s.is_tied:
             self.lm_head.weight = self.model.embed_tokens.weight
 
-    @functools.cached_property
-    def tokenizer(self) -> Any:
-        """That of the folder's tokenizer.json, from the `tokenizers` library."""
+    def __getattr__(self, name: str) -> Any:
+        """`jit.save` would read a property, and a model need not have a tokenizer."""
+        if name != "tokenizer":
+            return super().__getattr__(name)
+        self.tokenizer = self._read_tokenizer()
+        return self.tokenizer
+
+    def _read_tokenizer(self) -> Any:
         from tokenizers import Tokenizer
 
-        path = self.folder / "tokenizer.json"
         try:
-            tokenizer = Tokenizer.from_file(str(path))
+            # A file that was saved after training keeps these, and would cut prompts short.
+            plain = {"truncation": None, "padding": None}
+            described = json.loads(self._tokenizer_files["tokenizer.json"]) | plain
+            tokenizer = Tokenizer.from_str(json.dumps(described))
         except Exception as error:  # The library raises no narrower class.
-            raise ValueError(f"tokenizer: {path} cannot be read ({error})") from None
+            raise ValueError(
+                f"tokenizer: {self.folder} has no valid tokenizer.json ({error!r})"
+            ) from None
         return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # New in 1.0.
 
     def _place(self) -> Any:

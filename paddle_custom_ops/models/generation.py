@@ -7,27 +7,21 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import paddle
-from paddle import nn
 
 from .. import _checks
-from .._paddle import graphs, modes, tracing
-from ..formats.layers import QuantizedLinear
-from ..moe.gated import GatedExperts, InterleavedExperts, QuantizedExperts
-from . import decoder, layers
+from .._paddle import graphs, modes
 from .batch import Batch
 from .decoder import Decoder
+from .layers import is_replayable
 from .requests import Request, read_list, read_requests
 
 # Up to this many rows, a CPU's products give a row the same bits beside any others.
 _BATCH_ON_CPU = 8
+_BATCH_ON_GPU = 256
 # Reading a token leaves a GPU idle until the next step is queued, so it runs this many at a time.
 _STEPS_ON_GPU = 8
-# The layers that launch only this package's ops.
-_KNOWN_LAYERS = {
-    *(Decoder, decoder.Body, decoder.Block, decoder.Attention, decoder.MLP, decoder.MoE),
-    *(layers.Linear, layers.RMSNorm, layers.Embedding, layers.QuantizedTable, nn.LayerList),
-    *(QuantizedLinear, GatedExperts, QuantizedExperts, InterleavedExperts),
-}
+# A batch is cut short once its cache would be larger. On a GPU that is half of the free memory.
+_CACHE_BYTES_ON_CPU = 4 << 30
 
 
 def generate(
@@ -65,11 +59,8 @@ def generate(
     named = {f"prompts[{i}]": prompt for i, prompt in enumerate(given)}
     requests = read_requests(op, model, named, max_new_tokens, options)
     results: dict[str, list[int]] = {name: [] for name in named}
-    # Prompts of like lengths share a batch, whose cache has the longest one's size for each.
-    waiting = sorted((r for r in requests if r.max_new_tokens), key=lambda r: len(r.prompt))
-    size = _BATCH_ON_CPU if model._place().is_cpu_place() else max(len(waiting), 1)
-    for first in range(0, len(waiting), size):
-        for request, token in _decode(op, model, waiting[first : first + size]):
+    for batch in _batches(model, [request for request in requests if request.max_new_tokens]):
+        for request, token in _decode(op, model, batch):
             results[request.name].append(token)
     return list(results.values())
 
@@ -77,7 +68,10 @@ def generate(
 def stream(
     model: Decoder, prompt: Sequence[int], *, max_new_tokens: int, **options: Any
 ) -> Iterator[int]:
-    """`generate` for one prompt. It yields the new ids as they come."""
+    """`generate` for one prompt. It yields the new ids as they come.
+
+    A layer or hook that joins the model meanwhile may have no effect until the next call.
+    """
     op = "stream"
     _check_model(op, model)
     requests = read_requests(op, model, {"prompt": prompt}, max_new_tokens, options)
@@ -93,62 +87,85 @@ def _check_model(op: str, model: Decoder) -> None:
         raise ValueError(f"{op}: tokens have values only in dygraph, so call it there")
 
 
+def _batches(model: Decoder, requests: list[Request]) -> Iterator[list[Request]]:
+    """Prompts of like lengths go together, because each gets a cache as long as the longest."""
+    settings, place = model._settings, model._place()
+    most, room = _BATCH_ON_CPU, _CACHE_BYTES_ON_CPU
+    if not place.is_cpu_place():
+        cuda, gpu = paddle.device.cuda, place.gpu_device_id()
+        free = cuda.get_device_properties(gpu).total_memory - cuda.memory_allocated(gpu)
+        most, room = _BATCH_ON_GPU, free // 2
+    element = 4 if model._precision().weights == "float32" else 2
+    room //= 2 * len(settings.windows) * settings.n_kv_head * settings.head_size * element
+    batch: list[Request] = []
+    for request in sorted(requests, key=lambda request: len(request.prompt)):
+        capacity = len(request.prompt) + max(r.max_new_tokens for r in (*batch, request))
+        if len(batch) == most or (batch and (len(batch) + 1) * capacity > room):
+            yield batch
+            batch = []
+        batch.append(request)
+    if batch:
+        yield batch
+
+
 @contextlib.contextmanager
-def _inference() -> Iterator[None]:
+def _inference(place: Any) -> Iterator[None]:
     """No `yield` of a token may lie within it, or the caller's own code would run there too."""
-    with paddle.no_grad(), paddle.amp.auto_cast(False):
+    with graphs.turn_on(place), paddle.no_grad(), paddle.amp.auto_cast(False):
         yield
 
 
 def _can_replay(model: Decoder) -> bool:
-    """A replay runs no Python, so it would leave out hooks and the user's own layers."""
-    return all(
-        type(layer) in _KNOWN_LAYERS
-        and not (layer._forward_pre_hooks or layer._forward_post_hooks)
-        and not tracing.has_another_forward(layer)
-        for layer in model.sublayers()
-    )
+    return all(map(is_replayable, model.sublayers()))
 
 
 def _decode(op: str, model: Decoder, requests: list[Request]) -> Iterator[tuple[Request, int]]:
     """Yields each new token with its request. These are decoded as one batch."""
     n_step, place = max(request.max_new_tokens for request in requests), model._place()
-    with _inference():
+    with _inference(place):
         batch = Batch(model, requests, n_step)
         for row in range(len(requests)):
             batch.rows(row, row + 1).read(requests[row].prompt)
+        steps = [batch.ids.tolist()]
     can_replay, weights = _can_replay(model), [*model.parameters(), *model.buffers()]
     rows: list[Request | None] = list(requests)  # None once a row's request has ended.
-    step = graphs.Repeated(batch.step, place, can_replay, weights)
-    done, unread = 0, [batch.ids]
+    step, done = graphs.Repeated(batch.step, place, can_replay, weights), 0
     try:
         while True:
-            for tokens in unread:
+            for tokens in steps:
                 done += 1
-                for row, (request, (token,)) in enumerate(zip(rows, tokens.tolist())):
-                    if request is None:
-                        continue
-                    if token < 0:
-                        raise ValueError(
-                            f"{op}: the logits for new token {done} of {request.name} are NaN or "
-                            'infinite. If the model overflows in float16, load it in "bfloat16".'
-                        )
-                    if token not in request.end_tokens:
-                        yield request, token
-                    if token in request.end_tokens or done == request.max_new_tokens:
-                        rows[row] = None
+                yield from _hand_out(op, rows, tokens, done)
             if not any(rows):
                 return
-            with _inference():
+            with _inference(place):
                 if place.is_cpu_place() and not all(rows):  # Each row costs a CPU its full time.
                     batch = _close_gaps(batch, rows)
                     step = graphs.Repeated(batch.step, place, can_replay, weights)
-                unread = []
+                copies = []
                 for _ in range(1 if place.is_cpu_place() else min(_STEPS_ON_GPU, n_step - done)):
                     step()
-                    unread.append(batch.ids._copy_to(place, False))
+                    copies.append(batch.ids._copy_to(place, False))
+                steps = [ids.tolist() for ids in copies]
     finally:
         step.close()
+
+
+def _hand_out(
+    op: str, rows: list[Request | None], tokens: list[list[int]], number: int
+) -> Iterator[tuple[Request, int]]:
+    """Gives each request its token of this number, and takes those that end out of `rows`."""
+    for row, (request, (token,)) in enumerate(zip(rows, tokens)):
+        if request is None:
+            continue
+        if token < 0:
+            raise ValueError(
+                f"{op}: the logits for new token {number} of {request.name} are NaN or infinite. "
+                'If the model overflows in float16, load it with dtype="bfloat16".'
+            )
+        if token not in request.end_tokens:
+            yield request, token
+        if token in request.end_tokens or number == request.max_new_tokens:
+            rows[row] = None
 
 
 def _close_gaps(batch: Batch, rows: list[Request | None]) -> Batch:

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import paddle
 from paddle import Tensor, nn
 from paddle.base.framework import EagerParamBase
 
-from .._paddle import dtypes
+from .._paddle import dtypes, tracing
 from ..formats.functions import selective_dequantize
 from ..formats.layers import QuantizedEmbedding, QuantizedLinear
+from ..moe.gated import GatedExperts, InterleavedExperts, QuantizedExperts
 from ..quantization import rules
 from ..transformer.norm import rms_norm
 from . import ops
+
+_Class = TypeVar("_Class", bound=type[nn.Layer])
+_FORWARDS = {
+    cls: cls.forward
+    for cls in (nn.LayerList, QuantizedLinear, GatedExperts, QuantizedExperts, InterleavedExperts)
+}
 
 
 class Precision(NamedTuple):
@@ -33,6 +40,33 @@ def blank(shape: Sequence[int], dtype: str) -> Tensor:
     return EagerParamBase(list(shape), getattr(paddle, dtype))
 
 
+def widen_matrices(model: nn.Layer, stored: Callable[[str, Tensor], set[str]]) -> None:
+    """Before a model has values: make each matrix float32 that is stored in another dtype than it
+    has, so that none is rounded. `stored` gives those dtypes from a matrix's name and itself."""
+    widened: dict[int, Tensor] = {}
+    for name, layer in model.named_sublayers():
+        for key, matrix in layer.named_parameters(include_sublayers=False):
+            is_matrix = len(matrix.shape) > 1 and not key.endswith("bias")
+            if is_matrix and stored(f"{name}.{key}", matrix) - {dtypes.of(matrix)}:
+                setattr(layer, key, widened.setdefault(id(matrix), blank(matrix.shape, "float32")))
+
+
+def replayable(cls: _Class) -> _Class:
+    """Marks a class of layer whose `forward` launches only this package's ops."""
+    _FORWARDS[cls] = cls.forward
+    return cls
+
+
+def is_replayable(layer: nn.Layer) -> bool:
+    """A replay runs no Python, so it would leave out hooks and the user's own code."""
+    return (
+        _FORWARDS.get(type(layer)) is type(layer).forward
+        and not (layer._forward_pre_hooks or layer._forward_post_hooks)
+        and not tracing.has_another_forward(layer)
+    )
+
+
+@replayable
 class Linear(nn.Layer):
     """Its weight is `[out, in]`, as in checkpoints. A product for one token reads it row by row."""
 
@@ -45,6 +79,7 @@ class Linear(nn.Layer):
         return ops.linear(x, self.weight, self.bias)
 
 
+@replayable
 class RMSNorm(nn.Layer):
     def __init__(self, width: int, epsilon: float) -> None:
         super().__init__()
@@ -56,6 +91,7 @@ class RMSNorm(nn.Layer):
         return result if isinstance(result, tuple) else (result, x)
 
 
+@replayable
 class Embedding(nn.Layer):
     _padding_idx = None
 
@@ -70,6 +106,7 @@ class Embedding(nn.Layer):
         return ops.embed(self.weight, ids, dtype or self.precision().activations, validate)
 
 
+@replayable
 class QuantizedTable(QuantizedEmbedding):
     """What an `Embedding` becomes."""
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import re
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +14,22 @@ from .. import _checks
 from ..formats.schemes import FORMATS
 from ..formats.tensor import dtype_name
 from ..quantization import _files, _saved_folder, saving
+from ..quantization.checkpoints import is_published
 from . import weights
 from .decoder import Decoder
-from .layers import Precision
+from .layers import Precision, widen_matrices
 from .settings import Settings, read_settings
 
 _OP = "load"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # Some repositories hold their weights a second time, under other names.
 _HUB_FILES = ["*.json", "*.jinja", "model*.safetensors", "quantized_model-*"]
-_TOKENIZER_FILES = ("tokenizer*", "special_tokens_map.json", "chat_template.*")
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
 # For attention and the head. On a CPU, 12 bits add no error that shows and 8 gain little speed.
 _DENSE_FORMAT_ON_CPU, _DENSE_FORMAT_ON_GPU = "fp12_e4m7", "fp8_e4m3"
 
@@ -69,13 +74,14 @@ def load(
                 f"{_OP}: format and dense_format are for published checkpoints, but save wrote "
                 f"{folder}. Load it without them, and then call quantization.quantize_model."
             )
-        model = _load_saved(folder, settings, dtype, is_on_cpu)
+        model = _load_saved(folder, settings, dtype, config.get("dtype"), is_on_cpu)
     else:
         usual = _DENSE_FORMAT_ON_CPU if is_on_cpu else _DENSE_FORMAT_ON_GPU
         has_format = format not in (None, weights.AS_STORED)
         formats = weights.Formats(format, dense_format, usual if has_format else None)
         model = weights.read_model(folder, settings, formats, dtype, is_on_cpu)
     model.config, model.generation_config, model.folder = config, generation_config, folder
+    model._tokenizer_files = {path.name: path.read_bytes() for path in _tokenizer_files(folder)}
     model.eval()
     return model
 
@@ -106,14 +112,21 @@ def _find_folder(name_or_folder: str | os.PathLike[str]) -> Path:
     return download(_HUB_FILES)
 
 
-def _load_saved(folder: Path, settings: Settings, dtype: str | None, is_on_cpu: bool) -> Decoder:
-    with _saved_folder.opened(_OP, folder, _saved_folder.Rank()) as saved:
-        name = "model.embed_tokens"
-        floats, quantized = saved.entries.get(f"{name}.weight"), saved.layers.get(name, {})
-        stored = floats.dtype if floats else quantized.get("weight", {}).get("dtype")
-    if stored is None:
-        raise ValueError(f"{_OP}: {saved.path} lacks the tensor '{name}.weight'")
-    model = Decoder(settings, Precision.of(dtype or dtype_name(_OP, name, stored), is_on_cpu))
+def _tokenizer_files(folder: Path) -> list[Path]:
+    return [folder / name for name in _TOKENIZER_FILES if (folder / name).is_file()]
+
+
+def _load_saved(
+    folder: Path, settings: Settings, dtype: str | None, saved_dtype: Any, is_on_cpu: bool
+) -> Decoder:
+    model = Decoder(
+        settings,
+        Precision.of(dtype or dtype_name(_OP, "config.json's dtype", saved_dtype), is_on_cpu),
+    )
+    if dtype is None:
+        with _saved_folder.opened(_OP, folder, _saved_folder.Rank()) as saved:
+            stored = {name.replace(".base.", "."): {e.dtype} for name, e in saved.entries.items()}
+        widen_matrices(model, lambda name, _: stored.get(name, set()))
     saving.load(model, folder)
     return model
 
@@ -126,11 +139,22 @@ def save(model: Decoder, folder: str | os.PathLike[str]) -> None:
     if not isinstance(model, Decoder):
         raise _checks.wrong_type("save", "model", "from models.load", model)
 
-    def write_others(to: Path) -> None:
-        for name in "config", "generation_config":
-            (to / f"{name}.json").write_text(json.dumps(getattr(model, name), indent=2) + "\n")
-        for pattern in _TOKENIZER_FILES:
-            for path in filter(Path.is_file, model.folder.glob(pattern)):
-                shutil.copyfile(path, to / path.name)
+    path = _files.as_folder("save", folder)
+    if is_published(path):
+        raise ValueError(f"save: folder must not hold a published checkpoint, but {path} does")
+    own = {"dtype": model._precision().weights, "tie_word_embeddings": model._settings.is_tied}
+    files = {
+        "config.json": json.dumps(model.config | own, indent=2).encode(),
+        "generation_config.json": json.dumps(model.generation_config, indent=2).encode(),
+        **model._tokenizer_files,
+    }
 
-    saving.save_with("save", model, folder, write_others)
+    def write_others(to: Path) -> None:
+        for name, content in files.items():
+            (to / name).write_bytes(content)
+
+    replaces = (path / _saved_folder.MANIFEST).exists()
+    saving.save_with("save", model, path, write_others)
+    for earlier in _tokenizer_files(path) if replaces and model._tokenizer_files else []:
+        if earlier.name not in files:  # Another model's chat template would pass for this one's.
+            earlier.unlink()

@@ -21,13 +21,13 @@ NEUTRAL |= {"repetition": 1.0, "frequency": 0.0, "presence": 0.0}
 _TRANSFORMERS_TOP_K = 50  # A config that samples and names no top_k was made with this one.
 # Settings of generation_config.json that would change the tokens, unless they have these values.
 _NOT_IMPLEMENTED = {
-    **dict.fromkeys(["num_beams", "guidance_scale", "encoder_repetition_penalty", "typical_p"], 1),
-    **dict.fromkeys(["min_length", "min_new_tokens", "no_repeat_ngram_size", "penalty_alpha"], 0),
-    **dict.fromkeys(["epsilon_cutoff", "eta_cutoff", "token_healing"], 0),
-    **dict.fromkeys(["bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "top_h"]),
+    **dict.fromkeys(["num_beams", "guidance_scale", "encoder_repetition_penalty", "min_length"], 1),
+    **dict.fromkeys(["min_new_tokens", "no_repeat_ngram_size", "penalty_alpha", "token_healing"]),
+    **dict.fromkeys(["bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "stop_strings"]),
     **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "sequence_bias"]),
-    **dict.fromkeys(["exponential_decay_length_penalty", "stop_strings", "watermarking_config"]),
+    **dict.fromkeys(["exponential_decay_length_penalty", "watermarking_config"]),
 }
+_NOT_IMPLEMENTED_IN_SAMPLING = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": 0}
 
 
 def _share(op: str, name: str, value: float) -> float:
@@ -69,17 +69,19 @@ def read_requests(
     for name in options.keys() - {*_CHECKS, "eos_token_id"}:
         raise TypeError(f"{op}: {name} is no option. They are {', '.join(_CHECKS)}, eos_token_id.")
     config = {key: value for key, value in model.generation_config.items() if value is not None}
-    for name, harmless in _NOT_IMPLEMENTED.items():
+    refused = _NOT_IMPLEMENTED | (_NOT_IMPLEMENTED_IN_SAMPLING if config.get("do_sample") else {})
+    for name, harmless in refused.items():
         if config.get(name) and config[name] != harmless:
             raise ValueError(
                 f"{op}: generation_config.json has {name}={config[name]!r}, which is not "
                 "implemented. To do without it, delete it from model.generation_config."
             )
-    ends = options.get("eos_token_id")
+    ends, source = options.get("eos_token_id"), ""
     if ends is None:
+        source = "the config's "
         ends = config.get("eos_token_id", model.config.get("eos_token_id"))
     ends = [] if ends is None else _as_list(ends) if _is_list(ends) else [ends]
-    end_tokens = {_checks.integer(op, "eos_token_id", end, 0) for end in ends}
+    end_tokens = {_checks.integer(op, f"{source}eos_token_id", end, 0) for end in ends}
 
     counts = _for_each(op, "max_new_tokens", max_new_tokens, len(prompts))
     given = {name: _for_each(op, name, options.get(name), len(prompts)) for name in _CHECKS}
@@ -139,7 +141,9 @@ def _with_defaults(op: str, own: Mapping[str, Any], config: Mapping[str, Any]) -
         options |= {name: config[name] for name in SAMPLING if name in config}
     elif own.keys().isdisjoint(SAMPLING):
         options["temperature"] = 0.0
-    options = {name: _CHECKS[name](op, name, value) for name, value in {**options, **own}.items()}
+    for name, value in {**options, **own}.items():
+        source = "" if name in own else "generation_config.json's "
+        options[name] = _CHECKS[name](op, source + name, value)
     if "seed" not in options:
         options["seed"] = paddle.randint(0, 2**31 - 1).item() if options["temperature"] else 0
     return options

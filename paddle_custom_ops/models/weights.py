@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, Union
 
@@ -21,7 +22,7 @@ from ..quantization.checkpoints import open_checkpoint
 from . import ops
 from .architectures import MLP
 from .decoder import Decoder
-from .layers import Embedding, Linear, Precision
+from .layers import Embedding, Linear, Precision, widen_matrices
 from .settings import Settings
 
 AS_STORED = "float"
@@ -61,8 +62,14 @@ class _Checkpoint:
             if self.stored_names.setdefault(name, stored) != stored:
                 raise self.error(name, f"is stored a second time, as {stored!r}")
         self.lists_experts = any(".experts.0." in name for name in self.stored_names)
-        if settings.is_tied and _HEAD in self.stored_names:
-            self.stored_names.setdefault(_EMBEDDING, self.stored_names.pop(_HEAD))
+        # As in transformers 5, a stored head that is no copy of the embedding unties the two.
+        self.is_tied = settings.is_tied
+        if self.is_tied and _HEAD in self.stored_names:
+            self.is_tied = _EMBEDDING not in self._tensors or self._tensors.are_copies(
+                _HEAD, _EMBEDDING
+            )
+            if self.is_tied:
+                self.stored_names.setdefault(_EMBEDDING, self.stored_names.pop(_HEAD))
 
     def error(self, name: str, fault: str) -> ValueError:
         usual = name
@@ -100,15 +107,18 @@ def read_model(
     from tqdm.auto import tqdm
 
     checkpoint = _Checkpoint(folder, settings)
+    settings = settings._replace(is_tied=checkpoint.is_tied)
     if _EMBEDDING not in checkpoint.stored_names:
         raise checkpoint.error(_EMBEDDING, "is missing")
     stored_dtype = checkpoint.dtype_of(_EMBEDDING)
     if stored_dtype not in DTYPES:
         raise checkpoint.error(_EMBEDDING, f"must not be {stored_dtype}")
     model = Decoder(settings, Precision.of(dtype or stored_dtype, is_on_cpu))
-    reader = _Reader(checkpoint, settings, formats, may_round=dtype is not None)
+    reader = _Reader(checkpoint, settings, formats)
     layers = sublayers.by_name(model)
     checkpoint.check_names({n for name, layer in layers.items() for n in reader.names(name, layer)})
+    if dtype is None:
+        widen_matrices(model, reader.float_dtypes)
     quantized = {}
     with paddle.no_grad():
         for name, layer in tqdm(layers.items(), "Loading", leave=False, unit="layer"):
@@ -121,11 +131,8 @@ def read_model(
 
 
 class _Reader:
-    def __init__(
-        self, checkpoint: _Checkpoint, settings: Settings, formats: Formats, may_round: bool
-    ) -> None:
-        self._checkpoint, self._settings = checkpoint, settings
-        self._formats, self._may_round = formats, may_round
+    def __init__(self, checkpoint: _Checkpoint, settings: Settings, formats: Formats) -> None:
+        self._checkpoint, self._settings, self._formats = checkpoint, settings, formats
 
     def _parameters(self, name: str, layer: nn.Layer) -> dict[str, Tensor]:
         """By their full names. A tied head has no weight of its own."""
@@ -146,6 +153,13 @@ class _Reader:
             for names in self._parts(key, parameter) or [[key]]:
                 yield from names
 
+    def float_dtypes(self, name: str, parameter: Tensor) -> set[str]:
+        """Of the float tensors that make up a parameter."""
+        checkpoint = self._checkpoint
+        names = chain(*self._parts(name, parameter) or [[name]])
+        stored = [n for n in names if n in checkpoint.stored_names]  # A tied head is not.
+        return {checkpoint.dtype_of(n) for n in stored if not checkpoint.is_quantized(n)}
+
     def fill(self, name: str, layer: nn.Layer) -> dict[str, QuantizedTensor]:
         """Gives the float parameters their values, and returns the quantized ones by role."""
         quantized: dict[str, QuantizedTensor] = {}
@@ -155,7 +169,7 @@ class _Reader:
                 value = self._experts(key, parameter)
             elif isinstance(layer, (Linear, Embedding)) and role == "weight":
                 stored = self._checkpoint.read(key, list(parameter.shape))
-                value = self._in_format(key, stored, dtype, self._format_for(name, stored))
+                value = self._in_format(key, stored, self._format_for(name, stored))
             else:
                 value = self._checkpoint.read(key, list(parameter.shape))
                 if isinstance(value, QuantizedTensor):
@@ -182,14 +196,8 @@ class _Reader:
             return formats.mlp
         return formats.dense or (formats.default_dense if isinstance(stored, Tensor) else None)
 
-    def _in_format(self, name: str, stored: Matrix, dtype: str, format: str | None) -> Matrix:
+    def _in_format(self, name: str, stored: Matrix, format: str | None) -> Matrix:
         if format in (None, AS_STORED, getattr(stored, "format", None)):
-            is_exact = dtypes.name_of(stored.dtype) == dtype or dtype == "float32"
-            is_router = name.split(".")[-2] == self._settings.architecture.router
-            if isinstance(stored, Tensor) and not (is_exact or is_router or self._may_round):
-                raise self._checkpoint.error(
-                    name, f"is {dtypes.of(stored)}, unlike the embedding. Choose one with dtype=."
-                )
             return stored
         floats = stored if isinstance(stored, Tensor) else dequantize(stored, "float32")
         try:
@@ -204,7 +212,7 @@ class _Reader:
         if parts := self._parts(name, parameter):
             shape = [n_out // len(parts[0]), n_in]
             experts = (
-                [self._in_format(n, checkpoint.read(n, shape), dtype, format) for n in names]
+                [self._in_format(n, checkpoint.read(n, shape), format) for n in names]
                 for names in parts
             )
             return self._stacked(name, experts, dtype)
@@ -212,12 +220,12 @@ class _Reader:
         if interleaves and not checkpoint.is_quantized(name):
             stored = checkpoint.read(name, [n_expert, n_in, n_out])
             if format in (None, AS_STORED):
-                return self._in_format(name, stored, dtype, format)
+                return self._in_format(name, stored, format)
             slices = (memory.rows(stored, e, e + 1).reshape([n_in, n_out]) for e in range(n_expert))
             matrices = (ops.convert(matrix, dtypes.of(matrix), True) for matrix in slices)
-            experts = ([self._in_format(name, matrix, dtype, format)] for matrix in matrices)
+            experts = ([self._in_format(name, matrix, format)] for matrix in matrices)
             return self._stacked(name, experts, dtype)
-        value = self._in_format(name, checkpoint.read(name, [n_expert, n_out, n_in]), dtype, format)
+        value = self._in_format(name, checkpoint.read(name, [n_expert, n_out, n_in]), format)
         return ops.convert(value, dtype, True) if isinstance(value, Tensor) else value
 
     def _stacked(self, name: str, experts: Iterator[list[Matrix]], dtype: str) -> Matrix:
@@ -225,7 +233,11 @@ class _Reader:
         floats, quantized = [], []
         for parts in experts:
             if all(isinstance(part, Tensor) for part in parts):
-                floats.append(ops.convert(paddle.concat(parts), dtype, True))
+                floats.append(
+                    ops.convert(
+                        paddle.concat([ops.cast(part, dtype) for part in parts]), dtype, True
+                    )
+                )
             else:
                 quantized.append(parts)
         if floats and quantized:

@@ -32,13 +32,19 @@ def _in_one_dtype(op: str, names: Sequence[str], roles: list[list[Tensor]]) -> l
     if amp.is_on():  # Asking once for each role would show in a decoding step.
         roles = [amp.cast_as_for_matmul(role) for role in roles]
     dtype = dtypes.of(roles[0][0])
+    narrow = []
     for i, (name, role) in enumerate(zip(names, roles)):
-        if not role or (other := dtypes.of(role[0])) == dtype:
-            continue
-        if name.endswith("bias") or dtype != "float32" or not dtypes.lacks_arithmetic(role[0]):
-            raise TypeError(f"{op}: {name} must be {dtype} like x, but is {other}")
-        if ops.may_need_gradients([role])[0]:  # The kernels read such matrices, but write none.
-            roles[i] = [matrix.astype(dtype) for matrix in role]
+        if role and (other := dtypes.of(role[0])) != dtype:
+            if dtype != "float32" or not dtypes.lacks_arithmetic(role[0]):
+                raise TypeError(f"{op}: {name} must be {dtype} like x, but is {other}")
+            narrow.append(i)
+    # The CPU's kernels read 16-bit matrices, but no such biases, and write no such gradients.
+    trains = narrow and any(
+        ops.may_need_gradients([roles[i] for i in narrow if "bias" not in names[i]])
+    )
+    for i in narrow:
+        if trains or "bias" in names[i]:
+            roles[i] = [array.astype(dtype) for array in roles[i]]
     return roles
 
 
@@ -103,7 +109,7 @@ def fused_experts(
 
     Args:
         x: `[tokens, hidden]`, of any float dtype. The matrices and biases must have the same,
-            but on a CPU, float32 tokens may meet matrices of 16 bits.
+            but on a CPU, they may have 16 bits beside float32 tokens.
         routing: From `route` or `assign`, with or without a capacity.
         gate_up: `[n_expert, hidden, 2 * width]`, with the gate's columns first. Or a list with a
             `(gate, up)` pair of `[hidden, width]` for each expert.

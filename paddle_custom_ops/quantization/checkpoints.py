@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -146,6 +147,14 @@ class _Checkpoint(Mapping[str, "Tensor | QuantizedTensor"]):
         item = self._items[name]
         return self._dtype if isinstance(item, _Weight) else item.dtype
 
+    def are_copies(self, name: str, other: str) -> bool:
+        """Whether both are plain tensors of one dtype, shape and checksum."""
+        a, b = self._items[name], self._items[other]
+        if not (isinstance(a, Entry) and isinstance(b, Entry)):
+            return False
+        sums = {zlib.crc32(_files.read_array(_OP, entry).view(np.uint8).data) for entry in (a, b)}
+        return (a.dtype, a.shape) == (b.dtype, b.shape) and len(sums) == 1
+
     def __contains__(self, name: object) -> bool:
         return name in self._items  # Mapping's own would read the tensor.
 
@@ -159,10 +168,14 @@ class _Checkpoint(Mapping[str, "Tensor | QuantizedTensor"]):
         return f"<checkpoint of {len(self)} tensors in {self._folder}>"
 
 
+def is_published(folder: Path) -> bool:
+    return (folder / _SINGLE_FILE).exists() or (folder / _INDEX).exists()
+
+
 def _read_headers(folder: Path) -> dict[str, Entry]:
     """As in transformers, a single file beats an index, unless that lists it among its shards."""
     index, is_single = folder / _INDEX, (folder / _SINGLE_FILE).exists()
-    if not (is_single or index.exists()):
+    if not is_published(folder):
         raise ValueError(
             f"{_OP}: folder must hold {_SINGLE_FILE} or {_INDEX}, but {folder} has neither"
         )

@@ -117,6 +117,13 @@ def test_to_static(load, case, full_graph):
     assert_as_transformers(numpy(model(tensor([tiny.IDS])))[0], case)
 
 
+@pytest.mark.skipif(not PADDLE_3, reason="Paddle 2.6 cannot convert the decoder")
+def test_a_saved_program(load, tmp_path):
+    spec, path = [paddle.static.InputSpec([None, None], "int64")], str(tmp_path / "program")
+    paddle.jit.save(load("ernie4_5_moe"), path, input_spec=spec)
+    assert_as_transformers(numpy(paddle.jit.load(path)(tensor([tiny.IDS])))[0], "ernie4_5_moe")
+
+
 @pytest.mark.parametrize("needs_gradient", [False, True])
 @pytest.mark.parametrize("format", [None, "mxfp8"])
 def test_wrong_ids(load, format, needs_gradient):

@@ -34,6 +34,8 @@ def folder(tmp_path):
     words = {f"w{i}": i for i in range(tiny.N_WORD)}
     model = {"type": "WordLevel", "vocab": words, "unk_token": "w0"}
     described = {"version": "1.0", "pre_tokenizer": {"type": "Whitespace"}, "model": model}
+    # As after training. It must not cut prompts short.
+    described["truncation"] = {"max_length": 2, "strategy": "LongestFirst", "stride": 0}
     (tmp_path / "tokenizer.json").write_text(json.dumps(described))
     return tmp_path
 

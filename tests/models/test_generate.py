@@ -13,7 +13,8 @@ import pytest
 import paddle_custom_ops as pco
 import tiny
 from paddle_custom_ops._paddle import graphs
-from paddle_custom_ops.models import generate, stream
+from paddle_custom_ops.models import generate, generation, stream
+from paddle_custom_ops.models.context import Cached
 from support import assert_same_bits, has_tensor_cores, numpy, tensor, threads
 
 PROMPTS = [tiny.IDS[:5], [7], tiny.IDS, tiny.IDS[2:5]]
@@ -74,7 +75,7 @@ def test_without_a_seed_paddle_s_generator_decides(model):
     ("config", "given", "meant"),
     [
         ({"temperature": 0.5, "top_k": 2}, {}, {}),
-        ({"repetition_penalty": 2, "num_beams": 1, "min_length": 0}, {}, {"repetition": 2}),
+        ({"repetition_penalty": 2, "num_beams": 1, "typical_p": 0.5}, {}, {"repetition": 2}),
         ({"temperature": 9}, {"top_p": 0.9}, {"top_p": 0.9}),
         ({"do_sample": True, "temperature": 3, "top_k": 9}, {}, {"temperature": 3, "top_k": 9}),
         ({"do_sample": True, "temperature": 3}, {"top_k": 4}, {"temperature": 3, "top_k": 4}),
@@ -137,11 +138,10 @@ def test_steps_are_replayed_without_python(device, load, monkeypatch):
     model, calls = load("granitemoe", "nvfp4", stored=ml_dtypes.bfloat16), []
     if device == "gpu" and not (graphs._has_cuda_graphs() and has_tensor_cores()):
         pytest.skip("this GPU's experts wait for it")
-    body = type(model.model)
-    forward = body.forward
-    monkeypatch.setattr(body, "forward", lambda *given: calls.append(0) or forward(*given))
+    attend = Cached.attend
+    monkeypatch.setattr(Cached, "attend", lambda *given: calls.append(0) or attend(*given))
     replayed = generate(model, PROMPTS[:2], max_new_tokens=20, repetition=2)
-    assert len(calls) == 2 + (1 if device == "cpu" else 2)
+    assert len(calls) / len(model.model.layers) == 2 + (1 if device == "cpu" else 2)
     monkeypatch.setattr(pco.models.generation, "_can_replay", lambda _: False)
     assert generate(model, PROMPTS[:2], max_new_tokens=20, repetition=2) == replayed
 
@@ -152,6 +152,36 @@ def test_hooks_and_adapters_run_in_every_step(model, rng):
     for parameter in adapters.values():
         parameter.set_value(rng.standard_normal(parameter.shape, np.float32) / 4)
     assert generate(model, [[1, 2]], max_new_tokens=10) == [looped(model, [1, 2], 10)] != [plain]
+
+
+@pytest.mark.parametrize("change", ["class", "norm"])
+def test_the_user_s_own_code_counts(model, monkeypatch, change):
+    block, plain = model.model.layers[0], looped(model, [1, 2], 10)
+    if change == "class":
+        forward = type(block.mlp).forward
+        monkeypatch.setattr(type(block.mlp), "forward", lambda *given: 3 * forward(*given))
+    else:
+        block.self_attn.q_norm.register_forward_post_hook(lambda _, x, y: (-y[0], y[1]))
+    assert generate(model, [[1, 2]], max_new_tokens=10) == [looped(model, [1, 2], 10)] != [plain]
+
+
+def test_a_long_prompt_does_not_give_all_others_its_cache(model, monkeypatch):
+    prompts, sizes, make = [[1], [2] * 60, [3], [4, 5]], [], generation.Batch
+    expected = generate(model, prompts, max_new_tokens=4)
+    monkeypatch.setattr(generation, "_CACHE_BYTES_ON_CPU", 20 * 512)  # A token takes 512.
+    monkeypatch.setattr(generation, "Batch", lambda *a: sizes.append(len(a[1])) or make(*a))
+    assert generate(model, prompts, max_new_tokens=4) == expected
+    assert sizes == [3, 1]
+
+
+def test_paddle_s_check_for_nan_finds_none(load):
+    expected = generate(load("mixtral"), PROMPTS, max_new_tokens=4)
+    [paddle.full([2**n], np.nan) for n in range(4, 14)]  # Freed memory now holds some.
+    paddle.set_flags({"FLAGS_check_nan_inf": True})
+    try:
+        assert generate(load("mixtral"), PROMPTS, max_new_tokens=4) == expected
+    finally:
+        paddle.set_flags({"FLAGS_check_nan_inf": False})
 
 
 def test_a_hook_sees_every_step(model):

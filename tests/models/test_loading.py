@@ -141,12 +141,13 @@ def test_a_format_quantizes_a_quantized_checkpoint_again(tmp_path, case):
 @pytest.mark.parametrize("case", ["llama", "granitemoe", "ernie4_5_moe", "gpt_oss"])
 @pytest.mark.parametrize("format", [None, "nvfp4"])
 def test_a_saved_model_is_the_same(builtins, load, tmp_path, rng, case, format):
+    (tmp_path / case).mkdir()
+    (tmp_path / case / "tokenizer.json").write_text("its tokenizer")
     model = load(case, format, stored=ml_dtypes.bfloat16, generation={"repetition_penalty": 1.5})
     for parameter in pco.quantization.add_lora(model, ["*.v_proj"], rank=2).values():
         parameter.set_value(rng.standard_normal(parameter.shape, np.float32) / 4)
-    (model.folder / "tokenizer.json").write_text("its tokenizer")
-    pco.models.save(model, tmp_path / "saved")
     shutil.rmtree(model.folder)
+    pco.models.save(model, tmp_path / "saved")
     copy = pco.models.load(tmp_path / "saved")
     assert (copy.folder / "tokenizer.json").read_text() == "its tokenizer"
     assert formats(copy) == formats(model)
@@ -174,10 +175,19 @@ def test_layers_have_transformers_names(load):
 def test_what_transformers_ignores_is_ignored(tmp_path):
     case = "ernie4_5_moe"
     names = ["model.mtp_block.0.mlp.up_proj.weight", "model.layers.0.self_attn.rotary_emb.inv_freq"]
-    tensors = tiny.tensors(case) | dict.fromkeys([*names, "lm_head.weight"], np.ones((2, 2), "f4"))
+    tensors = tiny.tensors(case) | dict.fromkeys(names, np.ones((2, 2), "f4"))
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
+    assert loaded(tmp_path, case, tensors)._settings.is_tied
     np.testing.assert_allclose(
         logits(loaded(tmp_path, case, tensors)), tiny.logits(case), atol=1e-4
     )
+
+
+def test_a_stored_head_that_differs_is_not_tied(load, tmp_path):
+    model = load("llama-3", changes={"tie_word_embeddings": True})
+    pco.models.save(model, tmp_path / "saved")
+    for found in model, pco.models.load(tmp_path / "saved"):
+        np.testing.assert_allclose(logits(found), tiny.logits("llama-3"), atol=1e-4)
 
 
 def test_a_tied_matrix_may_be_stored_as_the_head(tmp_path):
@@ -211,12 +221,43 @@ def test_a_tensor_that_does_not_fit_is_named(tmp_path, name, value, message):
         loaded(tmp_path, "mixtral", tensors, "mxfp8")
 
 
-def test_a_wider_matrix_is_not_rounded_in_silence(tmp_path):
-    tensors = tiny.tensors("llama", ml_dtypes.bfloat16) | {Q_PROJ: tiny.tensors("llama")[Q_PROJ]}
-    with pytest.raises(ValueError, match=r"q_proj.* is float32, unlike the embedding"):
-        loaded(tmp_path, "llama", tensors)
-    found = logits(loaded(tmp_path, "llama", tensors, dtype="bfloat16"))
-    np.testing.assert_allclose(found, tiny.logits("llama"), atol=1e-4)
+@pytest.mark.parametrize("name", [Q_PROJ, EXPERT, "model.layers.0.block_sparse_moe.gate.weight"])
+def test_a_wider_matrix_is_not_rounded(tmp_path, name):
+    wide = {name: tiny.tensors("mixtral")[name] * np.float32(1.003)}
+    expected = logits(loaded(tmp_path / "wide", "mixtral", tiny.tensors("mixtral") | wide))
+    assert np.abs(expected - tiny.logits("mixtral")).max() > 1e-4
+    model = loaded(
+        tmp_path / "mixed", "mixtral", tiny.tensors("mixtral", ml_dtypes.bfloat16) | wide
+    )
+    pco.models.save(model, tmp_path / "saved")
+    for found in model, pco.models.load(tmp_path / "saved"):
+        np.testing.assert_allclose(logits(found), expected, atol=1e-5)
+
+
+def test_a_dtype_outlasts_a_save(load, tmp_path):
+    pco.models.save(load("qwen3_moe", "nvfp4", stored=ml_dtypes.bfloat16), tmp_path / "saved")
+    pco.models.save(pco.models.load(tmp_path / "saved", dtype="float32"), tmp_path / "saved")
+    model = pco.models.load(tmp_path / "saved")
+    assert model._precision().weights == "float32"
+    assert {p.dtype for p in model.parameters()} == {paddle.float32}
+
+
+def test_a_save_hides_no_checkpoint_and_keeps_no_other_model_s_template(load, tmp_path):
+    folder = load("llama").folder
+    with pytest.raises(ValueError, match="save: folder must not hold a published checkpoint"):
+        pco.models.save(pco.models.load(folder), folder)
+    for name in "chat_template.jinja", "tokenizer.json":
+        (folder / name).touch()
+        pco.models.save(pco.models.load(folder), tmp_path / "saved")
+        (folder / name).unlink()
+    assert not (tmp_path / "saved/chat_template.jinja").exists()
+
+
+@pytest.mark.parametrize("case", ["ernie4_5_moe", "gpt_oss"])
+def test_a_model_may_be_cast(load, case):
+    model = load(case)
+    model.to(dtype="bfloat16")
+    np.testing.assert_allclose(logits(model), tiny.logits(case), atol=1e-4)
 
 
 @pytest.mark.parametrize(

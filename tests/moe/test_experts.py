@@ -348,3 +348,30 @@ def test_a_list_of_several_dtypes_is_refused(device, dtype):
     down = [tensor(np.ones((4, 8), own)) for own in ("float32", dtype)]
     with pytest.raises(ValueError, match=f"down must be float32, but is {dtype}"):
         moe.fused_experts(x, routing, tensor(np.ones((2, 8, 8), np.float32)), down)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("n_token", [3, 90])
+@pytest.mark.parametrize("instructions", ["newest", "avx2", "portable", "blas"])
+@pytest.mark.parametrize("trains_up", [False, True])
+def test_16_bit_weights_beside_float32_tokens_on_a_cpu(
+    rng, monkeypatch, dtype, n_token, instructions, trains_up
+):
+    monkeypatch.setenv("PCO_PRODUCTS", instructions)
+    x, logits = (rng.standard_normal((n_token, n), np.float32) for n in (70, 3))
+    routing = moe.route(tensor(logits), 2)
+    shapes = [(70, 37)] * 6 + [(3, 37, 70), (3, 70)]
+    narrow = [tensor(rng.standard_normal(shape, np.float32) / 4).astype(dtype) for shape in shapes]
+    results = []
+    for arrays in narrow, [array.astype("float32").detach() for array in narrow]:
+        tokens, (*matrices, down, bias) = tensor(x), arrays
+        tokens.stop_gradient = False
+        for up in matrices[3:]:
+            up.stop_gradient = not trains_up
+        pairs = list(zip(matrices[:3], matrices[3:]))
+        y = moe.fused_experts(tokens, routing, pairs, down, down_bias=bias)
+        y.square().sum().backward()
+        results.append([y, tokens.grad, matrices[3].grad.astype("float32") if trains_up else y])
+    for found, expected, tolerance in zip(*results, [1e-5, 1e-5, 2**-7]):
+        expected = expected.numpy()
+        np.testing.assert_allclose(found.numpy(), expected, atol=tolerance * np.abs(expected).max())

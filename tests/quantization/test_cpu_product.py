@@ -96,3 +96,9 @@ def test_sizes_near_the_ends_of_float32(rng, instructions, format, n_row, sizes)
     expected = x.astype(np.float64) @ pco.dequantize(q).numpy().T
     found = pco.quantized_matmul(tensor(x), q).numpy()
     np.testing.assert_allclose(found, expected, atol=2.0**-14 * sizes[0] * sizes[1])
+
+
+def test_huge_rows_meet_their_scales_before_they_overflow(instructions):
+    q = pco.quantize(tensor(np.full((4, 128), 6 / 4096, np.float32)), "mxfp4")
+    found = pco.quantized_matmul(tensor(np.full((1, 128), 2.0**125, np.float32)), q)
+    assert found.tolist() == [[6 * 2.0**120] * 4]

@@ -1,5 +1,5 @@
 // A few rows times 4-bit codes with one-byte scales, for AVX2. Instructions are the limit, and this
-// takes a third fewer than kernel_cpu.h.
+// takes a quarter fewer than kernel_cpu.h.
 //
 // A step loads 64 codes. Each lane then holds eight of one group, so the lane's sum of products
 // needs only one multiplication by a scale. A result's bits do not depend on the tile.
@@ -12,17 +12,17 @@ namespace {
 
 template <ScaleType kScaleType>
 struct Nibbles {
-  using Floats = Avx2::Floats;
+  using Floats = cpu::Avx2::Vector;
   using Words = Avx2::Words;
   static constexpr int kGroup = formats::scheme_with(4, kScaleType).group_size;
-  static constexpr int kChunk = 4096;  // The columns whose scales are decoded at once.
-  static constexpr int kPrefetchBytes = 4096;
+  static constexpr int kPrefetchBytes = 2048;  // Past the next tile's start.
   using Halves = HalfDecoder<Avx2, Element::kE4M3>;
   static constexpr float kScaleFactor = kScaleType == ScaleType::kE4M3 ? Halves::kFactor : 1;
 
   // Weights are read once, so they need not push the rest of a step's data out of the caches.
-  static void prefetch(uintptr_t address) {
-    __builtin_prefetch(reinterpret_cast<void*>(address), 0, /*locality=*/0);
+  static void prefetch(const uint8_t* from, int64_t ahead) {
+    __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(from) + ahead), 0,
+                       /*locality=*/0);
   }
 
   // Writes the values of some scales, divided by kScaleFactor.
@@ -56,14 +56,15 @@ struct Nibbles {
                                           : _mm256_shuffle_epi8(bytes, to_top));
   }
 
+  // `codes` and `scales` point into the tile's first row.
   template <int kRows, int kXRows>
-  static void add_step(const uint8_t* const* codes, int64_t step, const float* scales,
-                       const float* x, int64_t k, Floats (&totals)[kRows * kXRows]) {
+  static void add_step(const uint8_t* codes, const float* scales, int64_t k, const float* x,
+                       Floats (&totals)[kRows * kXRows]) {
     __m256i values[kRows][2];
 #pragma GCC unroll 4
     for (int r = 0; r < kRows; ++r) {
       const auto both =
-          Words(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(codes[r]) + step));
+          Words(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(codes + r * (k >> 1))));
       values[r][0] = Avx2::twice_fp4(both & 0x0f0f0f0f);
       values[r][1] = Avx2::twice_fp4(both >> 4 & 0x0f0f0f0f);
     }
@@ -83,56 +84,53 @@ struct Nibbles {
     }
 #pragma GCC unroll 4
     for (int i = 0; i < kRows * kXRows; ++i) {
-      const auto* four = reinterpret_cast<const __m128*>(scales + i / kXRows * kChunk / kRun);
+      const auto* four =
+          reinterpret_cast<const __m128*>(scales + i / kXRows * (uint64_t(k) / kGroup));
       const auto groups = __m256i(Avx2::kLane * 8 / kGroup);
       totals[i] =
           Avx2::fma(sums[i], _mm256_permutevar_ps(_mm256_broadcast_ps(four), groups), totals[i]);
     }
   }
 
-  template <int kXRows>
-  static void multiply_tiles(const PackedProduct& product, int first, int end, int x_row) {
-    constexpr int kRows = 4 / kXRows;
-    const int64_t k = product.k;
-    const uint8_t* all_codes = product.b.elements().of<uint8_t>(product.expert);
-    const uint8_t* all_scales = product.b.scales().of<uint8_t>(product.expert);
+  // In tiles of kRows weight rows, and then of one.
+  template <int kXRows, int kRows>
+  static void multiply_tiles(const PackedProduct& product, int row, int end, int x_row) {
+    const int64_t k = product.k, n_group = k / kGroup;
+    const uint8_t* codes = product.b.elements().of<uint8_t>(product.expert) + row * k / 2;
+    const uint8_t* bytes = product.b.scales().of<uint8_t>(product.expert) + row * n_group;
     const float *x = product.x + x_row * k, *factors = product.x + product.n_row * k + x_row;
-    alignas(32) float scales[kRows * kChunk / kRun];  // A step may load two that it does not use.
-    for (int row = first; row < end; row += kRows) {
-      const auto row_of = [&](int r) { return min(row + r, end - 1); };  // It may repeat the last.
-      const uint8_t* codes[kRows];
-      for (int r = 0; r < kRows; ++r) codes[r] = all_codes + row_of(r) * k / 2;
-      const uintptr_t ahead = reinterpret_cast<uintptr_t>(codes[kRows - 1]) + kPrefetchBytes;
-      const uintptr_t scales_ahead =
-          reinterpret_cast<uintptr_t>(all_scales + row_of(kRows) * (k / kGroup)) +
-          kPrefetchBytes / 8;
-      Floats totals[kRows * kXRows] = {};
-      for (int64_t left = 0; left < k; left += kChunk) {
-        const int count = min<int64_t>(kChunk, k - left);
-        for (int r = 0; r < kRows; ++r) {
-          decode_scales(product, all_scales + (row_of(r) * k + left) / kGroup, count / kGroup,
-                        scales + r * kChunk / kRun);
-        }
-        const float* own = scales;
-        for (int64_t step = left / kNibbleStep; step < (left + count) / kNibbleStep; ++step) {
-          for (int line = 0; line < kRows * 32; line += 64)
-            prefetch(ahead + step * kRows * 32 + line);
-          prefetch(scales_ahead + step * kRows * kNibbleStep / kGroup);
-          add_step<kRows, kXRows>(codes, step, own, x + step * kNibbleStep, k, totals);
-          own += kNibbleStep / kGroup;
-        }
+    alignas(32) float scales[kRows * kMaxNibbleDepth / kRun];  // A step may load two unused ones.
+    for (; row + kRows <= end; row += kRows, codes += kRows * k / 2, bytes += kRows * n_group) {
+      decode_scales(product, bytes, kRows * n_group, scales);
+      for (int line = 0; line < kRows * n_group; line += 64) {
+        prefetch(bytes, kRows * n_group + kPrefetchBytes / 8 + line);
       }
+      Floats totals[kRows * kXRows] = {};
+      for (int64_t step = 0; step < k / kNibbleStep; ++step) {
+        for (int line = 0; line < kRows * 32; line += 64) {
+          prefetch(codes, kRows * (k / 2 + 32 * step) + kPrefetchBytes + line);
+        }
+        add_step<kRows, kXRows>(codes + 32 * step, scales + step * (kNibbleStep / kGroup), k,
+                                x + step * kNibbleStep, totals);
+      }
+      Floats all[8] = {};  // If `totals` had an address, it would leave the registers.
+#pragma GCC unroll 4
+      for (int i = 0; i < kRows * kXRows; ++i) all[i] = totals[i];
+      float sums[8];
+      cpu::Avx2::sum_each(all, sums);
 #pragma GCC unroll 4
       for (int i = 0; i < kRows * kXRows; ++i) {
-        product.result[int64_t{x_row + i % kXRows} * product.n + row_of(i / kXRows)] =
-            Avx2::sum_of_eight(totals[i]) * (factors[i % kXRows] * kScaleFactor);
+        product.result[int64_t{x_row + i % kXRows} * product.n + row + i / kXRows] =
+            sums[i] * (factors[i % kXRows] * kScaleFactor);
       }
     }
+    if (kRows > 1 && row < end) multiply_tiles<kXRows, 1>(product, row, end, x_row);
   }
 
   static void multiply(const PackedProduct& product, int first, int end) {
-    constexpr decltype(&multiply_tiles<1>) kByRows[] = {multiply_tiles<1>, multiply_tiles<2>,
-                                                        multiply_tiles<3>, multiply_tiles<4>};
+    using Function = void(const PackedProduct&, int, int, int);
+    Function* const kByRows[] = {multiply_tiles<1, 4>, multiply_tiles<2, 2>, multiply_tiles<3, 1>,
+                                 multiply_tiles<4, 1>};
     // With two tiles of `x`, the second finds a block of weights in the cache.
     const int block = product.n_row > 4 ? kRowsTogether : end - first;
     for (int row = first; row < end; row += block) {
@@ -151,8 +149,8 @@ void multiply_nibbles(const PackedProduct& product, int first, int end) {
 }
 
 // Each row's steps of 8 x 8 are transposed. After all rows comes a factor for each one's results.
-// Decoded values lack kFp4Factor, so the row takes it, unless it is so small that it would lose
-// bits.
+// Decoded values lack kFp4Factor, so the row takes it. A tiny row would lose bits by that, and a
+// huge one takes more, so that its sums do not overflow before they meet their scales.
 void pack_for_nibbles(const Product& product, Rows rows, float* packed) {
   const int64_t k = product.k;
   visit_up_to_float32(product.type, [&](auto element) {
@@ -164,7 +162,8 @@ void pack_for_nibbles(const Product& product, Rows rows, float* packed) {
         to[i] = static_cast<float>(from[i]);
         largest = max(largest, formats::magnitude_bits(from[i]));
       }
-      const float factor = bit_cast<float>(largest) < 0x1p-32f ? 1 : Avx2::kFp4Factor;
+      const float size = bit_cast<float>(largest);
+      const float factor = size < 0x1p-32f ? 1 : Avx2::kFp4Factor * (size > 0x1p100f ? 0x1p-8f : 1);
       packed[rows.count * k + row] = Avx2::kFp4Factor / factor;
       for (int64_t left = 0; left < k; left += kNibbleStep) {
         auto* step = reinterpret_cast<Avx2::Floats*>(to + left);

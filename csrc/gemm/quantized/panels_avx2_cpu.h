@@ -90,7 +90,7 @@ void multiply_blocks(const PackedProduct& product, int first, int end) {
         for (int v = 0, own; v < n_vector; v += own) {
           own = panel_vectors(n_vector - v);
           const auto add = own == 3 ? add_panel<3> : own == 2 ? add_panel<2> : add_panel<1>;
-          add(block, n_row, depth, product.x + 8 * ((start + v) * k + left * own), v);
+          add(block, n_row, depth, product.x + 8 * ((start + v) * k + int64_t{left} * own), v);
         }
       }
       for (int m = 0; m < min(8 * n_vector, product.n_row - 8 * start); ++m) {

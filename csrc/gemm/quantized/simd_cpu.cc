@@ -52,7 +52,8 @@ const IsaKernel& choose_kernel(const Product& product, int n_row) {
     const Operand& b = product.b[0];
     if (n_row > kIndependentRows) return kAvx2PanelsKernel;
     const bool has_nibbles = b.element == Element::kE2M1 && b.scale_type != ScaleType::kFloat32;
-    return has_nibbles && product.k % kNibbleStep == 0 ? kAvx2NibblesKernel : kAvx2Kernel;
+    const bool fits = product.k % kNibbleStep == 0 && product.k <= kMaxNibbleDepth;
+    return has_nibbles && fits ? kAvx2NibblesKernel : kAvx2Kernel;
   }
 #endif
   return kPortableKernel;

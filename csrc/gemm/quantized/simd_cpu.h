@@ -35,8 +35,8 @@ constexpr int column_of(int lane, int bits) { return bits == 4 ? lane / 2 + lane
 // results.
 constexpr int kRowsTogether = 16;
 
-// The columns that the kernel for 4-bit codes takes at once.
-constexpr int kNibbleStep = 64;
+// The columns that the kernel for 4-bit codes takes at once, and the most whose scales it holds.
+constexpr int kNibbleStep = 64, kMaxNibbleDepth = 1 << 15;
 
 struct IsaKernel {
   void (*pack)(const Product&, Rows, float* packed);           // Some rows of `a`.
