@@ -165,9 +165,11 @@ class Signature {
   void run(Context& context) const {
     const auto &inputs = Info::GetInputs(info_), &outputs = Info::GetOutputs(info_);
     const auto& in_place = Info::GetInplaceMap(info_);
-    context.ConstructInplaceIndex(inputs, outputs, in_place);
-    for (size_t i = 0; i < outputs.size(); ++i) context.EmplaceBackOutput(blank_tensor());
-    context.UpdatePlainOutputs(inputs, outputs, in_place);
+    if (context.AllMutableOutput()->empty()) {  // A replay uses its context again.
+      context.ConstructInplaceIndex(inputs, outputs, in_place);
+      for (size_t i = 0; i < outputs.size(); ++i) context.EmplaceBackOutput(blank_tensor());
+      context.UpdatePlainOutputs(inputs, outputs, in_place);
+    }
     Info::GetKernelFn(info_)(&context);
     context.AssignInplaceOutputs();
     for (const auto& [input, output] : context.GetInplaceIndexMap()) {
@@ -208,7 +210,7 @@ PyObject* as_list(const Tensors& tensors) {
 struct Record {
   struct Call {
     const Signature* op;
-    Context arguments;
+    Context context;
     Tensors outputs;
   };
   std::vector<Call> calls;
@@ -224,7 +226,7 @@ Record* record_in(PyObject* capsule) {
 
 // Only for the CPU. An op's scratch is allocated anew, because its size may depend on the data.
 void replay(Record::Call& call) {
-  Context context = call.arguments;
+  Context& context = call.context;
   call.op->run(context);
   for (size_t i = 0; i < call.outputs.size(); ++i) {
     const Tensor& output = context.AllMutableOutput()->at(i);

@@ -50,12 +50,14 @@ class Attention(nn.Layer):
 class MLP(nn.Layer):
     def __init__(self, s: Settings, precision: Precision, width: int) -> None:
         super().__init__()
+        self._scale = s.residual_scale
         self.gate_proj = _linear("gate_proj", s.hidden, width, s, precision)
         self.up_proj = _linear("up_proj", s.hidden, width, s, precision)
         self.down_proj = _linear("down_proj", width, s.hidden, s, precision)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(ops.swiglu(self.gate_proj(x), self.up_proj(x)))
+        y = self.down_proj(ops.swiglu(self.gate_proj(x), self.up_proj(x)))
+        return ops.scale(y, self._scale)
 
 
 @replayable
@@ -64,7 +66,7 @@ class MoE(nn.Layer):
         super().__init__()
         architecture, n_expert = s.architecture, mixture.n_expert
         self._router_name = architecture.router
-        self._k, self._normalizes = mixture.k, mixture.normalizes
+        self._k, self._normalizes, self._scale = mixture.k, mixture.normalizes, s.residual_scale
         wide = Precision("float32", "float32") if architecture.corrects_scores else precision
         self.add_sublayer(architecture.router, _linear("router", s.hidden, n_expert, s, wide))
         self.e_score_correction_bias = None
@@ -88,7 +90,7 @@ class MoE(nn.Layer):
             logits = router(tokens)
         else:
             logits, bias = router(ops.cast(tokens, "float32")), ops.cast(bias, "float32")
-        routing = route(logits, self._k, normalize=self._normalizes, bias=bias)
+        routing = route(logits, self._k, normalize=self._normalizes, bias=bias, scale=self._scale)
         y = ops.shaped_like(self.experts(tokens, routing), x)
         return y if self.shared_experts is None else ops.add(y, self.shared_experts(x))
 
@@ -111,7 +113,7 @@ class Block(nn.Layer):
         x = ops.scale(self.self_attn(x, context), self._scale)
         x, residual = context.needed(self.self_attn, x, residual)
         x, residual = self.post_attention_layernorm(x, residual)
-        return ops.scale(getattr(self, self._mlp_name)(x), self._scale), residual
+        return getattr(self, self._mlp_name)(x), residual
 
 
 @replayable

@@ -102,3 +102,16 @@ def test_huge_rows_meet_their_scales_before_they_overflow(instructions):
     q = pco.quantize(tensor(np.full((4, 128), 6 / 4096, np.float32)), "mxfp4")
     found = pco.quantized_matmul(tensor(np.full((1, 128), 2.0**125, np.float32)), q)
     assert found.tolist() == [[6 * 2.0**120] * 4]
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+def test_few_rows_keep_float32_s_precision_beside_outliers(rng, instructions, format):
+    x, q = operands(rng, format, 8, 256, 1024)
+    x[:, ::100] *= 1000
+    x[0, :16] = np.nextafter(np.float32([4096, -4096] * 8), 0)  # Every byte is at its limit.
+    x[7, 3] = np.nan
+    weight = pco.dequantize(q).numpy().astype(float)
+    found = pco.quantized_matmul(tensor(x), q).numpy()
+    error = np.abs(found - x @ weight.T) / (np.abs(x) @ np.abs(weight).T)
+    assert error[:7].max() < 2**-21
+    assert np.isnan(found[7]).all()

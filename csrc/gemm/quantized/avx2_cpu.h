@@ -43,8 +43,10 @@ struct Avx2 : X86 {
   static float fp4_table(float scale) { return scale; }
   static float fp4_table(const Fp4Table& table) { return table.scale(); }
 
+  template <int kOffset = 0>
   static __m256i twice_fp4(Words codes) {
-    const __m128i table = _mm_setr_epi8(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12);
+    const __m128i values = _mm_setr_epi8(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12);
+    const __m128i table = _mm_add_epi8(values, _mm_set1_epi8(kOffset));
     return _mm256_shuffle_epi8(_mm256_set_m128i(table, table), __m256i(codes));
   }
 

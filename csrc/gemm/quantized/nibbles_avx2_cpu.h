@@ -1,14 +1,30 @@
-// A few rows times 4-bit codes with one-byte scales, for AVX2. Instructions are the limit, and this
-// takes a quarter fewer than kernel_cpu.h.
+// A few rows times 4-bit codes with one-byte scales, for AVX2. Instructions are the limit, and most
+// of a float kernel's only turn codes into floats. This one multiplies bytes instead.
 //
-// A step loads 64 codes. Each lane then holds eight of one group, so the lane's sum of products
-// needs only one multiplication by a scale. A result's bits do not depend on the tile.
+// A step takes 64 columns, with eight of one group in each lane. Those eight of `x` are written as
+// 24-bit integers times one power of two, so the largest keeps all but the last bit of a float32.
+// Their three bytes meet the codes one after the other, and the lane's sum is exact. A result's
+// bits do not depend on the tile.
 #pragma once
 
 #include "gemm/quantized/avx2_cpu.h"
 
 namespace pco::gemm::quantized {
 namespace {
+
+using Ints = cpu::Avx2::Ints;
+
+constexpr int kValueOffset = 12;  // One side of a product of bytes must be unsigned.
+// Each row of `x` is scaled to below this, so that a lane's sum times any scale is finite.
+constexpr float kRowSize = 0x1p-8f;
+
+// One step of a row of `x`.
+struct NibbleStep {
+  __m256i bytes[3][2];  // From the lowest byte to the highest, for the even and the odd columns.
+  Ints correction;      // What takes kValueOffset out of a lane's sum again.
+  Avx2::Floats unit;    // What 1 stands for in each lane.
+};
+static_assert(sizeof(NibbleStep) == kNibbleStep * sizeof(float));
 
 template <ScaleType kScaleType>
 struct Nibbles {
@@ -48,47 +64,31 @@ struct Nibbles {
     }
   }
 
-  // One byte of each lane, at the top of an integer, as a float.
-  static Floats widen(__m256i bytes, int byte) {
-    const auto to_top = __m256i((Avx2::kLane % 4 * 4 + byte) << 24 | 0x808080);
-    return _mm256_cvtepi32_ps(byte == 0   ? _mm256_slli_epi32(bytes, 24)
-                              : byte == 3 ? __m256i(Words(bytes) & 0xff000000)
-                                          : _mm256_shuffle_epi8(bytes, to_top));
-  }
-
   // `codes` and `scales` point into the tile's first row.
   template <int kRows, int kXRows>
-  static void add_step(const uint8_t* codes, const float* scales, int64_t k, const float* x,
+  static void add_step(const uint8_t* codes, const float* scales, uint64_t k, const NibbleStep* x,
                        Floats (&totals)[kRows * kXRows]) {
-    __m256i values[kRows][2];
 #pragma GCC unroll 4
     for (int r = 0; r < kRows; ++r) {
       const auto both =
-          Words(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(codes + r * (k >> 1))));
-      values[r][0] = Avx2::twice_fp4(both & 0x0f0f0f0f);
-      values[r][1] = Avx2::twice_fp4(both >> 4 & 0x0f0f0f0f);
-    }
-    Floats sums[kRows * kXRows];
-#pragma GCC unroll 32
-    for (int i = 0; i < 8 * kRows; ++i) {
-      const int code = i / kRows, r = i % kRows;
-      const Floats value = widen(values[r][code % 2], code / 2);
+          Words(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(codes + r * (k / 2))));
+      const __m256i even = Avx2::twice_fp4<kValueOffset>(both & 0x0f0f0f0f);
+      const __m256i odd = Avx2::twice_fp4<kValueOffset>(both >> 4 & 0x0f0f0f0f);
+      const auto* four = reinterpret_cast<const __m128*>(scales + r * (k / kGroup));
+      const Floats scale =
+          _mm256_permutevar_ps(_mm256_broadcast_ps(four), __m256i(Avx2::kLane * 8 / kGroup));
 #pragma GCC unroll 4
       for (int m = 0; m < kXRows; ++m) {
-        Floats& sum = sums[r * kXRows + m];
-        const Floats input = _mm256_load_ps(x + m * k + 8 * code);
-        sum = code ? Avx2::fma(value, input, sum) : value * input;
-        // Keeps the rows' chains in turns. One after the other, they would fill the CPU's queue.
-        asm volatile("" : "+x"(sum));
+        const NibbleStep& own = x[m * (k / kNibbleStep)];
+        const auto dot = [&](int byte, int16_t factor) {
+          const __m256i fours = _mm256_add_epi16(_mm256_maddubs_epi16(even, own.bytes[byte][0]),
+                                                 _mm256_maddubs_epi16(odd, own.bytes[byte][1]));
+          return Words(_mm256_madd_epi16(fours, _mm256_set1_epi16(factor)));
+        };
+        const Words sum = (dot(0, 1) + Words(own.correction)) + (dot(1, 256) + (dot(2, 1) << 16));
+        Floats& total = totals[r * kXRows + m];
+        total = Avx2::fma(_mm256_cvtepi32_ps(__m256i(sum)) * own.unit, scale, total);
       }
-    }
-#pragma GCC unroll 4
-    for (int i = 0; i < kRows * kXRows; ++i) {
-      const auto* four =
-          reinterpret_cast<const __m128*>(scales + i / kXRows * (uint64_t(k) / kGroup));
-      const auto groups = __m256i(Avx2::kLane * 8 / kGroup);
-      totals[i] =
-          Avx2::fma(sums[i], _mm256_permutevar_ps(_mm256_broadcast_ps(four), groups), totals[i]);
     }
   }
 
@@ -98,7 +98,8 @@ struct Nibbles {
     const int64_t k = product.k, n_group = k / kGroup;
     const uint8_t* codes = product.b.elements().of<uint8_t>(product.expert) + row * k / 2;
     const uint8_t* bytes = product.b.scales().of<uint8_t>(product.expert) + row * n_group;
-    const float *x = product.x + x_row * k, *factors = product.x + product.n_row * k + x_row;
+    const auto* x = reinterpret_cast<const NibbleStep*>(product.x + x_row * k);
+    const float* sizes = product.x + product.n_row * k + x_row;
     alignas(32) float scales[kRows * kMaxNibbleDepth / kRun];  // A step may load two unused ones.
     for (; row + kRows <= end; row += kRows, codes += kRows * k / 2, bytes += kRows * n_group) {
       decode_scales(product, bytes, kRows * n_group, scales);
@@ -111,17 +112,17 @@ struct Nibbles {
           prefetch(codes, kRows * (k / 2 + 32 * step) + kPrefetchBytes + line);
         }
         add_step<kRows, kXRows>(codes + 32 * step, scales + step * (kNibbleStep / kGroup), k,
-                                x + step * kNibbleStep, totals);
+                                x + step, totals);
       }
       Floats all[8] = {};  // If `totals` had an address, it would leave the registers.
 #pragma GCC unroll 4
       for (int i = 0; i < kRows * kXRows; ++i) all[i] = totals[i];
-      float sums[8];
+      float sums[8];  // The doubled values make up for the 2 in `pack_for_nibbles`.
       cpu::Avx2::sum_each(all, sums);
 #pragma GCC unroll 4
       for (int i = 0; i < kRows * kXRows; ++i) {
         product.result[int64_t{x_row + i % kXRows} * product.n + row + i / kXRows] =
-            sums[i] * (factors[i % kXRows] * kScaleFactor);
+            sums[i] * (double{sizes[i % kXRows]} * kScaleFactor / kRowSize);
       }
     }
     if (kRows > 1 && row < end) multiply_tiles<kXRows, 1>(product, row, end, x_row);
@@ -148,29 +149,49 @@ void multiply_nibbles(const PackedProduct& product, int first, int end) {
   Nibbles<ScaleType::kE8M0>::multiply(product, first, end);
 }
 
-// Each row's steps of 8 x 8 are transposed. After all rows comes a factor for each one's results.
-// Decoded values lack kFp4Factor, so the row takes it. A tiny row would lose bits by that, and a
-// huge one takes more, so that its sums do not overflow before they meet their scales.
+// `x` is 8 x 8, with a lane's columns in each of its rows.
+NibbleStep as_integers(Avx2::Floats (&x)[8]) {
+  using Floats = Avx2::Floats;
+  Avx2::transpose(x);
+  Floats largest = _mm256_set1_ps(0x1p-100f);
+  for (const Floats column : x) largest = _mm256_max_ps(largest, Floats(Ints(column) & INT32_MAX));
+  // The factor leaves room for the lower bytes to borrow from the highest.
+  const Ints binade = Ints(largest * (1 + 0x1p-7f)) & 0x7f800000;
+  NibbleStep step{};
+  step.unit = Floats(binade - (22 << 23));
+  const auto inverse = Floats((254 << 23) - Ints(step.unit));
+#pragma GCC unroll 8
+  for (int i = 0; i < 8; ++i) {
+    const auto whole = Ints(_mm256_cvtps_epi32(x[i] * inverse));
+    step.correction -= kValueOffset * whole;
+    const auto signed_bytes = Avx2::Words((whole + 0x8080) ^ 0x8080);
+#pragma GCC unroll 3
+    for (int byte = 0; byte < 3; ++byte) {
+      step.bytes[byte][i % 2] |= __m256i((signed_bytes >> 8 * byte & 0xff) << i / 2 * 8);
+    }
+  }
+  return step;
+}
+
+// After all rows comes each one's size: the power of two at or below its largest element. A row
+// that is not finite gets NaN for that.
 void pack_for_nibbles(const Product& product, Rows rows, float* packed) {
   const int64_t k = product.k;
   visit_up_to_float32(product.type, [&](auto element) {
     for (int row = 0; row < rows.count; ++row) {
       const auto* from = product.a_data<decltype(element)>() + (rows.first + row) * k;
-      float* to = packed + row * k;
-      uint32_t largest = 0;
-      for (int64_t i = 0; i < k; ++i) {
-        to[i] = static_cast<float>(from[i]);
-        largest = max(largest, formats::magnitude_bits(from[i]));
-      }
-      const float size = bit_cast<float>(largest);
-      const float factor = size < 0x1p-32f ? 1 : Avx2::kFp4Factor * (size > 0x1p100f ? 0x1p-8f : 1);
-      packed[rows.count * k + row] = Avx2::kFp4Factor / factor;
+      uint32_t largest = bit_cast<uint32_t>(FLT_MIN);
+      for (int64_t i = 0; i < k; ++i) largest = max(largest, formats::magnitude_bits(from[i]));
+      const bool is_finite = largest < formats::kExponentBits;
+      const float size = bit_cast<float>(largest & formats::kExponentBits);
+      packed[rows.count * k + row] = is_finite ? size : NAN;
+      auto* steps = reinterpret_cast<NibbleStep*>(packed + row * k);
       for (int64_t left = 0; left < k; left += kNibbleStep) {
-        auto* step = reinterpret_cast<Avx2::Floats*>(to + left);
-        Avx2::Floats square[8];
-        for (int i = 0; i < 8; ++i) square[i] = step[i] * factor;
-        Avx2::transpose(square);
-        for (int i = 0; i < 8; ++i) step[i] = square[i];
+        Avx2::Floats square[8] = {};
+        for (int i = 0; is_finite && i < 8; ++i) {
+          square[i] = cpu::Avx2::load(from + left + 8 * i) * (1 / size) * (kRowSize / 2);
+        }
+        *steps++ = as_integers(square);
       }
     }
   });
