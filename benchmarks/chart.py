@@ -24,8 +24,8 @@ LAYERS = [
 _QWEN2, _QWEN3 = "PaddleNLP | Qwen2-MoE", "paddleformers 1.2.0 | Qwen3-MoE"
 _LARGE = "paddleformers 1.2.0 | Qwen3-30B-A3B"
 MODELS = [
-    ("Granite 1B, decoding", "quantized-quality", "the example | `float32`", 3, "transformers"),
-    ("the same in nvfp4", "quantized-quality", "the example | `nvfp4`", 3, "transformers"),
+    ("Granite 1B, decoding", "quantized-quality", "pco.models | `bfloat16`", 3, "transformers"),
+    ("the same in nvfp4", "quantized-quality", "pco.models | `nvfp4`", 3, "transformers"),
     ("Qwen3-30B's widths, generating", "benchmarks", _LARGE, 5, "paddleformers"),
     ("a small Qwen3-MoE, decoding", "benchmarks", _QWEN3, 3, "paddleformers"),
     ("the same, training", "benchmarks", _QWEN3, 5, "paddleformers"),

@@ -24,6 +24,8 @@ KERNEL_TESTS = [
     "moe/test_permute.py",
     "quantization/test_quantize.py",
     "transformer",
+    "quantization/test_cpu_product.py",
+    "models/test_generate.py",
     "penalties",
     "contracts/test_errors.py",
 ]
