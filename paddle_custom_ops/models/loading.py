@@ -138,7 +138,6 @@ def save(model: Decoder, folder: str | os.PathLike[str]) -> None:
     """
     if not isinstance(model, Decoder):
         raise _checks.wrong_type("save", "model", "from models.load", model)
-
     path = _files.as_folder("save", folder)
     if is_published(path):
         raise ValueError(f"save: folder must not hold a published checkpoint, but {path} does")

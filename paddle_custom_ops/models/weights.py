@@ -220,7 +220,7 @@ class _Reader:
         if interleaves and not checkpoint.is_quantized(name):
             stored = checkpoint.read(name, [n_expert, n_in, n_out])
             if format in (None, AS_STORED):
-                return self._in_format(name, stored, format)
+                return stored
             slices = (memory.rows(stored, e, e + 1).reshape([n_in, n_out]) for e in range(n_expert))
             matrices = (ops.convert(matrix, dtypes.of(matrix), True) for matrix in slices)
             experts = ([self._in_format(name, matrix, format)] for matrix in matrices)
@@ -233,11 +233,8 @@ class _Reader:
         floats, quantized = [], []
         for parts in experts:
             if all(isinstance(part, Tensor) for part in parts):
-                floats.append(
-                    ops.convert(
-                        paddle.concat([ops.cast(part, dtype) for part in parts]), dtype, True
-                    )
-                )
+                joined = paddle.concat([ops.cast(part, dtype) for part in parts])
+                floats.append(ops.convert(joined, dtype, True))
             else:
                 quantized.append(parts)
         if floats and quantized:

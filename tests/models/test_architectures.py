@@ -9,7 +9,7 @@ import paddle_custom_ops as pco
 import tiny
 from paddle_custom_ops.models import batch, context
 from paddle_custom_ops.models.architectures import ARCHITECTURES
-from support import PADDLE_3, numpy, tensor
+from support import numpy, tensor
 
 each_case = pytest.mark.parametrize("case", tiny.CASES)
 
@@ -108,7 +108,6 @@ def test_paddle_s_fused_attention_gets_the_model_s_scale_and_heads(load, monkeyp
         assert_as_transformers(numpy(load(case)(tensor([tiny.IDS])))[0], case)
 
 
-@pytest.mark.skipif(not PADDLE_3, reason="Paddle 2.6 cannot convert the decoder")
 @pytest.mark.parametrize("case", ["qwen3", "gpt_oss"])
 @pytest.mark.parametrize("full_graph", [True, False])
 def test_to_static(load, case, full_graph):
@@ -117,7 +116,6 @@ def test_to_static(load, case, full_graph):
     assert_as_transformers(numpy(model(tensor([tiny.IDS])))[0], case)
 
 
-@pytest.mark.skipif(not PADDLE_3, reason="Paddle 2.6 cannot convert the decoder")
 def test_a_saved_program(load, tmp_path):
     spec, path = [paddle.static.InputSpec([None, None], "int64")], str(tmp_path / "program")
     paddle.jit.save(load("ernie4_5_moe"), path, input_spec=spec)
