@@ -10,6 +10,12 @@
 
 namespace pco {
 
+// The shape of a product's result, from that of its rows.
+inline Shape with_last(Shape shape, int64_t size) {
+  shape.back() = size;
+  return shape;
+}
+
 // A product whose `b` is a weight, which must outlive it.
 struct WeightProduct : gemm::Product {
   const Weight<Tensor>* weights[2] = {};

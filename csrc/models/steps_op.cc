@@ -34,11 +34,6 @@ Shape matrix_shape(const Argument& argument) {
   return rows_shape(argument);
 }
 
-Shape with_last(Shape shape, int64_t size) {
-  shape.back() = size;
-  return shape;
-}
-
 void check_like(const Argument& argument, const Tensor& like, const Shape& shape) {
   kOp.check_dtype(argument, like.dtype());
   kOp.check_shape(argument.name, argument.tensor.shape(), shape);

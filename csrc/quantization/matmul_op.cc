@@ -8,11 +8,6 @@ namespace {
 
 constexpr Op kMatmul("quantized_matmul");
 
-Shape with_last(Shape shape, int64_t size) {
-  shape.back() = size;
-  return shape;
-}
-
 int64_t rows_in(const Shape& shape) { return count_of(with_last(shape, 1)); }
 
 template <typename T>

@@ -68,15 +68,15 @@ class Repeated:
 
     def close(self) -> None:
         if self._graph:
-            with turn_on(self._place):
+            with device_lock(self._place):
                 paddle.device.synchronize(f"gpu:{self._place.gpu_device_id()}")
                 self._graph.reset()
         self._replay = self._graph = None
 
 
-def turn_on(place: Any) -> contextlib.AbstractContextManager[Any]:
-    """For all work on the device beside a `Repeated`. Threads share Paddle's stream, so a capture
-    would take in the kernels of another."""
+def device_lock(place: Any) -> contextlib.AbstractContextManager[Any]:
+    """Hold it around a `Repeated` and the work beside it. Threads share Paddle's stream, so one
+    thread's capture would take in another's kernels."""
     return contextlib.nullcontext() if place.is_cpu_place() else _GPU_LOCK
 
 

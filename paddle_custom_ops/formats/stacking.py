@@ -75,6 +75,7 @@ def stack(op: str, name: str, experts: Sequence[Sequence[QuantizedTensor]]) -> Q
 
 
 def _rows_of(scales: paddle.Tensor, rows: NDArray[np.int64]) -> paddle.Tensor:
+    """`scales[rows]`, where `rows` takes each row in order, once or more."""
     if len(rows) == len(scales):
         return scales
     return paddle.to_tensor(scales.numpy()[rows], place=scales.place)

@@ -88,7 +88,8 @@ class Cached(Context):
             scale=self._settings.rope.scale,
             validate=False,
         )
-        return attention(q, keys, values, lengths=self._lengths, validate=False, **_options(layer))
+        options = {"window": layer.window, "sinks": layer.sinks, "scale": layer.scale}
+        return attention(q, keys, values, lengths=self._lengths, validate=False, **options)
 
     def needed(self, layer: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         if layer.index < len(self._caches) - 1 or x.shape[1] == 1:
@@ -99,10 +100,6 @@ class Cached(Context):
 def _last_token(x: Tensor) -> Tensor:
     _, n_token, width = x.shape
     return memory.rows(x.reshape([n_token, 1, width]), n_token - 1, n_token)
-
-
-def _options(layer: Any) -> dict[str, Any]:
-    return {"window": layer.window, "sinks": layer.sinks, "scale": layer.scale}
 
 
 class WholeSequences(Context):

@@ -17,7 +17,7 @@ from .requests import Request, read_list, read_requests
 
 # Up to this many rows, a CPU's products give a row the same bits beside any others.
 _BATCH_ON_CPU = 8
-_BATCH_ON_GPU = 256
+_BATCH_ON_GPU = 256  # It only bounds a step's activations and logits.
 # Reading a token leaves a GPU idle until the next step is queued, so it runs this many at a time.
 _STEPS_ON_GPU = 8
 # A batch is cut short once its cache would be larger. On a GPU that is half of the free memory.
@@ -111,7 +111,7 @@ def _batches(model: Decoder, requests: list[Request]) -> Iterator[list[Request]]
 @contextlib.contextmanager
 def _inference(place: Any) -> Iterator[None]:
     """No `yield` of a token may lie within it, or the caller's own code would run there too."""
-    with graphs.turn_on(place), paddle.no_grad(), paddle.amp.auto_cast(False):
+    with graphs.device_lock(place), paddle.no_grad(), paddle.amp.auto_cast(False):
         yield
 
 
