@@ -108,6 +108,7 @@ class Signature {
         {"float", add_attribute<float>},
         {"int64_t", add_attribute<int64_t>},
         {"std::string", add_attribute<std::string>},
+        {"std::vector<std::string>", add_attribute<std::vector<std::string>>},
         {"std::vector<int>", add_attribute<std::vector<int>>},
         {"std::vector<int64_t>", add_attribute<std::vector<int64_t>>},
         {"std::vector<float>", add_attribute<std::vector<float>>}};

@@ -1,7 +1,6 @@
 #include "binding/products.h"
 
 #include "binding/blas_stream.h"
-#include "gemm/dispatch.h"
 #include "paddle/extension.h"
 
 namespace pco {
@@ -132,7 +131,6 @@ const gemm::Plan& Products<Device>::plan(int tile_m) {
   for (const gemm::Plan& made : plans_) {
     if (made.tile_m == tile_m) return made;
   }
-  if (!is_grouped_) return plans_.emplace_back().tile_m = tile_m, plans_.back();
   plans_.push_back(
       scratch_.lay_out([&](Arena& arena) { return gemm::Plan(groups_, tile_m, arena); }));
   gemm::plan(device_, groups_, plans_.back(), invalid_);
@@ -143,6 +141,19 @@ const gemm::Plan& Products<Device>::plan(int tile_m) {
 template <typename Device>
 const gemm::Plan& Products<Device>::any_plan() {
   return plans_.empty() ? plan(gemm::dense::kManyRows) : plans_.front();
+}
+
+template <typename Device>
+gemm::Plan Products<Device>::plan_for(const gemm::GpuKernel& kernel, const gemm::Product& product) {
+  const bool is_unwritten =
+      !is_grouped_ || (kernel.finds_tiles && gemm::Plan::can_be_unwritten(groups_));
+  return is_unwritten ? gemm::Plan(groups_, kernel.tile_m(product)) : plan(kernel.tile_m(product));
+}
+
+template <typename Device>
+bool Products<Device>::has_gpu_kernel(const gemm::Product& product) const {
+  if constexpr (kIsGpu) return gemm::choose_kernel(device_, product);
+  return false;
 }
 
 template <typename Device>
@@ -162,23 +173,21 @@ Tensor Products<Device>::multiply(const Tensor& a, WeightProduct product) {
     return new_rows(n_out);
   }
   product.a.fields[0] = Arrays::at(data_of(a));
-  bool has_kernel = false;
-  if constexpr (kIsGpu) has_kernel = gemm::choose_kernel(device_, product);
+  const bool has_kernel = has_gpu_kernel(product);
+  const bool is_quantized = formats::is_code(product.b[0].element);
   if (!has_kernel && !is_grouped_) {
-    if (Spare spare; !has_dense_kernels()) {
+    if (Spare spare; !is_quantized || !has_dense_kernels()) {
       return finished(product, sums(product, 0, {0, product.m}, 0, spare));
     }
-    Tensor b;
-    if (formats::is_code(product.b[0].element)) {  // Without a transpose, this is faster.
-      b = dequantized(*product.weights[0], 0, like_.tensor.dtype());
-      product.b[0] = {product.a.element, {Arrays::at(data_of(b))}};
-      product.b[0].fields[0].step = bytes_of(b);
-      product.form = product.form == Form::kPlain ? Form::kTransposed : Form::kPlain;
-    }
+    // Without a transpose, this is faster.
+    const Tensor b = dequantized(*product.weights[0], 0, like_.tensor.dtype());
+    product.b[0] = {product.a.element, {Arrays::at(data_of(b))}};
+    product.b[0].fields[0].step = bytes_of(b);
+    product.form = product.form == Form::kPlain ? Form::kTransposed : Form::kPlain;
     product.n_expert = 1;
     return as_one_group().multiply(a, product);
   }
-  if (has_kernel && formats::is_code(product.b[0].element) &&
+  if (has_kernel && (is_quantized || product.form == Form::kLinear) &&
       !product.a.elements().are_aligned(16)) {
     return multiply(copy_of(device_, a), product);
   }
@@ -218,7 +227,7 @@ bool Products<Device>::launch(WeightProduct product) {
     }
     if (!kernel) return false;
     use_gpu_tables(product);
-    const gemm::Plan& own_plan = plan(kernel->tile_m(product));
+    const gemm::Plan own_plan = plan_for(*kernel, product);
     product.follows_product = std::exchange(follows_product_, true);
     kernel->run(device_, product, own_plan);
   }

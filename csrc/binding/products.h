@@ -6,7 +6,7 @@
 #include <list>
 
 #include "binding/weight.h"
-#include "gemm/product.h"
+#include "gemm/dispatch.h"
 
 namespace pco {
 
@@ -34,6 +34,8 @@ class Products {
   // On the CPU, float32 rows may meet matrices of 16 bits.
   WeightProduct with(gemm::Form, const Weight<Tensor>&, const Weight<Tensor>& second_part = {});
   gemm::Arrays arrays(const Weight<Tensor>& biases);
+
+  bool has_gpu_kernel(const gemm::Product&) const;
 
   // Whether the product may be given `sources`.
   bool can_gather(WeightProduct) const;
@@ -75,14 +77,15 @@ class Products {
   gemm::Arrays locate(const Weight<Tensor>&, int position);
   const gemm::Plan& plan(int tile_m);
   const gemm::Plan& any_plan();
+  gemm::Plan plan_for(const gemm::GpuKernel&, const gemm::Product&);
 
   // Launches a GPU kernel if there is one for the product, or for its dequantized weights.
   bool launch(WeightProduct);
   void use_gpu_tables(gemm::Product&);
   gemm::Arrays dequantize_all(const Weight<Tensor>&, Scratch&);
 
-  // Whether a product without groups runs as one group, on the dense kernels. Paddle's BLAS is
-  // faster in float32, but in 16 bits it rounds partial sums.
+  // Whether a dequantized product without groups runs as one group, on the dense kernels. Paddle's
+  // BLAS is faster in float32, but in 16 bits it rounds partial sums.
   bool has_dense_kernels() const;
   Products as_one_group() const;
 

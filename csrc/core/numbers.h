@@ -80,7 +80,7 @@ using Accumulator = std::conditional_t<std::is_same_v<T, double>, double, float>
 
 enum class FloatType { kFloat16, kBFloat16, kFloat32, kFloat64 };
 
-constexpr int size_of(FloatType type) {
+PCO_HOST_DEVICE constexpr int size_of(FloatType type) {
   return type == FloatType::kFloat64 ? 8 : type == FloatType::kFloat32 ? 4 : 2;
 }
 

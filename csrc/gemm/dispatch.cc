@@ -7,7 +7,7 @@ namespace {
 using E = Element;
 using quantized::kRun;
 
-constexpr EnumSet<Form> kPlain = {Form::kPlain},
+constexpr EnumSet<Form> kPlain = {Form::kPlain}, kLinear = {Form::kLinear},
                         kAllForms = {Form::kPlain, Form::kTransposed, Form::kWeightGrad};
 constexpr EnumSet<E> k16Bits = {E::kFloat16, E::kBFloat16},
                      kUpToFloat32 = {E::kFloat16, E::kBFloat16, E::kFloat32},
@@ -68,6 +68,13 @@ bool fits_quantized_mma(const Product& product, int64_t = 0) {
          (b.scale_type == ScaleType::kE4M3 || b.group_size % quantized::kScaledColumns == 0);
 }
 
+bool has_whole_vectors(const Product& product, int64_t) {
+  for (int part = 0; part < product.n_part; ++part) {
+    if (!product.b[part].elements().are_aligned(kVectorBytes)) return false;
+  }
+  return quantized::row_bytes(product) % kVectorBytes == 0;
+}
+
 // The rows that a tile should hold. Experts' rows vary, and one that has more than a tile has its
 // weights decoded again, so this is 1.5 times the mean.
 int64_t busy_rows(const Product& product) {
@@ -82,6 +89,17 @@ int tile_from(const Product& product) {
   return clamp<int64_t>(int64_t{1} << bit_width(rows - 1), kLeast, kMost);
 }
 
+// Few tokens keep the tile of one token. So does a narrow layer, such as a router, to get more
+// blocks.
+template <int kMost>
+int mma_tile(const Product& product) {
+  constexpr int kNarrow = 512;
+  const bool is_small = has_few_tokens(product) || (product.n_expert == 0 && product.n <= kNarrow);
+  return is_small ? 8 : tile_from<8, kMost>(product);
+}
+
+int one_or_four(const Product& product) { return busy_rows(product) > 1 ? 4 : 1; }
+
 #ifdef PCO_WITH_SM90
 // Whether Hopper's copy engine can address the matrices of `b`.
 bool fits_tensor_maps(const Product& product) {
@@ -90,7 +108,11 @@ bool fits_tensor_maps(const Product& product) {
 }
 
 bool fits_quantized_wgmma(const Product& product, int64_t) {
-  return busy_rows(product) > 16 && fits_quantized_mma(product) && fits_tensor_maps(product);
+  // A small matrix has too few of this kernel's tiles.
+  const bool is_small = product.n_expert == 0 &&
+                        int64_t{product.n} * product.k * (1 + product.epilogue.gated) <= 1 << 24;
+  return busy_rows(product) > (is_small ? 32 : 16) && fits_quantized_mma(product) &&
+         fits_tensor_maps(product);
 }
 
 bool fits_dense_wgmma(const Product& product, int64_t) {
@@ -117,13 +139,19 @@ constexpr GpuKernel kGpuKernels[] = {
 #endif
     {quantized::multiply_mma, Arch::kAmpere,
      {kPlain, k16Bits, kPairCodes, 64, fits_quantized_mma},
-     /*gathers=*/true, tile_from<8, 16>},
+     /*gathers=*/true, mma_tile<16>, /*finds_tiles=*/true},
     {quantized::multiply_fma, Arch::kPortable,
      {kPlain, kUpToFloat32, kSmallFloats, 12, has_whole_runs},
-     /*gathers=*/true, [](const Product& product) { return busy_rows(product) > 1 ? 4 : 1; }},
+     /*gathers=*/true, one_or_four, /*finds_tiles=*/true},
+    {quantized::multiply_mma, Arch::kAmpere,
+     {kLinear, k16Bits, k16Bits, 32, has_whole_vectors},
+     /*gathers=*/false, mma_tile<32>},
+    {dense::multiply_dots, Arch::kPortable,
+     {kLinear, kUpToFloat32, kUpToFloat32, kIndependentRows},
+     /*gathers=*/false, one_or_four},
     {dense::multiply_mma, Arch::kAmpere,
      {kPlain, kUpToFloat32, kUpToFloat32, 8, is_grouped},
-     /*gathers=*/true, [](const Product&) { return dense::kFewRows; }},
+     /*gathers=*/true, [](const Product&) { return dense::kFewRows; }, /*finds_tiles=*/true},
 #ifdef PCO_WITH_SM90
     {dense::multiply_wgmma, Arch::kHopper,
      {kAllForms, k16Bits, k16Bits, kMaxSize, fits_dense_wgmma},

@@ -19,6 +19,7 @@ struct GpuKernel {
   Serves serves;
   bool gathers;                   // Whether it takes `Product::sources`.
   int (*tile_m)(const Product&);  // For the plan.
+  bool finds_tiles = false;       // Whether it takes a plan that is not written.
 };
 
 struct CpuKernel {
@@ -28,7 +29,7 @@ struct CpuKernel {
 };
 
 // Null if there is none, or if dequantizing first or Paddle's BLAS is faster. A GPU kernel for a
-// quantized `b` needs an `a` that starts at a multiple of 16 bytes.
+// quantized `b`, or for Form::kLinear, needs an `a` that starts at a multiple of 16 bytes.
 const GpuKernel* choose_kernel(Gpu, const Product&);
 const CpuKernel* choose_kernel(Cpu, const Product&, int64_t n_row);
 

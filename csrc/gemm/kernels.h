@@ -50,9 +50,14 @@ struct CpuTask {
 };
 using CpuFunction = void(Cpu, const Product&, const CpuTask&);
 
-// Up to this many rows of float32, a row of a forward product on the CPU has the same bits beside
-// any other rows. Generation builds on that.
+// Up to this many tokens, a row of a forward product has the same bits beside any other rows. On
+// the CPU that holds for float32, and on a GPU wherever it has a kernel. Generation builds on that.
 constexpr int kIndependentRows = 8;
+
+inline bool has_few_tokens(const Product& product) {
+  const int64_t n_token = product.n_expert ? product.n_token : product.m;
+  return n_token > 0 && n_token <= kIndependentRows;
+}
 
 namespace dense {
 
@@ -61,7 +66,7 @@ constexpr int kManyRows = 128, kFewRows = 16;  // The values of `Plan::tile_m`.
 // Whether all rows of the operands start at multiples of 16 bytes.
 bool has_aligned_rows(const Product&);
 
-GpuFunction multiply_mma, multiply_wgmma;
+GpuFunction multiply_dots, multiply_mma, multiply_wgmma;
 CpuFunction multiply_few_rows, multiply_dots, multiply_float32;
 
 // Whether `multiply_float32` is faster than Paddle's BLAS on this CPU.
@@ -78,10 +83,11 @@ constexpr int kRun = 16;
 constexpr int kScaledColumns = 2 * kRun;
 
 inline int64_t row_bytes(const Product& product) {
+  if (product.form == Form::kLinear) return int64_t{product.k} * size_of(product.type);
   return int64_t{product.k} * formats::encoding_of(product.b[0].element).bits() / 8;
 }
 
-GpuFunction multiply_fma, multiply_mma, multiply_wgmma;
+GpuFunction multiply_fma, multiply_mma, multiply_wgmma;  // `multiply_mma` also takes Form::kLinear.
 CpuFunction multiply_simd;
 
 // Whether `multiply_simd` is faster on this CPU than dequantizing for Paddle's BLAS.

@@ -43,6 +43,13 @@ struct Operand {
   PCO_HOST_DEVICE const Arrays& elements() const { return fields[formats::kCodes]; }
   PCO_HOST_DEVICE const Arrays& scales() const { return fields[formats::kScales]; }
 
+  // Whether one kernel can take both as parts of `b`.
+  bool is_like(const Operand& other) const {
+    return element == other.element && !(stored != other.stored) &&
+           scale_type == other.scale_type && group_size == other.group_size &&
+           block_rows == other.block_rows;
+  }
+
   // The factor for a row's finished sum.
   PCO_HOST_DEVICE float outer_scale(int expert, int row) const {
     const Arrays& outer = fields[formats::kOuterScales];

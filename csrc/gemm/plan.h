@@ -48,22 +48,33 @@ struct alignas(16) RowTile {
 
 // Where each expert's rows lie, and the tiles that they are cut into. The arrays are on the device.
 struct Plan {
-  Plan() = default;  // For a product without groups.
+  static constexpr int kFewRows = 64, kFewExperts = 128;
 
-  Plan(const Groups& groups, int tile_m, Arena& arena)
-      : n_expert(groups.n_expert),
-        tile_m(tile_m),
-        max_tiles(ceil_div(min(groups.n_row, groups.n_row / tile_m + n_expert), 2) * 2),
-        n_tile(arena.take<int>(1)),
-        tiles(arena.take<RowTile>(max_tiles)),
-        rows(arena.take<Rows>(n_expert + 1)) {}
+  // Whether kernels are faster at finding their own tiles than one more launch would be.
+  static bool can_be_unwritten(const Groups& groups) {
+    return groups.n_row <= kFewRows && groups.n_expert <= kFewExperts && groups.counts.wide &&
+           groups.capacity == kNoCapacity;
+  }
 
-  int n_expert;
-  int tile_m;
-  int64_t max_tiles;
-  int* n_tile;  // Even. The last tile may have no rows.
-  RowTile* tiles;
-  Rows* rows;  // Each expert's, and then those that follow the last expert's.
+  Plan() = default;
+
+  // One that is not written, or that has no groups. Its arrays are null.
+  Plan(const Groups& groups, int tile_m)
+      : groups(groups), tile_m(tile_m), max_tiles(groups.n_row) {}
+
+  Plan(const Groups& groups, int tile_m, Arena& arena) : groups(groups), tile_m(tile_m) {
+    max_tiles = ceil_div(min(groups.n_row, groups.n_row / tile_m + groups.n_expert), 2) * 2;
+    n_tile = arena.take<int>(1);
+    tiles = arena.take<RowTile>(max_tiles);
+    rows = arena.take<Rows>(groups.n_expert + 1);
+  }
+
+  Groups groups{};
+  int tile_m = 0;  // A power of two.
+  int64_t max_tiles = 0;
+  int* n_tile = nullptr;  // Even. The last tile may have no rows.
+  RowTile* tiles = nullptr;
+  Rows* rows = nullptr;  // Each expert's, and then those that follow the last expert's.
 };
 
 // Reports the first expert whose count does not fit. The CPU makes no tiles.

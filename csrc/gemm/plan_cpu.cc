@@ -15,7 +15,7 @@ void plan(Cpu, const Groups& groups, const Plan& plan, FirstInvalid invalid) {
 }
 
 void zero_rest(Cpu device, const Plan& plan, void* matrix, int64_t, int64_t row_bytes) {
-  const Rows rest = plan.rows[plan.n_expert];
+  const Rows rest = plan.rows[plan.groups.n_expert];
   fill_zero(device, static_cast<char*>(matrix) + rest.first * row_bytes, rest.count * row_bytes);
 }
 

@@ -69,8 +69,8 @@ void zero_rest(Gpu device, const Plan& plan, void* matrix, int64_t n_row, int64_
     using Unit = decltype(unit);
     const int64_t row_units = row_bytes / sizeof(Unit);
     gpu::launch(device, {min(ceil_div(n_row * row_units, kThreads), kMaxBlocks), kThreads},
-                zero_rest_kernel<Unit>, plan.rows + plan.n_expert, static_cast<Unit*>(matrix),
-                row_units);
+                zero_rest_kernel<Unit>, plan.rows + plan.groups.n_expert,
+                static_cast<Unit*>(matrix), row_units);
   };
   row_bytes % sizeof(uint4) == 0 ? zero(uint4{}) : zero(uint16_t{});
 }

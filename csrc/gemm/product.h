@@ -14,11 +14,15 @@ namespace pco::gemm {
 // The limit of M, N and K. Kernels count them in 32 bits, and round them up to whole tiles.
 constexpr int64_t kMaxSize = int64_t{1} << 30;
 
+constexpr int kMaxParts = 3;        // Of `b`.
+constexpr int kJoinedColumns = 64;  // Joined parts are multiples of this wide, so no tile has two.
+
 // How float operands are stored. A quantized `b` is stored transposed: [N, K] for kPlain.
 enum class Form {
   kPlain,       // a [M, K] times b [K, N].
   kTransposed,  // a [M, K] times the transpose of b [N, K].
   kWeightGrad,  // The transpose of a [K, M] times b [K, N]. Here the groups divide K.
+  kLinear,      // The operands of kTransposed, and all else as in kPlain. It needs a GPU kernel.
 };
 
 // What happens to the result on its way to `out`, which is [M, n_out]. For kWeightGrad each expert
@@ -33,7 +37,7 @@ enum class Form {
 struct Epilogue {
   Arrays out;
   int n_out;
-  Arrays bias[2];  // The second is for Order::kSeparate.
+  Arrays bias[kMaxParts];  // For each part.
 
   bool gated = false;
   Activation activation;
@@ -57,21 +61,24 @@ struct Product {
   int m, n, k;
   int lda;       // The length of a row of `a`. It is K, or for kWeightGrad at least M.
   int n_expert;  // 0 for a product without groups.
-  Operand a, b[2];
+  Operand a, b[kMaxParts];
   // With two parts, each has N columns, and they share a scheme. kPlain takes the gate from b[0]
   // and up from b[1]. For kTransposed, `a` is [2, M, K], and the parts' products are summed.
+  // Three parts are joined: their results lie side by side. That needs a GPU kernel, and no groups.
   int n_part = 1;
+  int widths[kMaxParts];  // Of joined parts. Their sum is N.
   // For kPlain, if not null: `a` has a row for each token, and row r of the product reads token
   // `sources[r] / top_k`. If there is no such token, the result's row r may hold anything.
   const int64_t* sources = nullptr;
-  int top_k;
+  int top_k;  // With `n_token`, it is also set without `sources` if the rows are tokens' choices.
   int64_t n_token;
   Epilogue epilogue;
   // Whether another product has been launched since the plan and `b` were written. Then both may be
   // read while that one still runs.
   bool follows_product = false;
 
-  PCO_HOST_DEVICE bool activates() const { return form == Form::kPlain && epilogue.gated; }
+  PCO_HOST_DEVICE bool activates() const { return form != Form::kTransposed && epilogue.gated; }
+  PCO_HOST_DEVICE bool is_joined() const { return n_part == kMaxParts; }
 
   template <typename T>
   PCO_HOST_DEVICE const T* a_data() const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/kernels.h"
+#include "gemm/plan_gpu.cuh"
 
 namespace pco::gemm {
 
@@ -26,21 +27,39 @@ class Schedule {
   }
 
   int64_t max_tiles() const {
-    return (per_expert_ ? int64_t{plan_.n_expert} * per_expert_ : plan_.max_tiles) * n_column_;
+    return (per_expert_ ? int64_t{plan_.groups.n_expert} * per_expert_ : plan_.max_tiles) *
+           n_column_;
   }
 
   // The tiles in a column.
   __device__ int n_row_tile() const {
-    return per_expert_ ? plan_.n_expert * per_expert_ : *plan_.n_tile;
+    return per_expert_ ? plan_.groups.n_expert * per_expert_ : *plan_.n_tile;
   }
 
   __device__ int n_tile(int n_row_tile) const { return n_row_tile * n_column_; }
 
+  // A tile's row and column, counted in tiles.
+  struct Place {
+    int row, column;
+  };
+
   // The order goes down each column of a band of row tiles, and then on to the next band.
-  __device__ Tile at(uint32_t index, int n_row_tile) const {
+  __device__ Place place(uint32_t index, int n_row_tile) const {
     const uint32_t top = index / (band_ * n_column_) * band_, within = index - top * n_column_;
-    const uint32_t band = min(band_, n_row_tile - top), row_tile = top + within % band;
-    const int column = within / band;
+    const uint32_t band = min(band_, n_row_tile - top);
+    return {int(top + within % band), int(within / band)};
+  }
+
+  // These two are `at` for a block with one tile of a forward product. The first reads no memory,
+  // and the second also takes a plan that is not written.
+  __device__ Place own_place() const { return place(blockIdx.x, plan_.max_tiles); }
+  __device__ Tile at(Place place) const {
+    const RowTile own = row_tile(plan_, place.row);
+    return {own.expert, own.rows, place.column, {0, k_}};
+  }
+
+  __device__ Tile at(uint32_t index, int n_row_tile) const {
+    const auto [row_tile, column] = place(index, n_row_tile);
     if (per_expert_ == 0) {
       const RowTile own = plan_.tiles[row_tile];
       return {own.expert, own.rows, column, {0, k_}};

@@ -40,18 +40,21 @@ inline int current_device() {
   return device;
 }
 
+// Whether the next kernel may start as soon as this one has waited. If not, it starts when each
+// block has called `let_next_kernel_start`, or has ended.
+enum class Next { kStartsNow, kStartsLater };
+
 // Every kernel calls this before it reads what another one wrote. From Hopper on, `launch` uses
 // programmatic dependent launch: a kernel starts while the previous one still runs, which saves
 // about a microsecond, and so it must wait for that one's results by itself.
-__device__ inline void wait_for_previous_kernel() {
+__device__ inline void wait_for_previous_kernel([[maybe_unused]] Next next = Next::kStartsNow) {
 #if defined(PCO_DEPENDENT_LAUNCH) && PCO_PTX >= 900
   cudaGridDependencySynchronize();
-  cudaTriggerProgrammaticLaunchCompletion();
+  if (next == Next::kStartsNow) cudaTriggerProgrammaticLaunchCompletion();
 #endif
 }
 
-// Lets the next kernel start even before this one has waited. Only an op's later kernels may do so,
-// or the next would find the results of earlier ops unfinished.
+// Call it only after waiting, or the next kernel would find the results of earlier ones unfinished.
 __device__ inline void let_next_kernel_start() {
 #if defined(PCO_DEPENDENT_LAUNCH) && PCO_PTX >= 900
   cudaTriggerProgrammaticLaunchCompletion();

@@ -87,6 +87,13 @@ __device__ inline void prefetch([[maybe_unused]] const void* address, [[maybe_un
 #endif
 }
 
+// The same for the bytes around one address. It is much quicker to issue.
+__device__ inline void prefetch_line([[maybe_unused]] const void* address) {
+#if PCO_PTX >= 900
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
 template <typename T>
 __device__ inline void store_aligned(T* to, const Vector<T>& vector) {
   *reinterpret_cast<uint4*>(to) = bit_cast<uint4>(vector);

@@ -36,17 +36,23 @@ struct ScaleAdd {
   }
 };
 
-// For each element of the result, whose rows are those of three matrices side by side.
+struct alignas(16) Bytes16 {
+  uint32_t words[4];
+};
+
+// For each unit of the result, whose rows are those of three matrices side by side.
+template <typename Unit>
 struct Join {
-  Floats q, k, v, out;
+  const Unit *q, *k, *v;
+  Unit* out;
   int64_t q_width, kv_width;
   Divisor width;
 
   PCO_HOST_DEVICE void operator()(int64_t i) const {
     const int64_t row = width.divide(i), past_q = i - row * width.value() - q_width;
-    out.set(i, past_q < 0          ? q.get<float>((row + 1) * q_width + past_q)
-               : past_q < kv_width ? k.get<float>(row * kv_width + past_q)
-                                   : v.get<float>((row - 1) * kv_width + past_q));
+    out[i] = past_q < 0          ? q[(row + 1) * q_width + past_q]
+             : past_q < kv_width ? k[row * kv_width + past_q]
+                                 : v[(row - 1) * kv_width + past_q];
   }
 };
 

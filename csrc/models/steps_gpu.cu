@@ -27,5 +27,6 @@ void convert(Gpu device, const Convert& work) {
 
 template void pco::for_each(Gpu, int64_t, const models::Embed&);
 template void pco::for_each(Gpu, int64_t, const models::ScaleAdd&);
-template void pco::for_each(Gpu, int64_t, const models::Join&);
+template void pco::for_each(Gpu, int64_t, const models::Join<uint16_t>&);
+template void pco::for_each(Gpu, int64_t, const models::Join<models::Bytes16>&);
 template void pco::for_each(Gpu, int64_t, const models::Advance&);

@@ -52,7 +52,9 @@ struct Teams {
  private:
   template <int kCount>
   __device__ static void butterfly(float (&values)[kCount], int n_lane) {
-    for (int distance = n_lane / 2; distance > 0; distance /= 2) {
+#pragma unroll
+    for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+      if (distance >= n_lane) continue;
 #pragma unroll
       for (int i = 0; i < kCount; ++i) values[i] += gpu::shuffle_xor(values[i], distance);
     }
@@ -101,12 +103,22 @@ struct Share {
   }
 };
 
-template <typename T, bool kAligned>
+// With few rows latency is the limit, so the weight is loaded along with them.
+template <typename T, bool kAligned, bool kHasFewRows>
 __global__ void __launch_bounds__(kMaxThreads) norm_kernel(Norm work, Teams teams) {
-  gpu::wait_for_previous_kernel();
   Share<T, kAligned> x(work, teams, teams.own()), residual = x;
+#pragma unroll
+  for (int r = 0; r < kRuns && kHasFewRows; ++r) {
+    gpu::prefetch_line(static_cast<const char*>(work.weight.data) +
+                       min(teams.column(r), work.width - 1) * size_of(work.weight.type));
+  }
+  gpu::wait_for_previous_kernel();
   x.load(work.x);
   residual.load(work.residual);
+  float weights[kRuns][kRun];
+#pragma unroll
+  for (int r = 0; r < kRuns && kHasFewRows; ++r)
+    load_weight<kAligned>(work, teams.column(r), weights[r]);
   float squares[1] = {};
 #pragma unroll
   for (int r = 0; r < kRuns; ++r) {
@@ -119,9 +131,8 @@ __global__ void __launch_bounds__(kMaxThreads) norm_kernel(Norm work, Teams team
   const float factor = work.factor(squares[0]);
 #pragma unroll
   for (int r = 0; r < kRuns; ++r) {
-    float weight[kRun];
-    load_weight<kAligned>(work, teams.column(r), weight);
-    x.runs[r].fill([&](int i) { return x.runs[r][i] * factor * weight[i]; });
+    if (!kHasFewRows) load_weight<kAligned>(work, teams.column(r), weights[r]);
+    x.runs[r].fill([&](int i) { return x.runs[r][i] * factor * weights[r][i]; });
   }
   x.store(work.out);
 }
@@ -202,8 +213,13 @@ void normalize(Gpu device, const Norm& work) {
   const Teams teams(work.width);
   visit_runs(work.type, work.width, {work.x, work.residual, work.weight.data},
              [&](auto element, auto aligned) {
-               gpu::launch(device, teams.grid(work.n_row),
-                           norm_kernel<decltype(element), decltype(aligned)::value>, work, teams);
+               using T = decltype(element);
+               constexpr bool kAligned = decltype(aligned)::value;
+               const gpu::Grid grid = teams.grid(work.n_row);
+               gpu::launch(device, grid,
+                           grid.blocks <= kMultiprocessors ? norm_kernel<T, kAligned, kAligned>
+                                                           : norm_kernel<T, kAligned, false>,
+                           work, teams);
              });
 }
 

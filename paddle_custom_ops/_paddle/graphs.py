@@ -67,10 +67,12 @@ class Repeated:
         return replay
 
     def close(self) -> None:
-        if self._graph:
+        """Waits for the steps that are queued."""
+        if not self._place.is_cpu_place():
             with device_lock(self._place):
                 paddle.device.synchronize(f"gpu:{self._place.gpu_device_id()}")
-                self._graph.reset()
+                if self._graph:
+                    self._graph.reset()
         self._replay = self._graph = None
 
 

@@ -40,6 +40,20 @@ def from_array(array: Any, place: Any) -> Tensor:
     )
 
 
+def fetch(tensor: Tensor) -> Callable[[], Any]:
+    """Starts to copy a tensor to the host. The result waits for that alone, and gives a list."""
+    if tensor.place.is_cpu_place():
+        return tensor.tolist().copy
+    copy = tensor._copy_to(paddle.CUDAPinnedPlace(), False)
+    arrived = paddle.device.current_stream(f"gpu:{tensor.place.gpu_device_id()}").record_event()
+
+    def wait() -> Any:
+        arrived.synchronize()
+        return copy.tolist()
+
+    return wait
+
+
 def holds_data(tensor: Tensor) -> bool:
     """A parameter made under `LazyGuard` has a shape and a dtype, but no data."""
     return tensor._is_initialized() or 0 in tensor.shape

@@ -14,7 +14,7 @@ from .._paddle.ops import needs_gradient
 from ..transformer.attention import append_kv_, attention
 from ..transformer.rope import rope
 from . import ops
-from .layers import is_replayable
+from .layers import is_replayable, together
 from .settings import Settings
 
 _MAX_FUSED_HEAD_SIZE = 128  # Past this, FlashAttention's backward pass runs on only some GPUs.
@@ -34,13 +34,18 @@ class Context:
         self.dtype, self._settings, self._frequencies = dtype, settings, frequencies
         self._interleaved = settings.architecture.interleaves_rope
 
-    def attend(self, layer: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """From three of `[batch, tokens, heads * size]` to `[batch, tokens, heads, size]`."""
+    def attend(self, layer: Any, x: Tensor) -> Tensor:
+        """From the layer's input to `[batch, tokens, heads, size]`."""
         raise NotImplementedError
 
     def needed(self, layer: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         """The tokens that the rest of the pass needs, after this layer's attention."""
         return x, residual
+
+    def _heads(self, layer: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The queries, keys and values, after any norms and before RoPE."""
+        q, k, v = [self._in_heads(own(x)) for own in (layer.q_proj, layer.k_proj, layer.v_proj)]
+        return (q, k, v) if layer.q_norm is None else (layer.q_norm(q)[0], layer.k_norm(k)[0], v)
 
     def _in_heads(self, x: Tensor) -> Tensor:
         size = self._settings.head_size
@@ -68,17 +73,18 @@ class Cached(Context):
         super().__init__(settings, dtype, frequencies)
         self._caches, self._lengths = caches, lengths
 
-    def attend(self, layer: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(self, layer: Any, x: Tensor) -> Tensor:
         keys, values = self._caches[layer.index]
         has_norms = layer.q_norm is not None
         if has_norms and not (is_replayable(layer.q_norm) and is_replayable(layer.k_norm)):
-            q = layer.q_norm(self._in_heads(q))[0].reshape(q.shape)
-            k = layer.k_norm(self._in_heads(k))[0].reshape(k.shape)
+            qkv = ops.join([y.reshape([*x.shape[:2], -1]) for y in self._heads(layer, x)])
             has_norms = False
+        else:
+            qkv = together(x, layer.q_proj, layer.k_proj, layer.v_proj)
         q = append_kv_(
             keys,
             values,
-            ops.join([q, k, v]),
+            qkv,
             self._lengths,
             self._frequencies,
             q_weight=layer.q_norm.weight if has_norms else None,
@@ -109,10 +115,8 @@ class WholeSequences(Context):
         super().__init__(settings, dtype, _beside(ids, settings.rope.frequencies))
         self._positions = paddle.ones_like(ids).cumsum(1) - 1
 
-    def attend(self, layer: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        q, k, v = self._in_heads(q), self._in_heads(k), self._in_heads(v)
-        if layer.q_norm is not None:
-            q, k = layer.q_norm(q)[0], layer.k_norm(k)[0]
+    def attend(self, layer: Any, x: Tensor) -> Tensor:
+        q, k, v = self._heads(layer, x)
         q, k = self._turn(q), self._turn(k)
         return _attend(q, k, v, self._positions, layer.window, layer.sinks, layer.scale)
 

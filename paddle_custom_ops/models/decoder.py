@@ -19,7 +19,7 @@ from ..moe.gated import GatedExperts
 from ..moe.routing import route
 from . import ops
 from .context import Context, WholeSequences
-from .layers import Embedding, Linear, Precision, RMSNorm, blank, replayable
+from .layers import Embedding, Linear, Precision, RMSNorm, blank, replayable, together
 from .settings import Mixture, Settings
 
 
@@ -42,7 +42,7 @@ class Attention(nn.Layer):
         self.sinks = blank([s.n_head], "float32") if s.architecture.has_sinks else None
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        y = context.attend(self, self.q_proj(x), self.k_proj(x), self.v_proj(x))
+        y = context.attend(self, x)
         return self.o_proj(y.reshape([0, 0, y.shape[2] * y.shape[3]]))
 
 
@@ -56,7 +56,7 @@ class MLP(nn.Layer):
         self.down_proj = _linear("down_proj", width, s.hidden, s, precision)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.down_proj(ops.swiglu(self.gate_proj(x), self.up_proj(x)))
+        y = self.down_proj(together(x, self.gate_proj, self.up_proj))
         return ops.scale(y, self._scale)
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import paddle
 
 from .. import _checks
-from .._paddle import graphs, modes
+from .._paddle import graphs, memory, modes
 from .batch import Batch
 from .decoder import Decoder
 from .layers import is_replayable
@@ -18,8 +19,8 @@ from .requests import Request, read_list, read_requests
 # Up to this many rows, a CPU's products give a row the same bits beside any others.
 _BATCH_ON_CPU = 8
 _BATCH_ON_GPU = 256  # It only bounds a step's activations and logits.
-# Reading a token leaves a GPU idle until the next step is queued, so it runs this many at a time.
-_STEPS_ON_GPU = 8
+# A GPU has this many steps queued beyond the one whose tokens are being read, so it never idles.
+_STEPS_AHEAD_ON_GPU = 2
 # A batch is cut short once its cache would be larger. On a GPU that is half of the free memory.
 _CACHE_BYTES_ON_CPU = 4 << 30
 
@@ -126,26 +127,26 @@ def _decode(op: str, model: Decoder, requests: list[Request]) -> Iterator[tuple[
         batch = Batch(model, requests, n_step)
         for row in range(len(requests)):
             batch.rows(row, row + 1).read(requests[row].prompt)
-        steps = [batch.ids.tolist()]
+        pending = deque([memory.fetch(batch.ids)])
     can_replay, weights = _can_replay(model), [*model.parameters(), *model.buffers()]
     rows: list[Request | None] = list(requests)  # None once a row's request has ended.
-    step, done = graphs.Repeated(batch.step, place, can_replay, weights), 0
+    step = graphs.Repeated(batch.step, place, can_replay, weights)
+    # Without a replay the host is the limit, and steps past the end would only cost time.
+    ahead = _STEPS_AHEAD_ON_GPU if can_replay and not place.is_cpu_place() else 0
     try:
-        while True:
-            for tokens in steps:
-                done += 1
-                yield from _hand_out(op, rows, tokens, done)
+        for done in range(1, n_step + 1):
+            with graphs.device_lock(place):
+                tokens = pending.popleft()()
+            yield from _hand_out(op, rows, tokens, done)
             if not any(rows):
                 return
             with _inference(place):
                 if place.is_cpu_place() and not all(rows):  # Each row costs a CPU its full time.
                     batch = _close_gaps(batch, rows)
                     step = graphs.Repeated(batch.step, place, can_replay, weights)
-                copies = []
-                for _ in range(1 if place.is_cpu_place() else min(_STEPS_ON_GPU, n_step - done)):
+                while len(pending) < min(1 + ahead, n_step - done):
                     step()
-                    copies.append(batch.ids._copy_to(place, False))
-                steps = [ids.tolist() for ids in copies]
+                    pending.append(memory.fetch(batch.ids))
     finally:
         step.close()
 

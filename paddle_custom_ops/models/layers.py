@@ -9,7 +9,8 @@ import paddle
 from paddle import Tensor, nn
 from paddle.base.framework import EagerParamBase
 
-from .._paddle import dtypes, tracing
+from .._paddle import dtypes, modes, tracing
+from ..formats.arguments import Weight, as_weight
 from ..formats.functions import selective_dequantize
 from ..formats.layers import QuantizedEmbedding, QuantizedLinear
 from ..moe.gated import GatedExperts, InterleavedExperts, QuantizedExperts
@@ -77,6 +78,36 @@ class Linear(nn.Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.linear(x, self.weight, self.bias)
+
+
+def together(x: Tensor, *layers: nn.Layer) -> Tensor:
+    """The SwiGLU of two linear layers, or three side by side, in one op if they allow it."""
+    y = _in_one_op(x, layers)
+    if y is None:
+        results = [layer(x) for layer in layers]
+        y = ops.swiglu(*results) if len(results) == 2 else ops.join(results)
+    return y
+
+
+@tracing.traced_whole
+def _in_one_op(x: Tensor, layers: Sequence[nn.Layer]) -> Tensor | None:
+    if not (modes.in_dynamic_mode() and all(map(_is_plain_linear, layers))):
+        return None
+    weights = list(map(_weight_of, layers))
+    biases = [layer.bias for layer in layers if layer.bias is not None]
+    floats = [tensor for weight in weights for tensor in weight.floats]
+    fits = len(biases) in (0, len(layers)) and ops.infers(x, *floats, *biases)
+    return ops.linears(x, weights, biases) if fits else None
+
+
+def _is_plain_linear(layer: nn.Layer) -> bool:
+    return type(layer) in (Linear, QuantizedLinear) and is_replayable(layer)
+
+
+def _weight_of(layer: Linear | QuantizedLinear) -> Weight:
+    if isinstance(layer, Linear):
+        return Weight([layer.weight])
+    return as_weight("QuantizedLinear", "weight", layer._flat("weight"))
 
 
 @replayable

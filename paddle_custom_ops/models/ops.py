@@ -6,14 +6,18 @@ program names them, and they may change freely.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import paddle
 from paddle import Tensor
 from paddle.nn import functional
 
 from .._paddle import amp, dtypes, modes, ops, tracing
+from ..formats.arguments import Weight
 
 
-def _infers(*tensors: Tensor | None) -> bool:
+def infers(*tensors: Tensor | None) -> bool:
+    """Whether the ops of csrc/models may take these."""
     given = [tensor for tensor in tensors if tensor is not None]
     return modes.in_dynamic_mode() and not ops.needs_gradient(given) and not amp.is_on()
 
@@ -27,7 +31,7 @@ def convert(x: Tensor, dtype: str, transposes: bool = False) -> Tensor:
 def cast(x: Tensor, dtype: str) -> Tensor:
     if dtypes.of(x) == dtype:
         return x
-    return convert(x, dtype) if _infers(x) else x.astype(dtype)
+    return convert(x, dtype) if infers(x) else x.astype(dtype)
 
 
 @tracing.traced_whole
@@ -39,21 +43,29 @@ def shaped_like(x: Tensor, other: Tensor) -> Tensor:
 @tracing.traced_whole
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`x @ weight.T + bias`. On a CPU, a 16-bit weight meets float32 rows as it is stored."""
-    dtype = dtypes.of(x)
-    bias = None if bias is None else cast(bias, dtype)
-    if _infers(x, weight, bias):
-        weight = weight if dtype == "float32" and dtypes.is_on_cpu(x) else cast(weight, dtype)
-        return ops.call("pco_models_linear", x, weight, bias)[0]
-    y = paddle.matmul(x, cast(weight, dtype), transpose_y=True)
+    if infers(x, weight, bias):
+        return linears(x, [Weight([weight])], [] if bias is None else [bias])
+    y = paddle.matmul(x, cast(weight, dtypes.of(x)), transpose_y=True)
     return y if bias is None else y + bias.astype(y.dtype)
+
+
+def linears(x: Tensor, weights: Sequence[Weight], biases: Sequence[Tensor]) -> Tensor:
+    """One linear layer, the SwiGLU of two, or three side by side. It has no gradient."""
+    dtype = dtypes.of(x)
+    reads_any = dtype == "float32" and dtypes.is_on_cpu(x)
+    operands: list[Tensor] = []
+    for tensors, description in weights:
+        operands += tensors if description or reads_any else [cast(tensors[0], dtype)]
+    operands += [cast(bias, dtype) for bias in biases]
+    return ops.call("pco_models_linear", x, operands, [w.description for w in weights])[0]
 
 
 @tracing.traced_whole
 def embed(table: Tensor, ids: Tensor, dtype: str, validate: bool) -> Tensor:
     """Without `validate`, an id outside the table gives zeros."""
-    if modes.in_dynamic_mode() and (validate or _infers(table)):
+    if modes.in_dynamic_mode() and (validate or infers(table)):
         rows = ops.call("pco_models_embed", table.detach(), ids, dtype, validate)[0]
-        if _infers(table):
+        if infers(table):
             return rows
     return functional.embedding(ids, cast(table, dtype))
 
@@ -62,17 +74,17 @@ def embed(table: Tensor, ids: Tensor, dtype: str, validate: bool) -> Tensor:
 def scale(x: Tensor, factor: float) -> Tensor:
     if factor == 1:
         return x
-    return ops.call("pco_models_scale_add", x, None, factor)[0] if _infers(x) else x * factor
+    return ops.call("pco_models_scale_add", x, None, factor)[0] if infers(x) else x * factor
 
 
 @tracing.traced_whole
 def add(x: Tensor, y: Tensor) -> Tensor:
-    return ops.call("pco_models_scale_add", x, y, 1.0)[0] if _infers(x, y) else x + y
+    return ops.call("pco_models_scale_add", x, y, 1.0)[0] if infers(x, y) else x + y
 
 
 @tracing.traced_whole
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    if _infers(gate, up):
+    if infers(gate, up):
         return ops.call("pco_models_swiglu", gate, up)[0]
     return functional.silu(gate) * up
 

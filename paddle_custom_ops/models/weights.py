@@ -121,8 +121,10 @@ def read_model(
         widen_matrices(model, reader.float_dtypes)
     quantized = {}
     with paddle.no_grad():
-        for name, layer in tqdm(layers.items(), "Loading", leave=False, unit="layer"):
-            if weights := reader.fill(name, layer):
+        # The head is the largest matrix, so it is quantized while most of the memory is free.
+        names = sorted(layers, key=lambda name: name != "lm_head")
+        for name in tqdm(names, "Loading", leave=False, unit="layer"):
+            if weights := reader.fill(name, layers[name]):
                 quantized[name] = weights
     if settings.is_tied and "model.embed_tokens" in quantized:
         quantized["lm_head"] = quantized["model.embed_tokens"]

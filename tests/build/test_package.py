@@ -55,7 +55,7 @@ def test_a_rocm_paddle_is_told_from_a_cuda_one(monkeypatch, rocm, backend):
 
 def test_every_gpu_kernel_waits_for_the_one_before():
     """Kernels are launched early, so one without this call would race, and mostly get away."""
-    wait, late = "gpu::wait_for_previous_kernel();", []
+    wait, late = "gpu::wait_for_previous_kernel(", []
     for path in sorted(ROOT.glob("csrc/**/*.cu*")):
         for body in re.findall(r"__global__[^{]*{\s*(.*?)\n}\n", path.read_text(), re.DOTALL):
             assert wait in body, path
@@ -63,7 +63,7 @@ def test_every_gpu_kernel_waits_for_the_one_before():
                 late.append(f"{path.parent.name}/{path.name}")
     # These first do what needs no input.
     folders, names = ("attention", "dense", "quantized"), ("mma_gpu.cu", "wgmma_sm90.cu")
-    others = ["attention/attention_gpu.cu", "transformer/append_gpu.cu"]
+    others = ["attention/attention_gpu.cu", "transformer/append_gpu.cu", "transformer/norm_gpu.cu"]
     assert sorted(late) == sorted([f"{a}/{b}" for a in folders for b in names] + others)
 
 

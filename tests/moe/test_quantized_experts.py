@@ -113,7 +113,8 @@ def test_each_matrix_has_its_own_format(products, rng, formats, n_token, dtype):
 
 
 @pytest.mark.parametrize("quantized", ["gate_up", "down"])
-def test_float_product_waits_for_its_own_plan(gpu, rng, quantized):
+@pytest.mark.parametrize("capacity", [None, 3], ids=["unwritten plans", "written plans"])
+def test_float_product_waits_for_its_own_plan(gpu, rng, quantized, capacity):
     """In a graph the kernels overlap most. The two products need tiles of different heights."""
     support.require_tensor_cores()
     _, arrays, _ = make(rng, 3, 64, 32, bfloat16)
@@ -122,7 +123,7 @@ def test_float_product_waits_for_its_own_plan(gpu, rng, quantized):
     x, logits = tensor(arrays["x"]), tensor(np.zeros((3, 5), np.float32))
 
     def block():
-        return moe.fused_experts(x, moe.route(logits, 2), **weights)
+        return moe.fused_experts(x, moe.route(logits, 2, capacity), **weights)
 
     block()
     with support.captured(block) as replay:

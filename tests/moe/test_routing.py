@@ -75,6 +75,18 @@ def test_route_is_top_k_and_then_assign(device, rng, priority, capacity, score):
     assert_same_routing(moe.route(logits, 3, capacity, score=score, priority=priority), expected)
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(("n_expert", "k"), [(1, 1), (5, 3), (128, 8), (40, 32), (300, 2)])
+def test_the_few_tokens_that_one_launch_routes(device, rng, n_expert, k, dtype):
+    for n_token in range(1, 6):
+        logits, kept = rng.standard_normal((n_token, n_expert)), np.arange(n_token) != 1
+        routing = moe.route(tensor(logits.astype(dtype)), k, mask=tensor(kept))
+        chosen, _, _ = reference.top_k(logits.astype(dtype), k, "softmax", True)
+        experts = np.where(kept[:, None], chosen, -1)
+        expected = reference.assign(experts, numpy(routing.weights), n_expert, None, "token")
+        assert_same_routing(routing, expected)
+
+
 @pytest.mark.parametrize("score", SCORES)
 @pytest.mark.parametrize("dtype", FLOATS[:1] + FLOATS[2:])
 def test_the_gpu_routes_as_the_cpu_does(gpu, rng, score, dtype):

@@ -56,13 +56,17 @@ class Loader {
     b_ = (part ? product.b[1].elements() : product.b[0].elements()).template of<T>(tile.expert);
     second_b_ = product.b[1].elements().template of<T>(tile.expert);
     b_column_ = column;
+  }
+
+  // Call it before copying any of `a`.
+  __device__ void find_rows() {
     if constexpr (kForm != Form::kWeightGrad) {
 #pragma unroll
       for (int i = 0; i < A::kCopies; ++i) {
-        const int row = tile.rows.first + A::row(i);
-        a_rows_[i] = A::row(i) >= tile.rows.count ? -1
-                     : product.sources            ? product.token_of(row)
-                                                  : row;
+        const int row = tile_.rows.first + A::row(i);
+        a_rows_[i] = A::row(i) >= tile_.rows.count ? -1
+                     : product_.sources            ? product_.token_of(row)
+                                                   : row;
       }
     }
   }
@@ -137,7 +141,7 @@ class Loader {
   const Product& product_;
   const Tile& tile_;
   const T *a_ = product_.a_data<T>(), *b_, *second_b_;
-  int a_rows_[A::kCopies], b_column_, done_ = 0, part_ = 0;
+  int a_rows_[A::kCopies] = {}, b_column_, done_ = 0, part_ = 0;
 };
 
 template <typename T, Form kForm, typename Shape, typename Own = Block<T, kForm, Shape>>
@@ -148,24 +152,30 @@ __global__ void __launch_bounds__(Own::kThreads)
   // not idle. The fence drops what the L1 cache may hold of an earlier plan.
   constexpr bool kWeightsFirst = Shape::kTileM == kFewRows;
   constexpr int kStages = Shape::kStages, kFewerStages = Shape::kFewerStages;
+  // The second of two such products starts this many steps before the first ends. Its first stages
+  // then load while the first one finishes.
+  constexpr int kLastSteps = 12;
+  constexpr gpu::Next kNext = kWeightsFirst ? gpu::Next::kStartsLater : gpu::Next::kStartsNow;
+  const Schedule::Place place = kWeightsFirst ? schedule.own_place() : Schedule::Place{};
   if (kWeightsFirst && product.follows_product) {
     __threadfence();
   } else {
-    gpu::wait_for_previous_kernel();
+    gpu::wait_for_previous_kernel(kNext);
   }
   extern __shared__ __align__(128) uint4 memory[];
   auto* stages = reinterpret_cast<typename Own::Stage*>(memory);
   auto* result = reinterpret_cast<typename Own::ResultRow*>(memory);
-  const int n_row_tile = schedule.n_row_tile();
-  if (blockIdx.x >= schedule.n_tile(n_row_tile)) return;
-  const Tile tile = schedule.at(blockIdx.x, n_row_tile);
+  const int n_row_tile = kWeightsFirst ? 0 : schedule.n_row_tile();
+  if (!kWeightsFirst && blockIdx.x >= schedule.n_tile(n_row_tile)) return;
+  const Tile tile = kWeightsFirst ? schedule.at(place) : schedule.at(blockIdx.x, n_row_tile);
   if (tile.rows.count == 0) return;
 
   Loader<T, kForm, Own> loader(product, tile);
   if constexpr (kWeightsFirst) {
     Loader<T, kForm, Own>(loader).template fill<false, true>(stages, n_stage, aligned);
-    gpu::wait_for_previous_kernel();
+    gpu::wait_for_previous_kernel(kNext);
   }
+  loader.find_rows();
   // With many rows, a stage is refilled during the next step, between its products.
   constexpr int kLag = !kWeightsFirst;
   loader.template fill<true, !kWeightsFirst>(stages, n_stage - kLag, aligned);
@@ -198,6 +208,7 @@ __global__ void __launch_bounds__(Own::kThreads)
   const auto multiply_all = [&](auto is_aligned) {
 #pragma unroll 1
     for (int step = loader.n_step(), stage = 0, used = n_stage - 1; step > 0; --step) {
+      if (kWeightsFirst && step <= kLastSteps) gpu::let_next_kernel_start();
 #pragma unroll
       for (int slice = 0; slice < Own::kSlices - 1; ++slice) {
         load_fragments(stages[stage], slice + 1);

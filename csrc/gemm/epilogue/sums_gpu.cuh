@@ -6,11 +6,24 @@
 
 namespace pco::gemm {
 
+struct alignas(8) ColumnTerms {
+  float outer_scale, bias;
+};
+
+template <typename T, typename Tiled>
+__device__ inline ColumnTerms column_terms(const Tiled& work, const Tile& tile, int column) {
+  const auto from = work.source(tile, column);
+  const Arrays& biases = work.epilogue.bias[from.part];
+  return {from.b.outer_scale(tile.expert, from.row),
+          biases.base ? static_cast<float>(biases.of<T>(tile.expert)[from.row]) : 0};
+}
+
 // Applies the outer scale, the bias and any activation to `sum(row, column) * factor`, and writes
-// the tile's rows. `n_thread` threads share them, at least one for each column.
-template <typename T, typename Tiled, typename Sum>
+// the tile's rows. `n_thread` threads share them, at least one for each column. With `kIsLoaded`,
+// the kernel has fetched each column's terms earlier, so as not to wait for them here.
+template <typename T, bool kIsLoaded = false, typename Tiled, typename Sum>
 __device__ inline void finish_sums(const Tiled& work, const Tile& tile, float factor, int thread,
-                                   int n_thread, Sum sum) {
+                                   int n_thread, Sum sum, const ColumnTerms* loaded = nullptr) {
   const Epilogue& epilogue = work.epilogue;
   const int n_own = work.out_columns.value();
   const int first = work.out_columns.divide_small(thread),
@@ -18,16 +31,13 @@ __device__ inline void finish_sums(const Tiled& work, const Tile& tile, float fa
   const int own = thread - first * n_own, out_column = tile.column * n_own + own;
   if (out_column >= epilogue.n_out || first >= min(step, tile.rows.count)) return;
   const auto column_of = [&](int column) {
-    const auto from = work.source(tile, column);
-    const Arrays& biases = epilogue.bias[from.part];
-    const float scale = from.b.outer_scale(tile.expert, from.row);
-    const float bias = biases.base ? static_cast<float>(biases.of<T>(tile.expert)[from.row]) : 0;
-    return [=](int row) { return sum(row, column) * factor * scale + bias; };
+    const ColumnTerms terms = kIsLoaded ? loaded[column] : column_terms<T>(work, tile, column);
+    return [=](int row) { return sum(row, column) * factor * terms.outer_scale + terms.bias; };
   };
   T* out = epilogue.out.of<T>(0) + int64_t{tile.rows.first} * epilogue.n_out + out_column;
   if (!epilogue.gated) {
     const auto value = column_of(own);
-#pragma unroll 4
+#pragma unroll kIsLoaded ? 1 : 4
     for (int row = first; row < tile.rows.count; row += step) {
       out[int64_t{row} * epilogue.n_out] = static_cast<T>(value(row));
     }
@@ -39,6 +49,7 @@ __device__ inline void finish_sums(const Tiled& work, const Tile& tile, float fa
   T* kept = static_cast<T*>(epilogue.projections) + int64_t{tile.rows.first} * epilogue.pitch +
             (interleaved ? 2 : 1) * out_column;
   visit_activation(epilogue.activation, [&](auto kind) {
+#pragma unroll 1
     for (int row = first; row < tile.rows.count; row += step) {
       const float gate = gate_of(row), up = up_of(row);
       out[int64_t{row} * epilogue.n_out] =

@@ -126,6 +126,14 @@ class FloatPairs {
   }
 };
 
+// The same for weights that are 16-bit floats already, and have no scales.
+struct PlainPairs {
+  static constexpr int kBits = 16;
+  static constexpr float kSumFactor = 1;
+
+  __device__ static uint32_t multipliers(ScaleType, uint32_t) { return 0; }
+};
+
 // Calls `function` with a value of the 16-bit type, and the decoder of the product's `b`.
 template <typename Function>
 void visit_decoder(const Product& product, Function function) {

@@ -1,9 +1,13 @@
-// A few rows times quantized weights with mma.sync, for Ampere and later. Memory is the limit, so
-// the codes go straight from there to registers, 16 bytes at a time.
+// A few rows times quantized weights, or a linear layer's 16-bit ones, with mma.sync, for Ampere
+// and later. Memory is the limit, so the weights go straight from there to registers, 16 bytes at a
+// time.
 //
 // The weights are mma's first operand, so 8 rows of `a` fill the second. A thread loads adjacent
 // codes, though a fragment expects scattered ones. That only reorders the sum, as long as the
 // thread loads the same columns of `a`. A block's warps split K, and add up their sums in order.
+//
+// Within a model's step on an H100, a ring in shared memory was slower. Fetching weights while the
+// previous kernel runs gained nothing, because it delays that one by as much.
 #include "gemm/quantized/tiles_gpu.cuh"
 
 #ifdef PCO_NVIDIA
@@ -13,17 +17,24 @@
 namespace pco::gemm::quantized {
 namespace {
 
-// A tile has two fragments of 16 columns. Wider tiles read `a` less often, but leave
-// multiprocessors idle at most widths.
-constexpr int kFragments = 2, kTileN = 16 * kFragments;
-constexpr int kMaxWarps = 16;  // As many as fit on a multiprocessor, by their registers.
-constexpr int kPrefetchBytes = 256;
-using PartialRow = float[kTileN + 4];  // Padded against bank conflicts.
+using gpu::kWarp;
+constexpr int kMaxWarps = 16;
 
-__device__ inline uint4 load_codes(const uint8_t* from) {
-  uint4 codes;
+// A tile has `kRows` rows, and `kFragments` times 16 columns. A warp has the loads of `kDepth`
+// steps along K in flight, and its registers let `kResidentWarps` share a multiprocessor.
+template <int kRows_, int kFragments_, int kDepth_, int kResidentWarps_>
+struct Shape {
+  static constexpr int kRows = kRows_, kFragments = kFragments_, kColumns = 16 * kFragments;
+  static constexpr int kDepth = kDepth_, kResidentWarps = kResidentWarps_;
+  using Sums = float[kRows][kColumns + 4];  // Of one warp. Padded against bank conflicts.
+};
+
+template <typename T>
+__device__ inline gpu::Vector<T> load_codes(const uint8_t* from) {
+  gpu::Vector<T> codes;
+  auto& [w0, w1, w2, w3] = codes.words;
   asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(codes.x), "=r"(codes.y), "=r"(codes.z), "=r"(codes.w)
+               : "=r"(w0), "=r"(w1), "=r"(w2), "=r"(w3)
                : "l"(from));
   return codes;
 }
@@ -44,142 +55,198 @@ __device__ inline void multiply_add(const uint32_t (&a)[4], uint32_t b0, uint32_
 #undef PCO_MMA
 }
 
-template <typename T, typename Decoder, ScaleType kScale, int kTileM>
-__global__ void __launch_bounds__(kMaxWarps* gpu::kWarp)
-    product_kernel(const PCO_GRID_CONSTANT Tiled work) {
-#if PCO_PTX >= 800
-  constexpr int kBits = Decoder::kBits;
-  constexpr int kCodes = 128 / kBits, kVectors = kCodes / 8;  // A thread's, for each row.
-  if (work.plan.tiles) gpu::wait_for_previous_kernel();
-  const Tile tile = work.tile(blockIdx.x);
-  if (tile.rows.count == 0) return;
+// What a thread holds for one step along K. A fragment has 8 columns from each half of the tile.
+template <typename T, typename Decoder, ScaleType kScale, typename Shape>
+struct Step {
+  static constexpr int kBits = Decoder::kBits, kCodes = 128 / kBits, kVectors = kCodes / 8;
+  static constexpr int kEights = Shape::kRows / 8;
 
-  const uint32_t row_bytes = work.k / (8 / kBits);
-  if (!work.plan.tiles && threadIdx.x < kTileN) {  // While the previous kernel still runs.
-    const auto from = work.source(tile, threadIdx.x);
-    gpu::prefetch(from.b.elements().of<uint8_t>(0) + uint64_t{row_bytes} * from.row,
-                  min<uint32_t>(kPrefetchBytes, row_bytes));
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(work.scales_of(tile, from)));
-  }
+  gpu::Vector<T> codes[Shape::kFragments][2], x[kEights][kVectors];
+  uint32_t scales[Shape::kFragments][2];
 
-  // A fragment has 8 columns from each half of the tile.
-  const int quad = gpu::lane() / 4, in_quad = gpu::lane() % 4;
-  const uint8_t *codes[2], *scales[2];
-  int first_rows[2];
+  __device__ void multiply(int fragment, float (&sums)[kEights][4]) const {
+    const uint32_t multipliers[] = {Decoder::multipliers(kScale, scales[fragment][0]),
+                                    Decoder::multipliers(kScale, scales[fragment][1])};
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const auto from = work.source(tile, half * kTileN / 2 + quad);
-    codes[half] = from.b.elements().of<uint8_t>(tile.expert);
-    scales[half] = from.b.scales().of<uint8_t>(tile.expert);
-    first_rows[half] = from.row;
-  }
-
-  // A quad that reaches past the row's end reads its last codes again, and takes zeros for `a`.
-  const auto column_at = [&](int start) -> uint32_t {
-    return min(start + in_quad * kCodes, work.k - kCodes);
-  };
-  struct Slot {
-    uint4 codes[2];
-    uint32_t scales[2];
-  } slots[kFragments];
-  const auto load = [&](Slot& slot, int fragment, int start) {
-    const uint32_t column = column_at(start);
+    for (int n = 0; n < 2 * kVectors; ++n) {
+      const int v = n / 2, pair = n % 2 * 2;
+      uint32_t a[4];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const uint32_t row = min(first_rows[half] + 8 * fragment, work.n - 1);
-      slot.codes[half] = load_codes(codes[half] + column / (8 / kBits) + uint64_t{row} * row_bytes);
-      slot.scales[half] = load_scales(kScale, scales[half] + work.scale_offset(kScale, row), column,
-                                      work.group_size);
-    }
-  };
-  const int step = blockDim.x * kCodes / 8;
-  int start = gpu::warp_in_block() * 4 * kCodes;
-  gpu::wait_for_previous_kernel();
-#pragma unroll
-  for (int f = 0; f < kFragments; ++f) load(slots[f], f, start);
-  const T* inputs[kTileM / 8];
-#pragma unroll
-  for (int j = 0; j < kTileM / 8; ++j) inputs[j] = work.input<T>(tile, 8 * j + quad);
-
-  float sums[kFragments][kTileM / 8][4] = {};
-  for (; start < work.k; start += step) {
-    gpu::Vector<T> x[kTileM / 8][kVectors] = {};
-    if (start + in_quad * kCodes < work.k) {
-#pragma unroll
-      for (int n = 0; n < kTileM / 8 * kVectors; ++n) {
-        const int j = n % (kTileM / 8), v = n / (kTileM / 8);
-        x[j][v] = gpu::load_aligned(inputs[j] + column_at(start) + 8 * v);
-      }
-    }
-#pragma unroll
-    for (int f = 0; f < kFragments; ++f) {
-      Slot& slot = slots[f];
-      const uint32_t multipliers[] = {Decoder::multipliers(kScale, slot.scales[0]),
-                                      Decoder::multipliers(kScale, slot.scales[1])};
-#pragma unroll
-      for (int n = 0; n < 2 * kVectors; ++n) {
-        const int v = n / 2, pair = n % 2 * 2;
-        uint32_t a[4];
-#pragma unroll
-        for (int r = 0; r < 4; ++r) {
-          const auto [words] = bit_cast<gpu::Vector<T>>(slot.codes[r % 2]);
+      for (int r = 0; r < 4; ++r) {
+        const auto& words = codes[fragment][r % 2].words;
+        if constexpr (kBits == 16) {
+          a[r] = words[pair + r / 2];
+        } else {
           a[r] = Decoder::decode(words[v * kBits / 4], words[v * kBits / 4 | 1],
                                  Decoder::selector(pair + r / 2),
                                  Decoder::of_run(multipliers[r % 2], v / 2));
         }
-#pragma unroll
-        for (int j = 0; j < kTileM / 8; ++j)
-          multiply_add<T>(a, x[j][v].words[pair], x[j][v].words[pair + 1], sums[f][j]);
       }
-      if (start + step < work.k) load(slot, f, start + step);
+#pragma unroll
+      for (int j = 0; j < kEights; ++j)
+        multiply_add<T>(a, x[j][v].words[pair], x[j][v].words[pair + 1], sums[j]);
+    }
+  }
+};
+
+template <typename T, typename Decoder, ScaleType kScale, typename Shape>
+__global__ void __launch_bounds__(Shape::kResidentWarps* kWarp, 1)
+    product_kernel(const PCO_GRID_CONSTANT Tiled work) {
+#if PCO_PTX >= 800
+  using Own = Step<T, Decoder, kScale, Shape>;
+  constexpr int kBits = Own::kBits, kFragments = Shape::kFragments, kDepth = Shape::kDepth;
+  // The fence drops what the L1 cache may hold of an earlier plan.
+  if (work.n_expert) work.follows_product ? __threadfence() : gpu::wait_for_previous_kernel();
+  const Tile tile = work.tile(blockIdx.x);
+  if (tile.rows.count == 0) return;
+
+  const int quad = gpu::lane() / 4, in_quad = gpu::lane() % 4;
+  const uint8_t *codes[kFragments][2], *scales[kFragments][2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const auto from = work.source(tile, half * Shape::kColumns / 2 + quad);
+#pragma unroll
+    for (int f = 0; f < kFragments; ++f) {
+      const uint32_t row = min(from.row + 8 * f, work.n - 1), row_bytes = work.k / 8u * kBits;
+      codes[f][half] = from.b.elements().of<uint8_t>(tile.expert) + uint64_t{row} * row_bytes;
+      scales[f][half] = from.b.scales().of<uint8_t>(tile.expert) + work.scale_offset(kScale, row);
+    }
+  }
+
+  // Past the row's end a thread keeps its last numbers, but with a scale of 0, or else zeros for
+  // `a`.
+  const uint32_t stride = blockDim.x * Own::kCodes / 8, k = work.k;
+  const T* inputs[Own::kEights];
+  const auto load_weights = [&](Own& step, int f, uint32_t column) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      step.scales[f][half] = 0;
+      if (column >= k) continue;
+      step.codes[f][half] = load_codes<T>(codes[f][half] + column / 8 * kBits);
+      if (kBits < 16)
+        step.scales[f][half] = load_scales(kScale, scales[f][half], column, work.group_size);
+    }
+  };
+  const auto load_inputs = [&](Own& step, uint32_t column) {
+#pragma unroll
+    for (int n = 0; n < Own::kEights * Own::kVectors; ++n) {
+      const int j = n / Own::kVectors, v = n % Own::kVectors;
+      if (kBits == 16) step.x[j][v] = {};
+      if (column < k && 8 * j + quad < tile.rows.count)
+        step.x[j][v] = gpu::load_aligned(inputs[j] + column + 8 * v);
+    }
+  };
+
+  // Floats take long enough for the next kernel to be in the way, if it started at once.
+  constexpr gpu::Next kNext = kBits == 16 ? gpu::Next::kStartsLater : gpu::Next::kStartsNow;
+  Own steps[kDepth] = {};
+  uint32_t column = (gpu::warp_in_block() * 4 + in_quad) * Own::kCodes;
+  if (!work.follows_product) gpu::wait_for_previous_kernel(kNext);
+#pragma unroll
+  for (int n = 0; n < kDepth * kFragments; ++n) {
+    load_weights(steps[n / kFragments], n % kFragments, column + n / kFragments * stride);
+  }
+  gpu::wait_for_previous_kernel(kNext);
+#pragma unroll
+  for (int j = 0; j < Own::kEights; ++j) inputs[j] = work.input<T>(tile, 8 * j + quad);
+#pragma unroll
+  for (int d = 0; d < kDepth; ++d) load_inputs(steps[d], column + d * stride);
+  __shared__ ColumnTerms terms[Shape::kColumns];
+  if (threadIdx.x < Shape::kColumns) terms[threadIdx.x] = column_terms<T>(work, tile, threadIdx.x);
+
+  float sums[kFragments][Own::kEights][4] = {};
+#pragma unroll 1
+  while ((column & -4 * Own::kCodes) < k) {  // That is the column of the quad's first thread.
+    if (kNext == gpu::Next::kStartsLater && column + 2 * kDepth * stride >= k)
+      gpu::let_next_kernel_start();
+#pragma unroll
+    for (int d = 0; d < kDepth; ++d, column += stride) {
+#pragma unroll
+      for (int f = 0; f < kFragments; ++f) {
+        steps[d].multiply(f, sums[f]);
+        load_weights(steps[d], f, column + kDepth * stride);
+      }
+      load_inputs(steps[d], column + kDepth * stride);
     }
   }
 
   extern __shared__ float memory[];
-  auto* partial = reinterpret_cast<PartialRow(*)[kTileM]>(memory);
+  auto* of_warps = reinterpret_cast<typename Shape::Sums*>(memory);
 #pragma unroll
-  for (int n = 0; n < kFragments * kTileM / 2; ++n) {
-    const int r = n % 4, j = n / 4 % (kTileM / 8), f = n / (kTileM / 2);
-    partial[gpu::warp_in_block()][8 * j + 2 * in_quad + r % 2][r / 2 * kTileN / 2 + 8 * f + quad] =
-        sums[f][j][r];
+  for (int n = 0; n < kFragments * Own::kEights * 4; ++n) {
+    const int r = n % 4, j = n / 4 % Own::kEights, f = n / 4 / Own::kEights;
+    of_warps[gpu::warp_in_block()][8 * j + 2 * in_quad + r % 2]
+            [r / 2 * Shape::kColumns / 2 + 8 * f + quad] = sums[f][j][r];
   }
   __syncthreads();
-  finish_sums<T>(work, tile, Decoder::kSumFactor, threadIdx.x, blockDim.x,
-                 [=](int row, int column) {
-                   float sum = 0;
+  const auto total = [=](int row, int column) {
+    float sum = 0;
 #pragma unroll
-                   for (int warp = 0; warp < kMaxWarps; ++warp) {
-                     if (warp < blockDim.x / gpu::kWarp) sum += partial[warp][row][column];
-                   }
-                   return sum;
-                 });
+    for (int warp = 0; warp < kMaxWarps; ++warp) {
+      if (warp < blockDim.x / kWarp) sum += of_warps[warp][row][column];
+    }
+    return sum;
+  };
+  finish_sums<T, true>(work, tile, Decoder::kSumFactor, threadIdx.x, blockDim.x, total, terms);
 #endif
 }
 
-// Enough to fill the GPU once, but few enough that each has two steps along K.
-int warps_for(const Tiled& work) {
-  const int64_t room = kMaxWarps * gpu::multiprocessors() / work.n_tile();
-  const int64_t n_step = row_bytes(work) / (4 * gpu::kVectorBytes);
-  int warps = 2;
-  while (2 * warps <= min(clamp<int64_t>(room, 4, kMaxWarps), n_step / 2)) warps *= 2;
-  return warps;
+// As many as let all tiles run at once, but few enough that each has two steps along K. They decide
+// the order of the sums, so with few tokens they are chosen as for one.
+int warps_for(const Tiled& work, int n_resident) {
+  const int64_t n_tile = work.n_expert && has_few_tokens(work)
+                             ? work.top_k * work.column_tiles.value()
+                             : work.n_tile();
+  const int64_t n_step = ceil_div(row_bytes(work), 4 * gpu::kVectorBytes);
+  int64_t most = min<int64_t>(
+      n_resident / ceil_div(max<int64_t>(n_tile, 1), gpu::multiprocessors()), kMaxWarps);
+  if (work.form == Form::kLinear) most = max<int64_t>(most, 8);  // They read adjacent bytes.
+  if (most < 2) most = clamp<int64_t>(ceil_div(n_step, 4), 2, 4);
+  return ceil_div(n_step, max<int64_t>(ceil_div(n_step, most), 2));
+}
+
+template <typename T, typename Decoder, ScaleType kScale, typename Shape>
+void launch(Gpu device, const Product& product, const Plan& plan) {
+  const auto kernel = product_kernel<T, Decoder, kScale, Shape>;
+  const Tiled work(product, plan, Shape::kColumns);
+  constexpr int kWarpBytes = sizeof(typename Shape::Sums);
+  if (kMaxWarps * kWarpBytes >= gpu::kSharedBytes)
+    gpu::allow_shared_memory(kernel, kMaxWarps * kWarpBytes);
+  const int warps = warps_for(work, Shape::kResidentWarps);
+  gpu::launch(device, {work.n_tile(), warps * kWarp, warps * kWarpBytes}, kernel, work);
+}
+
+// Narrow tiles share the work more evenly among multiprocessors. Wide ones read `a` less often.
+template <typename T, typename Decoder, ScaleType kScale>
+GpuFunction* launcher_for(const Product& product, int tile_m) {
+  if constexpr (Decoder::kBits == 16) {
+    return tile_m == 8    ? launch<T, Decoder, kScale, Shape<8, 1, 2, 32>>
+           : tile_m == 16 ? launch<T, Decoder, kScale, Shape<16, 2, 1, 24>>
+                          : launch<T, Decoder, kScale, Shape<32, 2, 1, 16>>;
+  } else {
+    return tile_m == 16              ? launch<T, Decoder, kScale, Shape<16, 2, 1, 16>>
+           : has_few_tokens(product) ? launch<T, Decoder, kScale, Shape<8, 1, 1, 28>>
+                                     : launch<T, Decoder, kScale, Shape<8, 2, 1, 20>>;
+  }
 }
 
 }  // namespace
 
 void multiply_mma(Gpu device, const Product& product, const Plan& plan) {
-  const Tiled work(product, plan, kTileN);
-  const int warps = warps_for(work);
+  if (product.form == Form::kLinear) {
+    constexpr ScaleType kUnused = ScaleType::kFloat32;
+    const auto choose = product.type == FloatType::kBFloat16
+                            ? launcher_for<BFloat16, PlainPairs, kUnused>
+                            : launcher_for<Float16, PlainPairs, kUnused>;
+    return choose(product, plan.tile_m)(device, product, plan);
+  }
   visit_decoder(product, [&](auto element, auto decoder) {
     visit_scale_type(product.b[0].scale_type, [&](auto scale) {
-      using T = decltype(element);
       using Decoder = decltype(decoder);
       constexpr ScaleType kScale = decltype(scale)::value;
       if constexpr (formats::scheme_with(Decoder::kBits, kScale).name != nullptr) {
-        const auto kernel = plan.tile_m == 8 ? product_kernel<T, Decoder, kScale, 8>
-                                             : product_kernel<T, Decoder, kScale, 16>;
-        const int bytes = warps * plan.tile_m * sizeof(PartialRow);
-        gpu::launch(device, {work.n_tile(), warps * gpu::kWarp, bytes}, kernel, work);
+        launcher_for<decltype(element), Decoder, kScale>(product, plan.tile_m)(device, product,
+                                                                               plan);
       }
     });
   });

@@ -1,5 +1,5 @@
-// What the GPU's three kernels share. A block multiplies a tile of rows of `a` by a few rows of the
-// weights, which are the tile's columns.
+// What the GPU's kernels for a `b` of [N, K] share. A block multiplies a tile of rows of `a` by a
+// few rows of the weights, which are the tile's columns.
 #pragma once
 
 #include "core/broadcast.h"
@@ -17,32 +17,41 @@ struct Tiled : Product {
   Divisor out_columns;  // Of a tile's output: half of `tile_n` if it is gated.
   Divisor group_size, block_rows;
   Divisor column_tiles, row_tiles;
+  // What `weight_column` works out, in a form without branches. In rows of `b`: the step from one
+  // tile to the next, the gap between a tile's halves, and where each joined part starts.
+  int tile_step = tile_n, half_gap = 0;
+  int part_starts[kMaxParts] = {0, INT32_MAX, INT32_MAX};
 
   Tiled(const Product& product, const Plan& plan, int tile_n)
       : Product(product),
         plan(plan),
         tile_n(tile_n),
         out_columns(epilogue.gated ? tile_n / 2 : tile_n),
-        group_size(b[0].group_size),
-        block_rows(b[0].block_rows),
+        group_size(max(b[0].group_size, 1)),
+        block_rows(max(b[0].block_rows, 1)),
         column_tiles(ceil_div(epilogue.n_out, out_columns.value())),
-        row_tiles(plan.tiles ? plan.max_tiles : ceil_div(m, plan.tile_m)) {}
+        row_tiles(n_expert ? plan.max_tiles : ceil_div(m, plan.tile_m)) {
+    if (epilogue.gated && epilogue.order != Order::kInterleaved) {
+      tile_step = tile_n / 2;
+      half_gap = (epilogue.order == Order::kHalves ? epilogue.n_out : 0) - tile_step;
+    }
+    if (is_joined()) part_starts[1] = widths[0], part_starts[2] = widths[0] + widths[1];
+  }
 
   int64_t n_tile() const { return column_tiles.value() * row_tiles.value(); }
 
   // It may have no rows. Without experts, tiles that share their weights are neighbours, so that
   // all but the first find them in the L2 cache. With experts, the busy tiles come first.
+  // Whole warps must call it.
   __device__ Tile tile(int index) const {
-    if (!plan.tiles) {
+    if (n_expert == 0) {
       const int column = row_tiles.divide_small(index);
       const int first = (index - column * static_cast<int>(row_tiles.value())) * plan.tile_m;
       return {0, {first, min(m - first, plan.tile_m)}, column};
     }
-    const int row_tile = column_tiles.divide_small(index), n_row_tile = *plan.n_tile;
-    const RowTile own = plan.tiles[row_tile];
-    return {own.expert,
-            {own.rows.first, row_tile < n_row_tile ? own.rows.count : 0},
-            index - row_tile * static_cast<int>(column_tiles.value())};
+    const int row = column_tiles.divide_small(index);
+    const RowTile own = row_tile(plan, row);
+    return {own.expert, own.rows, index - row * static_cast<int>(column_tiles.value())};
   }
 
   // The part and the row of `b` that a tile's column reads. Columns past N read the last row.
@@ -52,8 +61,11 @@ struct Tiled : Product {
   };
 
   __device__ Source source(const Tile& tile, int column) const {
-    const auto [part, row] = weight_column(*this, tile, tile_n, column);
-    return {b[part], part, min(row, n - 1)};
+    const bool is_second = column >= tile_n / 2;
+    const int row = min(tile.column * tile_step + is_second * half_gap + column, n - 1);
+    const int joined = (row >= part_starts[1]) + (row >= part_starts[2]);
+    const int part = joined + (is_second && n_part == 2);
+    return {b[part], part, row - part_starts[joined]};
   }
 
   // From the start of an expert's scales to those of a row.

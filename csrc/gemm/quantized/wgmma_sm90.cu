@@ -18,7 +18,7 @@ constexpr int kMinSplitK = 512;  // A shorter share is not worth the sum across 
 __device__ inline void sync_consumers() { cutlass::arch::NamedBarrier::sync(kConsumerThreads, 0); }
 
 struct Parameters {
-  CUtensorMap a, codes[2];
+  CUtensorMap a, codes[kMaxParts];
   Tiled work;
   int n_split, n_stage;
 };
@@ -245,7 +245,8 @@ void launch(Gpu device, const Product& product, const Plan& plan) {
     const Arrays& codes = product.b[part].elements();
     given.codes[part] =
         map_slices(codes.base, codes.max_index + 1, max<int64_t>(codes.step, gpu::kVectorBytes),
-                   product.n, row_bytes(product) / 2, kBox, Own::kRowVectors * 8);
+                   product.is_joined() ? product.widths[part] : product.n, row_bytes(product) / 2,
+                   kBox, Own::kRowVectors * 8);
   }
   const int64_t n_tile = given.work.n_tile(), n_processor = gpu::multiprocessors();
   // With a block on each multiprocessor, clusters of more than two do not all fit at once.

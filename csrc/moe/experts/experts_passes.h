@@ -33,7 +33,7 @@ class Experts {
   Tensors forward(bool keep) {
     Tensor projections =
         allocate({keep ? block_.n_row : 0, 2 * block_.width}, x().dtype(), x().place());
-    WeightProduct down = products_.with(Form::kPlain, block_.down);
+    WeightProduct down = of_choices(block_.down);
     down.epilogue.bias[0] = products_.arrays(block_.down_bias);
     const Tensor outputs = products_.multiply(activate(projections), down);
     Tensor out = allocate({block_.n_token, block_.out}, x().dtype(), x().place());
@@ -119,15 +119,21 @@ class Experts {
     product.epilogue.projections = data_of(projections);
   }
 
+  WeightProduct of_choices(const Weight<Tensor>& weight, const Weight<Tensor>& second_part = {}) {
+    WeightProduct work = products_.with(Form::kPlain, weight, second_part);
+    work.top_k = routing_.k, work.n_token = block_.n_token;
+    return work;
+  }
+
   Tensor activate(Tensor& projections) {
-    WeightProduct work = products_.with(Form::kPlain, block_.gate_up, block_.up);
+    WeightProduct work = of_choices(block_.gate_up, block_.up);
     make_gated(work, projections);
     work.epilogue.bias[0] = products_.arrays(block_.gate_up_bias);
     work.epilogue.bias[1] = products_.arrays(block_.up_bias);
     if (x().numel() == 0 || !products_.can_gather(work)) {
       return products_.multiply(dispatch(x()), work);
     }
-    work.sources = routing_.sources, work.top_k = routing_.k, work.n_token = block_.n_token;
+    work.sources = routing_.sources;
     return products_.multiply(x(), work);
   }
 

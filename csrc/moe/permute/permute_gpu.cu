@@ -16,6 +16,7 @@ using gpu::Vector;
 constexpr int kMaxThreads = 128;
 constexpr int kCopyThreads = 256;
 constexpr int kVectors = 2;
+constexpr int kFewElements = 1 << 17;
 // Caps the registers. Without it, occupancy is too low to hide the memory's latency.
 constexpr int kMinBlocks = 7;
 
@@ -96,6 +97,34 @@ __global__ void PCO_LAUNCH_BOUNDS(kMaxThreads, kMinBlocks) unpermute_kernel(Unpe
     for (int v = 0; v < kVectors; ++v) out[v] = gpu::round_to<T>(sums[v]);
     tile.store(work.tokens, blockIdx.x, out);
   }
+}
+
+// For few tokens, where latency is the limit. A thread takes one element, with many rows in flight.
+template <typename T>
+__global__ void __launch_bounds__(kMaxThreads)
+    unpermute_few_kernel(Unpermute work, Divisor token_blocks) {
+  constexpr int kAtOnce = 8;
+  gpu::wait_for_previous_kernel();
+  using Sum = Accumulator<T>;
+  const int token = token_blocks.divide_small(blockIdx.x), hidden = work.hidden;
+  const int column = (blockIdx.x - token * int(token_blocks.value())) * kMaxThreads + threadIdx.x;
+  const T* from = static_cast<const T*>(work.by_row) + min(column, hidden - 1);
+  const Choices<Sum> choices(work, token);
+  Sum sum = 0;
+#pragma unroll 1
+  for (int j = 0; j < work.k; j += kAtOnce) {
+    T terms[kAtOnce];
+    Sum weights[kAtOnce];
+#pragma unroll
+    for (int n = 0; n < kAtOnce; ++n) {
+      const int64_t row = choices.row(j + n);
+      const Sum given = choices.weight(j + n);
+      terms[n] = row < 0 ? T{} : from[row * hidden], weights[n] = row < 0 ? 0 : given;
+    }
+#pragma unroll
+    for (int n = 0; n < kAtOnce; ++n) sum += weights[n] * static_cast<Sum>(terms[n]);
+  }
+  if (column < hidden) static_cast<T*>(work.tokens)[token * hidden + column] = static_cast<T>(sum);
 }
 
 template <typename T>
@@ -240,6 +269,11 @@ void unpermute(Gpu device, const Unpermute& work) {
   if (work.n_token == 0) return;
   visit_float(work.type, [&](auto element) {
     using T = decltype(element);
+    if (work.hidden > 0 && work.n_token * work.hidden <= kFewElements) {
+      const Divisor token_blocks(ceil_div(work.hidden, kMaxThreads));
+      return gpu::launch(device, {work.n_token * token_blocks.value(), kMaxThreads},
+                         unpermute_few_kernel<T>, work, token_blocks);
+    }
     gpu::launch(device, {work.n_token, threads_for<T>(work.hidden)}, unpermute_kernel<T>, work);
   });
 }

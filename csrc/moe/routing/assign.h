@@ -5,7 +5,7 @@
 #include "core/broadcast.h"
 #include "core/for_each.h"
 #include "moe/ranking/rank.h"
-#include "moe/routing/scores.h"
+#include "moe/routing/top_k.h"
 
 namespace pco::moe {
 
@@ -37,8 +37,9 @@ struct Assign {
     counts[expert] = capacity == kNoCapacity ? count : min(count, capacity);
   }
 
-  PCO_HOST_DEVICE void visit(int64_t place, Ranked ranked) const {
-    const int64_t choice = choice_at(place);
+  PCO_HOST_DEVICE void visit(int64_t place, Ranked ranked) const { seat(choice_at(place), ranked); }
+
+  PCO_HOST_DEVICE void seat(int64_t choice, Ranked ranked) const {
     const bool stays = ranked.key != kNoKey && (capacity == kNoCapacity || ranked.rank < capacity);
     const int64_t row =
         (capacity == kNoCapacity ? ranked.start : ranked.key * capacity) + ranked.rank;
@@ -69,6 +70,11 @@ const int64_t* sort_by_score(Gpu, const ScoreOrder&, void* scratch);
 // `scratch` holds `scratch_bytes(device, keys)`.
 void assign(Cpu, const Keys& keys, const Assign&, void* scratch);
 void assign(Gpu, const Keys& keys, const Assign&, void* scratch);
+
+// `top_k` and then `assign` in the order of the tokens, in one launch. It returns false, and does
+// nothing, unless the tokens are very few and have no capacity.
+inline bool route_few(Cpu, const TopK&, const Assign&) { return false; }
+bool route_few(Gpu, const TopK&, const Assign&);
 
 // For `for_each`: copies `from` where a choice has a row, and writes 0 elsewhere. This gives the
 // kept weights, and also their gradient.

@@ -66,11 +66,17 @@ Tensors forward(const Tensor& logits, const MaybeTensor& bias, const MaybeTensor
     Scratch scratch(logits.place());
     const Floats scores{scratch.take(priority == Priority::kScore ? bytes_of(out[kWeights]) : 0),
                         kRoute.float_type({"weights", out[kWeights]})};
-    if (gate.n_token > 0) {
-      top_k(device, {gate, selection, int64s(out[kChosen]), data_of(out[kChosenWeights]),
-                     data_of(out[kWeights]), scores.data});
-    }
+    const TopK choose{gate,
+                      selection,
+                      int64s(out[kChosen]),
+                      data_of(out[kChosenWeights]),
+                      data_of(out[kWeights]),
+                      scores.data};
     Assign work = describe_assign(kRoute.integers({"experts", out[kChosen]}), capacity, out);
+    if (gate.n_token > 0) {
+      if (priority == Priority::kToken && route_few(device, choose, work)) return;
+      top_k(device, choose);
+    }
     rank_choices(device, work, out, priority, scores, FirstInvalid{}, scratch);
     if (capacity == kNoCapacity) return;
     zero_dropped(kRoute, device, out[kRows], out[kWeights], out[kWeights]);

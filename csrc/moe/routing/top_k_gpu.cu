@@ -1,7 +1,7 @@
 // A warp takes a token, with its logits in registers as ordered integers. Each of k rounds finds
 // the largest and masks it out, and lane j keeps choice j. Instructions are the limit.
 #include "gpu/warp.cuh"
-#include "moe/routing/top_k.h"
+#include "moe/routing/assign.h"
 
 namespace pco::moe {
 namespace {
@@ -80,12 +80,10 @@ __device__ void key_by_score(const TopK& work, const Logit* logits, T best, T al
   if (work.selection.limits_groups()) mask_lost_groups<T>(work.selection, staged, keys);
 }
 
+// Returns the expert of this lane's choice, or kNoKey.
 template <typename Logit, int kPerLane, bool kByScore>
-__global__ void __launch_bounds__(kThreads) top_k_kernel(TopK work) {
-  gpu::wait_for_previous_kernel();
+__device__ inline int choose(const TopK& work, int64_t token) {
   using T = Accumulator<Logit>;
-  const int64_t token = gpu::warp_in_grid();
-  if (token >= work.n_token) return;
   // Padding is computed like any token. Returning here would take a quarter more registers.
   const bool is_padding = work.is_padding(token);
   const Logit* logits = static_cast<const Logit*>(work.logits.data) + token * work.n_expert;
@@ -106,7 +104,7 @@ __global__ void __launch_bounds__(kThreads) top_k_kernel(TopK work) {
   OrderKey<T> largest = largest_key(), own_key = largest;
   const T best = from_order_key<T>(largest);
   TermSum<T> sum;
-  if (work.softmax) {
+  if (work.softmax && (kByScore || !work.normalize || work.scores)) {  // Normalizing cancels it.
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
       sum.add(keys[i] ? exp_of_negative(from_order_key<T>(keys[i]) - best) : 0);
@@ -119,36 +117,79 @@ __global__ void __launch_bounds__(kThreads) top_k_kernel(TopK work) {
     largest = largest_key();
   }
 
+  // Experts are inverted, so that a maximum picks the lowest of a tie. The key of a 16-bit logit
+  // has room for its expert, which halves the work of a round.
+  constexpr bool kPacks = sizeof(Logit) == 2 && !kByScore;
+  constexpr uint32_t kExpertBits = kMaxGateExperts - 1;
+  if constexpr (kPacks) {
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      if (keys[i]) keys[i] = (keys[i] | kExpertBits) ^ (i * kWarp + gpu::lane());
+    }
+    largest = largest_key();
+  }
   int own_expert = 0;
   for (int j = 0;; largest = largest_key()) {
-    uint32_t flipped = 0;  // Inverted, so that the maximum picks the lowest expert of a tie.
+    uint32_t flipped = 0;
 #pragma unroll
-    for (int i = kPerLane - 1; i >= 0; --i) {
+    for (int i = kPerLane - 1; i >= 0 && !kPacks; --i) {
       if (keys[i] == largest) flipped = ~(i * kWarp + gpu::lane());
     }
-    const int expert = ~gpu::warp_max(flipped);
+    const int expert = kPacks ? ~largest & kExpertBits : ~gpu::warp_max(flipped);
     if (gpu::lane() == j) own_expert = expert, own_key = largest;
     if (++j == work.k) break;
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      if (expert - gpu::lane() == i * kWarp) keys[i] = 0;
+      if (kPacks ? keys[i] == largest : expert - gpu::lane() == i * kWarp) keys[i] = 0;
     }
   }
 
+  if (kByScore || kPacks) own_key = order_key(make_finite(static_cast<T>(logits[own_expert])));
   T best_chosen = best;
   if constexpr (kByScore) {
-    own_key = order_key(make_finite(static_cast<T>(logits[own_expert])));
     best_chosen = from_order_key<T>(gpu::warp_max<OrderKey<T>>(gpu::lane() < work.k ? own_key : 0));
   }
   const T own_logit = from_order_key<T>(own_key), term = work.term(own_logit, best_chosen);
   T chosen_terms = 0;
   for (int j = 0; j < work.k; ++j) chosen_terms += gpu::shuffle(term, j);
-  if (gpu::lane() >= work.k) return;
+  if (gpu::lane() >= work.k) return kNoKey;
   const int64_t choice = token * work.k + gpu::lane();
-  if (is_padding) return work.write_padding<T>(choice);
+  if (is_padding) return work.write_padding<T>(choice), kNoKey;
   const T score = kByScore ? score_of_logit(work.softmax, own_logit, best, sum.value())
                            : work.score_of_term(term, best, sum.value());
   work.write(choice, own_expert, score, term, chosen_terms);
+  return own_expert;
+}
+
+// For a grid of one block. Each thread ranks its choice by looking at all the others.
+__device__ inline void assign_in_block(const TopK& gate, const Assign& work, int expert) {
+  __shared__ int experts[kThreads];
+  const int n_choice = gate.n_token * gate.k, own = gpu::warp_in_block() * gate.k + gpu::lane();
+  const bool has_choice = gpu::lane() < gate.k && own < n_choice;
+  if (has_choice) experts[own] = expert, work.sources[own] = -1;
+  __syncthreads();
+  // The thread also counts for one expert in each round.
+  for (int key = threadIdx.x; key == threadIdx.x || key < gate.n_expert; key += blockDim.x) {
+    int rank = 0, start = 0, count = 0;
+#pragma unroll 4
+    for (int i = 0; i < n_choice; ++i) {
+      const int other = experts[i];
+      rank += i < own && other == expert;
+      start += static_cast<uint32_t>(other) < static_cast<uint32_t>(expert);
+      count += other == key;
+    }
+    if (key < gate.n_expert) work.total(key, count);
+    if (key == threadIdx.x && has_choice) work.seat(own, {expert, rank, start});
+  }
+}
+
+// `assign` may be empty.
+template <typename Logit, int kPerLane, bool kByScore>
+__global__ void __launch_bounds__(kThreads) top_k_kernel(TopK work, Assign assign) {
+  gpu::wait_for_previous_kernel();
+  const int64_t token = gpu::warp_in_grid();
+  const int expert = token < work.n_token ? choose<Logit, kPerLane, kByScore>(work, token) : kNoKey;
+  if (assign.rows) assign_in_block(work, assign, expert);
 }
 
 template <typename T>
@@ -179,14 +220,22 @@ auto kernel_for(int n_expert, bool by_score) {
   return by_score ? &top_k_kernel<Logit, kPerLane, true> : &top_k_kernel<Logit, kPerLane, false>;
 }
 
-}  // namespace
-
-void top_k(Gpu device, const TopK& work) {
+void launch(Gpu device, const TopK& work, const Assign& assign) {
   visit_float(work.logits.type, [&](auto logit) {
     using Logit = decltype(logit);
     gpu::launch(device, grid_for<Accumulator<Logit>>(work),
-                kernel_for<Logit>(work.n_expert, work.selection.is_by_score()), work);
+                kernel_for<Logit>(work.n_expert, work.selection.is_by_score()), work, assign);
   });
+}
+
+}  // namespace
+
+void top_k(Gpu device, const TopK& work) { launch(device, work, {}); }
+
+bool route_few(Gpu device, const TopK& work, const Assign& assign) {
+  const int most = work.logits.type == FloatType::kFloat64 ? kWarps<double> : kWarps<float>;
+  if (work.n_token > most || assign.capacity != kNoCapacity) return false;
+  return launch(device, work, assign), true;
 }
 
 void top_k_grad(Gpu device, const TopKGrad& work) {

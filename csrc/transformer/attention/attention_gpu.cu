@@ -33,7 +33,6 @@ bool fits_wgmma(Gpu device, const Attention& work) {
 template <int kWidth, int kAtOnce>
 __global__ void PCO_LAUNCH_BOUNDS(kMaxAttentionHeadSize, 1)
     merge_kernel(Attention work, Splits splits) {
-  gpu::let_next_kernel_start();
   // The previous kernel has waited for the lengths, and does not change them.
   const Task task = Task::at(work, splits, 1, blockIdx.x);
   const int channel = min<int>(threadIdx.x * kWidth, work.v.size - kWidth),
