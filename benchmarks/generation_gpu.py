@@ -59,7 +59,7 @@ def experts_reached(model: Any, n_sequence: int) -> float:
     counts: list[int] = []
 
     def count(_: Any, inputs: tuple[Any, moe.Routing]) -> None:
-        counts.append(np.count_nonzero(inputs[1].counts.numpy()))
+        counts.append(int(np.count_nonzero(inputs[1].counts.numpy())))
 
     experts = [layer for layer in model.sublayers() if isinstance(layer, moe.GatedExperts)]
     hooks = [layer.register_forward_pre_hook(count) for layer in experts]
@@ -76,7 +76,9 @@ def measure(name: str, format: str) -> Figures:
     config = random_models.CONFIGS[name]
     model = random_models.load(config, None if format == "bfloat16" else format)
     weights = sum(int(np.prod(t.shape)) * t.element_size() for t in model.state_dict().values())
-    token_bytes = 4 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"]
+    token_bytes = (
+        4 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"]
+    )
     first_token = _seconds(model, _prompts(model, 1, LONG_PROMPT), 1)
     peak = paddle.device.cuda.max_memory_allocated() / (weights + token_bytes * LONG_PROMPT)
     steps = {n: step_seconds(model, n) for n in CASES[name]}

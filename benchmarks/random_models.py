@@ -77,7 +77,7 @@ class _Checkpoint:
         self._shapes, self._rng = shapes(config), np.random.default_rng(0)
         normal = self._rng.standard_normal(2 * _STRETCH, np.float32)
         # Beside so large an embedding, a token's state stays its own, which spreads the routing.
-        pools = {"embed": normal * 8, "norm": np.ones(2 * _STRETCH), "": normal * 0.02}
+        pools = {"embed": normal * 8, "norm": np.ones_like(normal), "": normal * 0.02}
         self._pools = {
             key: paddle.to_tensor(pool.astype(ml_dtypes.bfloat16).view(np.uint16))
             for key, pool in pools.items()

@@ -78,7 +78,6 @@ def _layer(config: dict[str, Any], n_sequence: int, context: int) -> dict[str, T
     )
 
 
-@torch.no_grad()
 def step_seconds(config: dict[str, Any], n_sequence: int, context: int) -> float:
     import torch._inductor.config
 

@@ -30,6 +30,9 @@ namespace dynload {
 namespace pco {
 namespace {
 
+const auto kCalls = {&phi::GPUContext::CublasCall,
+                     &phi::GPUContext::TensorCoreCublasCallIfAvailable};
+
 template <typename Stream, const char* kName>
 void call(void* handle, Stream stream) {
   static void* const function = dlsym(phi::dynload::GetCublasDsoHandle(), kName);
@@ -38,18 +41,20 @@ void call(void* handle, Stream stream) {
 
 }  // namespace
 
-BlasOnStream::BlasOnStream(Gpu device, const paddle::Place& place) {
-  const auto calls = {&phi::GPUContext::CublasCall,
-                      &phi::GPUContext::TensorCoreCublasCallIfAvailable};
-  waits_ = !phi::dynload::GetCublasDsoHandle;
-  for (const auto with_handle : calls) waits_ = waits_ || !with_handle;
+bool BlasOnStream::waits() {
+  bool is_hidden = !phi::dynload::GetCublasDsoHandle;
+  for (const auto with_handle : kCalls) is_hidden = is_hidden || !with_handle;
+  return is_hidden;
+}
+
+BlasOnStream::BlasOnStream(Gpu device, const paddle::Place& place) : waits_(waits()) {
   if (waits_) {
     wait_for_gpu();
     return;
   }
   const auto* context = reinterpret_cast<const phi::GPUContext*>(
       paddle::experimental::DeviceContextPool::Instance().Get(place));
-  for (const auto with_handle : calls) {
+  for (const auto with_handle : kCalls) {
     (context->*with_handle)([&](Handle handle) {
       void* before = device.stream;
       call<void**, kGetStream>(handle, &before);

@@ -14,6 +14,9 @@ class BlasOnStream {
   BlasOnStream(const BlasOnStream&) = delete;
   BlasOnStream& operator=(const BlasOnStream&) = delete;
 
+  // Whether it must wait for the GPU instead, because this Paddle hides its BLAS handles.
+  static bool waits();
+
  private:
   std::vector<std::pair<void*, void*>> moved_;  // Handles, and the streams that they had.
   bool waits_ = false;

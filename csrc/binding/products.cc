@@ -145,8 +145,9 @@ const gemm::Plan& Products<Device>::any_plan() {
 
 template <typename Device>
 gemm::Plan Products<Device>::plan_for(const gemm::GpuKernel& kernel, const gemm::Product& product) {
-  const bool is_unwritten =
-      !is_grouped_ || (kernel.finds_tiles && gemm::Plan::can_be_unwritten(groups_));
+  // Rows that are not tokens' choices need a written plan anyway, for `zero_rest`.
+  const bool is_unwritten = !is_grouped_ || (kernel.finds_tiles && product.n_token > 0 &&
+                                             gemm::Plan::can_be_unwritten(groups_));
   return is_unwritten ? gemm::Plan(groups_, kernel.tile_m(product)) : plan(kernel.tile_m(product));
 }
 
@@ -387,6 +388,10 @@ Tensor Products<Device>::finished(gemm::Product product, const Tensor& sums) con
 template <typename Device>
 Tensor Products<Device>::blas(const Tensor& a, const Tensor& b, bool transposes_a,
                               bool transposes_b) const {
+  if constexpr (kIsGpu) {
+    if (BlasOnStream::waits() && is_capturing(device_))
+      op_.fail("a CUDA graph cannot capture this Paddle's BLAS");
+  }
   const BlasOnStream on_stream(device_, a.place());
   const Tensor sums = paddle::matmul(a, b, transposes_a, transposes_b);
   return kIsGpu ? cast(sums, like_.tensor.dtype()) : sums;

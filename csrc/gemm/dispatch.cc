@@ -59,7 +59,7 @@ constexpr CpuKernel kCpuKernels[] = {
 // The codes that decoders_gpu.cuh turns into the operands of tensor cores.
 constexpr EnumSet<E> kPairCodes = {E::kE4M3, E::kE4M3Full, E::kE2M1};
 
-// The dense kernels need groups. binding/products.cc turns a plain 16-bit product into one group.
+// The dense kernels need groups. binding/products.cc runs a dequantized product as one group.
 bool is_grouped(const Product& product, int64_t) { return product.n_expert > 0; }
 
 bool fits_quantized_mma(const Product& product, int64_t = 0) {

@@ -1,5 +1,6 @@
 // The rows of a grouped product come in groups, one for each expert. A plan says where each group
-// lies, and is made on the device, so that nothing waits for the counts.
+// lies. A kernel writes it, so that nothing waits for the counts. With few rows it stays unwritten,
+// and each block of the product works out its own part.
 #pragma once
 
 #include "core/numbers.h"
@@ -55,8 +56,6 @@ struct Plan {
     return groups.n_row <= kFewRows && groups.n_expert <= kFewExperts && groups.counts.wide &&
            groups.capacity == kNoCapacity;
   }
-
-  Plan() = default;
 
   // One that is not written, or that has no groups. Its arrays are null.
   Plan(const Groups& groups, int tile_m)

@@ -47,6 +47,10 @@ class Repeated:
             self._function()  # A capture runs nothing, and must not be a kernel's first launch.
             self._replay = self._capture() if _has_cuda_graphs() else self._function
 
+    def replays(self) -> bool:
+        """Whether it is known by now that calls run no Python."""
+        return self._replay not in (None, self._function)
+
     def _capture(self) -> Callable[[], None]:
         from paddle.device.cuda.graphs import CUDAGraph
 

@@ -19,8 +19,7 @@ from .requests import Request, read_list, read_requests
 # Up to this many rows, a CPU's products give a row the same bits beside any others.
 _BATCH_ON_CPU = 8
 _BATCH_ON_GPU = 256  # It only bounds a step's activations and logits.
-# A GPU has this many steps queued beyond the one whose tokens are being read, so it never idles.
-_STEPS_AHEAD_ON_GPU = 2
+_QUEUED_STEPS_ON_GPU = 3  # So it has work while the tokens of the first are handed out.
 # A batch is cut short once its cache would be larger. On a GPU that is half of the free memory.
 _CACHE_BYTES_ON_CPU = 4 << 30
 
@@ -131,8 +130,6 @@ def _decode(op: str, model: Decoder, requests: list[Request]) -> Iterator[tuple[
     can_replay, weights = _can_replay(model), [*model.parameters(), *model.buffers()]
     rows: list[Request | None] = list(requests)  # None once a row's request has ended.
     step = graphs.Repeated(batch.step, place, can_replay, weights)
-    # Without a replay the host is the limit, and steps past the end would only cost time.
-    ahead = _STEPS_AHEAD_ON_GPU if can_replay and not place.is_cpu_place() else 0
     try:
         for done in range(1, n_step + 1):
             with graphs.device_lock(place):
@@ -144,11 +141,16 @@ def _decode(op: str, model: Decoder, requests: list[Request]) -> Iterator[tuple[
                 if place.is_cpu_place() and not all(rows):  # Each row costs a CPU its full time.
                     batch = _close_gaps(batch, rows)
                     step = graphs.Repeated(batch.step, place, can_replay, weights)
-                while len(pending) < min(1 + ahead, n_step - done):
+                while len(pending) < min(_steps_to_queue(step, place), n_step - done):
                     step()
                     pending.append(memory.fetch(batch.ids))
     finally:
         step.close()
+
+
+def _steps_to_queue(step: graphs.Repeated, place: Any) -> int:
+    """Where the host is the limit, steps past a request's end would only cost time."""
+    return _QUEUED_STEPS_ON_GPU if step.replays() and not place.is_cpu_place() else 1
 
 
 def _hand_out(

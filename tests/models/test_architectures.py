@@ -72,8 +72,15 @@ def test_a_cpu_keeps_16_bits_and_computes_in_float32(load, case, stored):
     assert_as_transformers(numpy(widened(ids))[0], case)
 
 
+@each_case
+def test_a_gpu_computes_in_16_bits(gpu, load, seen_logits, case):
+    prompts = [tiny.IDS[: n + 1] for n in range(len(tiny.IDS))]
+    pco.models.generate(load(case, stored=np.float16), prompts, max_new_tokens=1)
+    assert_as_transformers(np.concatenate(seen_logits), case, 0.02 * abs(tiny.logits(case)).max())
+
+
 @pytest.mark.parametrize("case", ["qwen3", "granitemoe", "ernie4_5_moe", "gpt_oss"])
-def test_gradients_match_differences(load, rng, case):
+def test_gradients_match_differences(builtins, load, rng, case):
     model, ids = load(case), tensor([tiny.IDS])
     factors = rng.standard_normal((1, len(tiny.IDS), tiny.N_WORD), np.float32)
     (model(ids) * tensor(factors)).sum().backward()

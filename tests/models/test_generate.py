@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import ml_dtypes
@@ -146,6 +147,35 @@ def test_steps_are_replayed_without_python(device, load, monkeypatch):
     assert generate(model, PROMPTS[:2], max_new_tokens=20, repetition=2) == replayed
 
 
+@pytest.mark.parametrize("case", ["llama-biased", "granitemoe", "ernie4_5_moe", "gpt_oss"])
+@pytest.mark.parametrize("format", [None, "mxfp4"])
+@pytest.mark.parametrize("n_prompt", [3, 40])
+def test_a_graph_gives_the_tokens_of_eager_steps(
+    gpu, load, rng, monkeypatch, case, format, n_prompt
+):
+    """With 40 prompts, the graph has Paddle's BLAS in it."""
+    model = load(case, format, stored=ml_dtypes.bfloat16)
+    prompts = [rng.integers(tiny.N_WORD, size=1 + n % 3).tolist() for n in range(n_prompt)]
+    options = {"max_new_tokens": 9, "temperature": 1, "seed": 0, "presence": 0.5}
+    replayed = generate(model, prompts, **options)
+    monkeypatch.setattr(generation, "_can_replay", lambda _: False)
+    assert generate(model, prompts, **options) == replayed
+
+
+def test_a_model_on_another_device_than_the_current_one(gpu, model):
+    expected = generate(model, PROMPTS, max_new_tokens=6)
+    paddle.set_device("cpu")
+    assert generate(model, PROMPTS, max_new_tokens=6) == expected
+
+
+def test_threads_share_a_model(device, model):
+    def run(prompt):
+        return generate(model, [prompt], max_new_tokens=12)
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(run, PROMPTS * 2)) == list(map(run, PROMPTS)) * 2
+
+
 def test_hooks_and_adapters_run_in_every_step(model, rng):
     adapters = pco.quantization.add_lora(model, ["*.k_proj", "lm_head"], rank=2)
     plain = looped(model, [1, 2], 10)
@@ -202,7 +232,7 @@ def test_nothing_is_stale_after_another_batch_or_new_weights(builtins, load):
     assert generate(model, PROMPTS[:1], max_new_tokens=8) == [looped(model, PROMPTS[0], 8)]
 
 
-def test_streams_take_turns_and_leave_the_caller_s_modes_alone(model):
+def test_streams_take_turns_and_leave_the_caller_s_modes_alone(device, model):
     streams = [stream(model, prompt, max_new_tokens=6) for prompt in PROMPTS[:2]]
     found = []
     for tokens in zip(*streams):
@@ -213,13 +243,18 @@ def test_streams_take_turns_and_leave_the_caller_s_modes_alone(model):
     assert list(map(list, zip(*found))) == expected
 
 
-def test_an_interruption_leaves_the_model_usable(model, monkeypatch):
+@pytest.mark.parametrize("while_capturing", [False, True])
+def test_an_interruption_leaves_the_model_usable(device, model, monkeypatch, while_capturing):
     expected = generate(model, PROMPTS, max_new_tokens=6)
     abandoned = stream(model, PROMPTS[0], max_new_tokens=6)
     assert list(islice(abandoned, 3)) == expected[0][:3]
 
-    def interrupt(*_):
-        raise KeyboardInterrupt
+    step, calls = pco.models.batch.Batch.step, []
+
+    def interrupt(batch):
+        calls.append(step(batch))
+        if len(calls) > (while_capturing and device == "gpu"):
+            raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(pco.models.batch.Batch, "step", interrupt)
@@ -240,8 +275,8 @@ def test_logits_that_are_not_finite_raise(builtins, load, temperature):
         generate(model, [[1]], **options)
 
 
-def test_calls_leak_nothing(load):
-    """Neither Python's objects, nor the bytes that glibc counts as in use."""
+def test_calls_leak_nothing(device, load):
+    """Neither Python's objects, nor the bytes that glibc counts as in use, nor a GPU's memory."""
     model, libc = load("mixtral"), ctypes.CDLL(None)
 
     class Counts(ctypes.Structure):
@@ -257,12 +292,14 @@ def test_calls_leak_nothing(load):
         for _ in range(count):
             generate(model, [[1]], max_new_tokens=4, temperature=1)
         gc.collect()
-        return np.array([sys.getallocatedblocks(), libc.mallinfo().used])
+        on_gpu = paddle.device.cuda.memory_reserved() if device == "gpu" else 0
+        return np.array([sys.getallocatedblocks(), libc.mallinfo().used, on_gpu])
 
     counts = [run(40) for _ in range(5)]  # Caches fill and tables grow in some of these rounds.
-    objects, nbytes = np.diff(counts, axis=0).min(0) / 40
+    objects, nbytes, gpu_bytes = np.diff(counts, axis=0).min(0) / 40
     assert objects < 1
     assert nbytes < 50
+    assert gpu_bytes <= 0
 
 
 def test_prompts_as_arrays_or_tensors_and_nothing_to_do(model):

@@ -96,6 +96,23 @@ def test_a_row_has_the_same_bits_alone_and_among_eight(products, rng, format, dt
             assert_same_bits(run(tensor(x[:count]), layers), alone[:count])
 
 
+@pytest.mark.parametrize("format", [None, "fp8_e4m3", "mxfp4"])
+@pytest.mark.parametrize("n_in", [160, 288, 2080, 2880])
+def test_an_infinity_stays_one_where_the_last_step_is_short(gpu, rng, format, n_in):
+    """Each of its rows has the infinity in another place."""
+    spiked = np.ones((n_in // 8, n_in), ml_dtypes.bfloat16)
+    spiked[np.arange(len(spiked)), np.arange(0, n_in, 8)] = np.inf
+    ones = tensor(np.ones_like(spiked[:8]))
+    if format:
+        q = pco.quantize(ones, format)
+        found = [
+            pco.quantized_matmul(tensor(spiked[i : i + 4]), q) for i in range(0, len(spiked), 4)
+        ]
+    else:
+        found = [ops.linear(ones, tensor(spiked), None)]
+    assert np.isposinf(np.concatenate([numpy(y) for y in found]).astype(float)).all()
+
+
 def test_wrong_shapes(device, rng):
     narrow, wide = [make(rng, 32, n, "float32", None, False)[0] for n in (8, 16)]
     quantized, _ = make(rng, 64, 8, "float32", "nvfp4", False)

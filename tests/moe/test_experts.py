@@ -135,6 +135,14 @@ def test_uneven_counts(products, rng, counts):
     check(rng.permutation(np.arange(len(counts)).repeat(counts)).reshape(-1, K), arrays, grad)
 
 
+@pytest.mark.parametrize("n_expert", [9, 128, 129])
+@pytest.mark.parametrize("n_row", [62, 64, 66])
+def test_around_the_sizes_that_need_no_plan(products, rng, n_expert, n_row):
+    _, arrays, grad = make(rng, n_row // K, dtype=bfloat16, n_expert=n_expert)
+    ids = np.repeat([0, 3, 4, -1, n_expert - 1], [1, 33, 16, 2, n_row - 52])
+    check(rng.permutation(ids).reshape(-1, K), arrays, grad)
+
+
 def test_more_tiles_than_the_gpu_runs_at_once(products, rng):
     check(*make(rng, 5000, 328, 520, bfloat16, n_expert=12))
 
@@ -175,8 +183,9 @@ def test_a_dropped_token_reaches_nothing(products, rng, capacity, by_rows):
         assert np.isfinite(result).all()
 
 
-def test_a_wrong_routing_is_memory_safe(products, rng):
-    ids, arrays, grad = make(rng, 100, dtype=bfloat16)
+@pytest.mark.parametrize("n_token", [9, 100])
+def test_a_wrong_routing_is_memory_safe(products, rng, n_token):
+    ids, arrays, grad = make(rng, n_token, dtype=bfloat16)
     given = {name: tensor(array, grad=True) for name, array in arrays.items()}
     routing = moe.assign(tensor(ids), given.pop("weights"), N_EXPERT)
     wild = [-(2**62), -1, 0, 150, 200, 2**31, 2**62]

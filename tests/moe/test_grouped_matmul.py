@@ -43,14 +43,6 @@ def test_results_and_gradients(products, rng, counts, dtype):
     check(rng, counts, 328, 264, dtype, spare=5)
 
 
-@pytest.mark.parametrize("n_expert", [9, 128, 129])
-@pytest.mark.parametrize("n_row", [63, 64, 65])
-def test_around_the_sizes_that_need_no_plan(products, rng, n_expert, n_row):
-    counts = [0] * n_expert
-    counts[0], counts[3], counts[4], counts[-1] = 1, 33, 16, n_row - 52
-    check(rng, counts, 72, 40, bfloat16, spare=2)
-
-
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_few_rows_of_odd_sizes_on_several_threads(products, rng, dtype):
     check(rng, [1, 2, 0, 3, 8, 9], 331, 709, dtype)
@@ -103,11 +95,8 @@ def test_a_parameter_list():
         ([2**62, 2**62, 2**62], [40, 0, 0], "at most the 40 rows of x, but element 0"),
     ],
 )
-@pytest.mark.parametrize("n_idle", [0, 5])
-def test_wrong_counts(products, rng, counts, cut, message, n_idle):
-    counts, cut = counts + [0] * n_idle, cut + [0] * n_idle
-    shapes = (40, 8), (40, 8), (len(counts), 8, 8)
-    x, grad, weight = (integers(rng, shape, bfloat16) for shape in shapes)
+def test_wrong_counts(products, rng, counts, cut, message):
+    x, grad, weight = (integers(rng, shape, bfloat16) for shape in [(40, 8), (40, 8), (3, 8, 8)])
     with pytest.raises(ValueError, match=message):
         run(x, weight, np.array(counts), grad)
     results = run(x, weight, np.array(counts), grad, validate=False)

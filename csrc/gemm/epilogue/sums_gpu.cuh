@@ -1,5 +1,5 @@
-// The epilogue of the quantized kernels. Their tiles have few rows, and their float32 sums still
-// lack the outer scale, so it works on single sums and rounds only once.
+// The epilogue of the kernels on quantized/tiles_gpu.cuh. Their tiles have few rows, and their
+// float32 sums still lack the outer scale, so it works on single sums and rounds only once.
 #pragma once
 
 #include "gemm/schedule_gpu.cuh"

@@ -113,14 +113,13 @@ __global__ void __launch_bounds__(Shape::kResidentWarps* kWarp, 1)
     }
   }
 
-  // Past the row's end a thread keeps its last numbers, but with a scale of 0, or else zeros for
-  // `a`.
+  // Past the row's end `a` is zeros. Codes may stay as they were, but floats could be infinite.
   const uint32_t stride = blockDim.x * Own::kCodes / 8, k = work.k;
   const T* inputs[Own::kEights];
   const auto load_weights = [&](Own& step, int f, uint32_t column) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      step.scales[f][half] = 0;
+      if (kBits == 16) step.codes[f][half] = {};
       if (column >= k) continue;
       step.codes[f][half] = load_codes<T>(codes[f][half] + column / 8 * kBits);
       if (kBits < 16)
@@ -131,7 +130,7 @@ __global__ void __launch_bounds__(Shape::kResidentWarps* kWarp, 1)
 #pragma unroll
     for (int n = 0; n < Own::kEights * Own::kVectors; ++n) {
       const int j = n / Own::kVectors, v = n % Own::kVectors;
-      if (kBits == 16) step.x[j][v] = {};
+      step.x[j][v] = {};
       if (column < k && 8 * j + quad < tile.rows.count)
         step.x[j][v] = gpu::load_aligned(inputs[j] + column + 8 * v);
     }
@@ -156,7 +155,7 @@ __global__ void __launch_bounds__(Shape::kResidentWarps* kWarp, 1)
 
   float sums[kFragments][Own::kEights][4] = {};
 #pragma unroll 1
-  while ((column & -4 * Own::kCodes) < k) {  // That is the column of the quad's first thread.
+  while ((column & ~(4u * Own::kCodes - 1)) < k) {  // The column of the quad's first thread.
     if (kNext == gpu::Next::kStartsLater && column + 2 * kDepth * stride >= k)
       gpu::let_next_kernel_start();
 #pragma unroll

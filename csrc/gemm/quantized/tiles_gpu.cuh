@@ -41,7 +41,7 @@ struct Tiled : Product {
   int64_t n_tile() const { return column_tiles.value() * row_tiles.value(); }
 
   // It may have no rows. Without experts, tiles that share their weights are neighbours, so that
-  // all but the first find them in the L2 cache. With experts, the busy tiles come first.
+  // all but the first find them in the L2 cache. A written plan puts the busy tiles first.
   // Whole warps must call it.
   __device__ Tile tile(int index) const {
     if (n_expert == 0) {
