@@ -40,21 +40,6 @@ def from_array(array: Any, place: Any) -> Tensor:
     )
 
 
-def fetch(tensor: Tensor) -> Callable[[], Any]:
-    """Starts to copy a tensor to the host. The result waits for that alone, and gives a list."""
-    place = tensor.place
-    if place.is_cpu_place() or paddle.get_device() != f"gpu:{place.gpu_device_id()}":
-        return tensor.tolist().copy  # Paddle copies to pinned memory only from the current GPU.
-    copy = tensor._copy_to(paddle.CUDAPinnedPlace(), False)
-    arrived = paddle.device.current_stream().record_event()
-
-    def wait() -> Any:
-        arrived.synchronize()
-        return copy.tolist()
-
-    return wait
-
-
 def holds_data(tensor: Tensor) -> bool:
     """A parameter made under `LazyGuard` has a shape and a dtype, but no data."""
     return tensor._is_initialized() or 0 in tensor.shape

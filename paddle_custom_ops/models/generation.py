@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import paddle
 
 from .. import _checks
-from .._paddle import graphs, memory, modes
+from .._paddle import graphs, modes
+from .._paddle.reading import Reader
 from .batch import Batch
 from .decoder import Decoder
 from .layers import is_replayable
@@ -126,14 +126,15 @@ def _decode(op: str, model: Decoder, requests: list[Request]) -> Iterator[tuple[
         batch = Batch(model, requests, n_step)
         for row in range(len(requests)):
             batch.rows(row, row + 1).read(requests[row].prompt)
-        pending = deque([memory.fetch(batch.ids)])
+        pending = Reader()
+        pending.put(batch.ids)
     can_replay, weights = _can_replay(model), [*model.parameters(), *model.buffers()]
     rows: list[Request | None] = list(requests)  # None once a row's request has ended.
     step = graphs.Repeated(batch.step, place, can_replay, weights)
     try:
         for done in range(1, n_step + 1):
             with graphs.device_lock(place):
-                tokens = pending.popleft()()
+                tokens = pending.get()
             yield from _hand_out(op, rows, tokens, done)
             if not any(rows):
                 return
@@ -143,7 +144,7 @@ def _decode(op: str, model: Decoder, requests: list[Request]) -> Iterator[tuple[
                     step = graphs.Repeated(batch.step, place, can_replay, weights)
                 while len(pending) < min(_steps_to_queue(step, place), n_step - done):
                     step()
-                    pending.append(memory.fetch(batch.ids))
+                    pending.put(batch.ids)
     finally:
         step.close()
 

@@ -16,7 +16,8 @@ using gpu::Vector;
 constexpr int kMaxThreads = 128;
 constexpr int kCopyThreads = 256;
 constexpr int kVectors = 2;
-constexpr int kFewElements = 1 << 17;
+// Latency is the limit of a sum with up to k times this many results.
+constexpr int kFewElements = 8192;
 // Caps the registers. Without it, occupancy is too low to hide the memory's latency.
 constexpr int kMinBlocks = 7;
 
@@ -269,7 +270,7 @@ void unpermute(Gpu device, const Unpermute& work) {
   if (work.n_token == 0) return;
   visit_float(work.type, [&](auto element) {
     using T = decltype(element);
-    if (work.hidden > 0 && work.n_token * work.hidden <= kFewElements) {
+    if (work.hidden > 0 && work.n_token * work.hidden <= kFewElements * work.k) {
       const Divisor token_blocks(ceil_div(work.hidden, kMaxThreads));
       return gpu::launch(device, {work.n_token * token_blocks.value(), kMaxThreads},
                          unpermute_few_kernel<T>, work, token_blocks);
