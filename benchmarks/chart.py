@@ -20,12 +20,20 @@ LAYERS = [
     ("a linear layer in mxfp4, 1 token", "quantized_matmul 14336x4096 mxfp4, 1 rows", "bf16"),
     ("top-k and top-p, 32 rows", "sample 32x151936 f32, top-k 50, top-p 0.9", "torch"),
 ]
+# A bar's label, the first cells of its row in models.md, and the index of its cell.
+ON_GPU = [
+    ("Qwen3-30B-A3B, 1 sequence", "Qwen3-30B-A3B | 1", 3),
+    ("the same in nvfp4", "Qwen3-30B-A3B | 1", 5),
+    ("Qwen3-30B-A3B in nvfp4, 32 sequences", "Qwen3-30B-A3B | 32", 5),
+    ("Qwen3-8B in nvfp4, 1 sequence", "Qwen3-8B | 1", 5),
+]
 # A bar's label, the page, the first cells of its row, the index of its cell, and the peer.
 _QWEN2, _QWEN3 = "PaddleNLP | Qwen2-MoE", "paddleformers 1.2.0 | Qwen3-MoE"
 _LARGE = "paddleformers 1.2.0 | Qwen3-30B-A3B"
 MODELS = [
     ("Granite 1B, decoding", "quantized-quality", "pco.models | `bfloat16`", 3, "transformers"),
     ("the same in nvfp4", "quantized-quality", "pco.models | `nvfp4`", 3, "transformers"),
+    ("the same, with AVX-512", "models", "Xeon | 1 | 256", 8, "llama.cpp"),
     ("Qwen3-30B's widths, generating", "benchmarks", _LARGE, 5, "paddleformers"),
     ("a small Qwen3-MoE, decoding", "benchmarks", _QWEN3, 3, "paddleformers"),
     ("the same, training", "benchmarks", _QWEN3, 5, "paddleformers"),
@@ -43,11 +51,15 @@ def _measured(work: str, peer: str) -> float:
 def _documented(page: str, start: str, index: int) -> float:
     lines = (ROOT / f"docs/{page}.md").read_text().splitlines()
     (row,) = (line for line in lines if line.startswith(f"| {start} |"))
-    return float(row.split("|")[1 + index])
+    return float(row.split("|")[1 + index].split()[-1].strip("()"))
 
 
 def main() -> None:
     panels = {
+        "Decoding on an H100": [
+            (name, _documented("models", start, index), "torch.compile")
+            for name, start, index in ON_GPU
+        ],
         "Layers on an H100": [(name, _measured(work, peer), peer) for name, work, peer in LAYERS],
         "Whole models on one CPU thread": [
             (name, _documented(page, start, index), peer)
@@ -56,7 +68,10 @@ def main() -> None:
     }
     # Text stays text, and the same results give the same file.
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "speed", "font.size": 9})
-    figure, all_axes = pyplot.subplots(2, figsize=(8, 4.6), sharex=True, layout="constrained")
+    heights = list(map(len, panels.values()))
+    figure, all_axes = pyplot.subplots(
+        len(panels), figsize=(8, 6.2), sharex=True, layout="constrained", height_ratios=heights
+    )
     for axes, (title, bars) in zip(all_axes, panels.items()):
         names, gains, peers = zip(*bars)
         drawn = axes.barh(range(len(bars)), gains, 0.6, color="#1565c0", tick_label=names)

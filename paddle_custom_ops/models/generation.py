@@ -34,8 +34,8 @@ def generate(
     """Continue each prompt, up to but without an end token.
 
     Decoding is greedy unless one of the first four options or generation_config.json says to
-    sample. That file also gives the defaults. On a CPU, a prompt gets the same tokens alone and in
-    any batch.
+    sample. That file also gives the defaults. A prompt gets the same tokens alone and in a batch:
+    any on a CPU, and one of up to 8 on a GPU.
 
     Args:
         model: From `load`.

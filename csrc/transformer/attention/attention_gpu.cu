@@ -29,7 +29,8 @@ bool fits_wgmma(Gpu device, const Attention& work) {
 }
 
 // A warp takes 32 * kWidth channels of one query. Latency is the limit, so it loads many parts at
-// once.
+// once. It lets the next kernel start only after the first has ended: in a model that is a product,
+// whose blocks would otherwise crowd onto the multiprocessors that attention leaves free.
 template <int kWidth, int kAtOnce>
 __global__ void PCO_LAUNCH_BOUNDS(kMaxAttentionHeadSize, 1)
     merge_kernel(Attention work, Splits splits) {
