@@ -23,6 +23,10 @@ void convert(Gpu device, const Convert& work) {
            ConvertElement{work.from, work.to, Divisor(work.height), Divisor(work.width)});
 }
 
+// Without these, hipcc's clang leaves the kernels of the two steps undefined.
+template struct Join<uint16_t>;
+template struct Join<Bytes16>;
+
 }  // namespace pco::models
 
 template void pco::for_each(Gpu, int64_t, const models::Embed&);
