@@ -32,7 +32,7 @@ _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 # What transformers ignores too, and what only quantizes activations or the cache.
 _IGNORED = re.compile(
-    r"(^|\.)mtp|rotary_emb\.inv_freq$"
+    r"(^|\.)mtp|rotary_emb\.inv_freq$|\.qscale_act$"
     r"|[._](input|output|activation|[qkv]|kv|prob)_(global_)?(scale(_ub)?|zero_point|bias)$"
 )
 

@@ -41,6 +41,10 @@ PUBLISHED = {
     },
     "modelopt-nvfp4": {"gate_proj": ("nvfp4", 16), "up_proj": ("nvfp4", 16)},
     "modelopt-fp8": {"gate_proj": ("fp8_e4m3", 64), "up_proj": ("fp8_e4m3", 64)},
+    "modelopt-nvfp4-stacked": {"gate_up_proj": ("nvfp4", 16), "down_proj": ("nvfp4", 16)},
+    "modelopt-fp8-stacked": {"gate_up_proj": ("fp8_e4m3", 32), "down_proj": ("fp8_e4m3", 32)},
+    "quark-fp8": {"up_proj": ("fp8_e4m3", 64)},
+    "quark-mxfp4": {"up_proj": ("mxfp4", 32)},
     "fp8-blocks": {"gate_proj": ("fp8_e4m3", (2, 16)), "up_proj": ("fp8_e4m3", (2, 16))},
     "gpt-oss": {"gate_up_proj": ("mxfp4", 32), "down_proj": ("mxfp4", 32)},
 }
@@ -98,7 +102,8 @@ def test_weights_have_their_writers_values_and_codes(device, writer):
         assert q.dtype == (paddle.float32 if writer == "fp8-blocks" else paddle.bfloat16)
         assert q.codes.place.is_gpu_place() == q.scales.place.is_gpu_place() == (device == "gpu")
         (codes,) = [stored[name + s] for s in ("", "_packed", "_blocks") if name + s in stored]
-        assert numpy(q.codes).tobytes() == codes
+        as_stored = numpy(q.codes).swapaxes(1, 2) if "stacked" in writer else numpy(q.codes)
+        assert as_stored.tobytes() == codes
         q = pco.QuantizedTensor.from_state_dict(q.state_dict())
         values = numpy(pco.dequantize(q, expected[name].dtype.name))
         assert np.array_equal(values, expected[name])  # Not the bits: ModelOpt turns -0 into 0.
@@ -109,7 +114,8 @@ def test_all_other_tensors_come_as_they_are(device, writer):
     """These are the ignored layers, the norms, and the scales of activations and of the cache."""
     checkpoint, stored = read_checkpoint(FIXTURES / writer), stored_bytes(FIXTURES / writer)
     weights = load_file(FIXTURES / writer / "values.safetensors")
-    others = {n for n in stored if n.endswith("_bias") or not n.startswith(tuple(weights))}
+    kept = ("_bias", "input_scale")
+    others = {n for n in stored if n.endswith(kept) or not n.startswith(tuple(weights))}
     assert checkpoint.keys() - weights.keys() == others
     for name in others:
         assert numpy(checkpoint[name]).tobytes() == stored[name]
@@ -238,7 +244,7 @@ def test_zero_points_are_dropped_only_if_the_scheme_is_symmetric(tmp_path):
     tensors |= {f"a.{name}_zero_point": np.zeros(1, E4M3) for name in ("weight", "input")}
     assert list(read_checkpoint(write(tmp_path, tensors, groups({})))) == ["a.weight"]
     with pytest.raises(ValueError, match="zero_point"):
-        read_checkpoint(write(tmp_path, tensors, FP8))
+        values_of(write(tmp_path, tensors, FP8))
 
 
 def test_older_modelopt_names_its_scheme_only_in_its_own_file(tmp_path):
@@ -398,7 +404,7 @@ def test_a_folder_with_only_pickled_weights_is_refused(tmp_path):
         (INDEX, '{"weight_map": {"a": ["b"]}}'),
         ("config.json", '{"quantization_config": "fp8"}'),
         ("config.json", json.dumps({"quantization_config": groups({"num_bits": "8"})})),
-        ("config.json", '{"quantization_config": {"quant_method": "fp8", "config_groups": [1]}}'),
+        ("config.json", json.dumps({"quantization_config": groups() | {"config_groups": [1]}})),
         *(
             ("config.json", json.dumps({"quantization_config": {**FP8, "weight_block_size": size}}))
             for size in (128, [128], [0, 128], [128, "128"], [2**64, 1])
@@ -416,6 +422,10 @@ def transform(location):
     return {"transform_config": {"config_groups": {"u": {"apply": [{"location": location}]}}}}
 
 
+def quark(weight):
+    return {"quant_method": "quark", "layer_quant_config": {"*up_proj": {"weight": weight}}}
+
+
 REFUSED = {
     "'gptq'": {"quant_method": "gptq", "bits": 4},
     "'awq'": {"quant_method": "awq", "bits": 4},
@@ -428,6 +438,11 @@ REFUSED = {
     "asymmetric": groups({"symmetric": False}),
     "sparse-24-bitmask": {**groups({}), "sparsity_config": {"format": "sparse-24-bitmask"}},
     "transform of 'input'": {**groups({}), **transform("input")},
+    "'int4'": quark({"dtype": "int4"}),
+    "ch_axis 1": quark({"dtype": "fp8_e4m3", "qscheme": "per_channel", "ch_axis": 1}),
+    "in stages": quark([{"dtype": "fp4"}, {"dtype": "fp8_e4m3"}]),
+    "'fake_quantized'": {**quark(None), "export": {"weight_format": "fake_quantized"}},
+    "rotation": {**quark(None), "algo_config": [{"name": "rotation", "r4": True}]},
     "'NVFP4_AWQ'": {"quant_algo": "NVFP4_AWQ"},
     "'W8A16'": {
         "quant_algo": "MIXED_PRECISION",
@@ -469,25 +484,31 @@ MISFITS = {
     "too many outer scales": {**NVFP4, "weight_scale_2": ones(3)},
     "groups of 16": {**MXFP4, "weight_scale": ones((4, 2), np.uint8)},
     "blocks of 8 bytes": {
-        "w_blocks": ones((4, 2, 8), np.uint8),
-        "w_scales": ones((4, 1), np.uint8),
+        "up_proj_blocks": ones((4, 2, 8), np.uint8),
+        "up_proj_scales": ones((4, 1), np.uint8),
     },
+    "int8 with a scale for each row": {"weight": ones((4, 32), np.int8), "scale": ones((4, 1))},
+    "a stack without scales": {"up_proj": ones((2, 4, 16), np.int8)},
+    "a stack cast to floats": {"up_proj": ones((2, 4, 16)), "up_proj_scale_inv": ones((2, 1, 1))},
 }
 
 
 @pytest.mark.parametrize("case", MISFITS)
-def test_tensors_that_make_no_known_weight_are_named_at_once(tmp_path, case):
+def test_tensors_that_make_no_known_weight_spoil_that_weight_alone(tmp_path, case):
     scheme = groups({"block_structure": [2, 16]}, {"block_structure": [3, 16]})
-    write(tmp_path, {f"layer.{name}": array for name, array in MISFITS[case].items()}, scheme)
+    tensors = {f"layer.{name}": array for name, array in MISFITS[case].items()}
+    checkpoint = read_checkpoint(write(tmp_path, tensors | fp8(0x38, 2), scheme))
+    (name,) = checkpoint.keys() & {"layer.weight", "layer.up_proj"}
     with pytest.raises(
         ValueError, match=r"read_checkpoint: .*'layer\.\w+' in .*model\.safetensors"
     ):
-        read_checkpoint(tmp_path)
+        checkpoint[name]
+    assert pco.dequantize(checkpoint["a.weight"]).tolist() == [[0, 2]]
 
 
 def test_the_manuals_linear_layer(device, rng):
     folder = FIXTURES / "compressed-tensors-mxfp4"
-    layer = manual.run("quantization.md", "QuantizedLinear", pco=pco, folder=folder)["up_proj"]
+    layer = manual.run("checkpoints.md", "QuantizedLinear", pco=pco, folder=folder)["up_proj"]
     weight = load_file(folder / "values.safetensors")["model.layers.0.mlp.up_proj.weight"]
     x = rng.standard_normal((3, 64), np.float32)
     expected = x @ weight.astype(np.float64).T
@@ -506,7 +527,7 @@ def test_the_manuals_experts_of_three_matrices(device, rng, tmp_path):
         codes = nibbles.view(ml_dtypes.float4_e2m1fn).astype(np.float64)
         matrices[expert, name] = (codes * scales.astype(np.float64).repeat(16, 1) * outer).T
     names = {"pco": pco, "weights": read_checkpoint(write(tmp_path, tensors)), "n_expert": 2}
-    experts = manual.run("quantization.md", "def matrix", **names)["experts"]
+    experts = manual.run("checkpoints.md", "def matrix", **names)["experts"]
     x, expected = rng.standard_normal((3, 32), np.float32), 0
     for expert in range(2):
         gate, up = x @ matrices[expert, "gate"], x @ matrices[expert, "up"]
@@ -518,7 +539,7 @@ def test_the_manuals_experts_of_three_matrices(device, rng, tmp_path):
 def test_the_manuals_gpt_oss_experts_compute_what_transformers_does(builtins):
     weights = read_checkpoint(FIXTURES / "gpt-oss")
     names = {"pco": pco, "weights": weights, "dtype": "float32"}
-    experts = manual.run("quantization.md", "clamped_swiglu", **names)["experts"]
+    experts = manual.run("checkpoints.md", "clamped_swiglu", **names)["experts"]
     mlp = load_file(FIXTURES / "gpt-oss/mlp.safetensors")
     router, bias = (numpy(weights[f"model.layers.0.mlp.router.{n}"]) for n in ("weight", "bias"))
     logits = mlp["x"] @ router.astype(np.float32).T + bias.astype(np.float32)

@@ -3,12 +3,13 @@
 Each also gets `values.safetensors`: its quantized weights, as that library dequantizes them.
 
     pip install torch==2.13.0 transformers==5.27.1 accelerate compressed-tensors==0.21.0 \
-        nvidia-modelopt==0.49.0
-    python tests/quantization/checkpoints/make.py
+        nvidia-modelopt==0.49.0 amd-quark==0.13
+    python tests/quantization/checkpoints/make.py [name ...]
 """
 
 import json
 import shutil
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,6 +21,12 @@ from compressed_tensors import quantization as ct
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from modelopt.torch.export import export_hf_checkpoint
 from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
+from quark.torch import (
+    LLMTemplate,
+    ModelQuantizer,
+    export_safetensors,
+    import_model_from_safetensors,
+)
 from safetensors.torch import load_file, save_file
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
@@ -42,6 +49,18 @@ def llama(dtype=torch.bfloat16):
     for weight in model.parameters():  # So that neighbouring groups get different scales.
         weight.copy_(torch.randn(weight.shape) * torch.randn(weight.shape).exp())
     return model
+
+
+def tiny_gpt_oss():
+    config = transformers.GptOssConfig(
+        hidden_size=32,
+        intermediate_size=32,
+        num_local_experts=2,
+        num_experts_per_tok=2,
+        architectures=["GptOssForCausalLM"],
+        **TINY,
+    )
+    return transformers.GptOssForCausalLM(config).to(torch.bfloat16).requires_grad_(False)
 
 
 def calibrate(layer, args):
@@ -104,6 +123,42 @@ def modelopt(folder, preset):
     return values
 
 
+def modelopt_stacked(folder, preset):
+    """gpt-oss, whose experts it stores as [experts, inputs, outputs]."""
+    model = tiny_gpt_oss()
+    only_experts = [{"quantizer_name": name, "enable": False} for name in ("*attn*", "*router*")]
+    config = {**preset, "quant_cfg": [*preset["quant_cfg"], *only_experts]}
+    mtq.quantize(model, config, lambda model: model(torch.arange(3)[None]))
+    export_hf_checkpoint(model, export_dir=folder)
+    stored, values = load_file(folder / "model.safetensors"), {}
+    for role in ("gate_up_proj", "down_proj"):
+        name = f"model.layers.0.mlp.experts.{role}"
+        codes, scale = stored[name].mT.contiguous(), stored[f"{name}_weight_scale"]
+        kind, scales = FP8QTensor, {"scale": scale}
+        if codes.dtype == torch.uint8:
+            kind, outer = NVFP4QTensor, stored[f"{name}_weight_scale_2"]
+            scales = {
+                "scale": scale.mT.contiguous(),
+                "double_scale": outer,
+                "block_sizes": {-1: 16},
+            }
+        values[name] = kind(torch.Size([*codes.shape[:2], 32]), torch.float32, codes).dequantize(
+            **scales
+        )
+    return values
+
+
+def quark(folder, scheme):
+    model = llama()
+    skipped = ["*self_attn*", "*down_proj", "*gate_proj", "lm_head"]
+    config = LLMTemplate.get("llama").get_config(scheme, exclude_layers=skipped)
+    quantizer = ModelQuantizer(config)
+    batches = torch.utils.data.DataLoader(torch.arange(3)[None])
+    export_safetensors(quantizer.freeze(quantizer.quantize_model(model, batches)), folder)
+    layer = import_model_from_safetensors(llama(), folder).model.layers[0].mlp.up_proj
+    return {"model.layers.0.mlp.up_proj.weight": layer._get_qweight(layer.weight).bfloat16()}
+
+
 def reopened(folder, model, quantized, config):
     """Save `model` with these tensors in it, and let transformers load and dequantize that."""
     model.save_pretrained(folder)
@@ -130,10 +185,7 @@ def fp8_blocks(folder):
 
 def gpt_oss(folder):
     """Random codes, as transformers quantizes to this layout only on a GPU."""
-    config = transformers.GptOssConfig(
-        hidden_size=32, intermediate_size=32, num_local_experts=2, num_experts_per_tok=2, **TINY
-    )
-    model = transformers.GptOssForCausalLM(config).to(torch.bfloat16).requires_grad_(False)
+    model = tiny_gpt_oss()
     prefix, quantized = "model.layers.0.mlp.experts.", {}
     for name, height in (("gate_up_proj", 64), ("down_proj", 32)):
         model.get_parameter(f"{prefix}{name}_bias").normal_()
@@ -166,16 +218,20 @@ CHECKPOINTS = {
     ),
     "modelopt-nvfp4": lambda folder: modelopt(folder, mtq.NVFP4_DEFAULT_CFG),
     "modelopt-fp8": lambda folder: modelopt(folder, mtq.FP8_DEFAULT_CFG),
+    "modelopt-nvfp4-stacked": lambda folder: modelopt_stacked(folder, mtq.NVFP4_DEFAULT_CFG),
+    "modelopt-fp8-stacked": lambda folder: modelopt_stacked(folder, mtq.FP8_DEFAULT_CFG),
+    "quark-fp8": lambda folder: quark(folder, "fp8"),
+    "quark-mxfp4": lambda folder: quark(folder, "mxfp4"),
     "fp8-blocks": fp8_blocks,
     "gpt-oss": gpt_oss,
 }
 
 if __name__ == "__main__":
-    for name, write in CHECKPOINTS.items():
+    for name in sys.argv[1:] or CHECKPOINTS:
         torch.manual_seed(0)
         folder = HERE / name
         shutil.rmtree(folder, ignore_errors=True)
-        values = {k: v.detach().contiguous() for k, v in write(folder).items()}
+        values = {k: v.detach().contiguous() for k, v in CHECKPOINTS[name](folder).items()}
         save_file(values, folder / "values.safetensors")
         (folder / "generation_config.json").unlink()
         for path in folder.glob("*.json"):  # On one line, they take half the space.

@@ -1,0 +1,58 @@
+"""What the reader knows of a checkpoint, and what it asks of a writer's layouts."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+from ... import _checks
+from ...formats.tensor import QuantizedTensor
+from .._files import Entry
+from .errors import OP
+
+
+@dataclasses.dataclass
+class Config:
+    """What the tensors cannot tell. Each writer fills in its part.
+
+    Attributes:
+        dtype: The model's, which its weights are dequantized to.
+        model_type: Its name in transformers.
+        blocks: The (rows, columns) that may share a scale of FP8 codes.
+        is_symmetric: Whether the config says that no weight has a zero point.
+    """
+
+    dtype: str = "float32"
+    model_type: str = ""
+    blocks: list[tuple[int, int]] = dataclasses.field(default_factory=list)
+    is_symmetric: bool = False
+
+    def add_block(self, path: Path, size: Any) -> None:
+        if not size:
+            return
+        if len(size) != 2:
+            raise ValueError(f"{OP}: a block in {path} must be [rows, columns], but is {size!r}")
+        rows, columns = (_checks.integer(OP, f"a block's size in {path}", n, 1) for n in size)
+        self.blocks.append((rows, columns))
+
+
+class Weight(Protocol):
+    """A quantized weight whose tensors have been checked against each other, but not read."""
+
+    def read(self, dtype: str) -> QuantizedTensor: ...
+
+
+class Layout(Protocol):
+    """How a writer stores a weight. The weight's name and its tensors' names share a stem."""
+
+    @property
+    def name(self) -> str:
+        """What follows the stem in the weight's name."""
+
+    def parts(self) -> dict[str, tuple[str, ...]]:
+        """What follows it in each tensor's name, and that tensor's dtypes. The codes come first."""
+
+    def check(self, parts: list[Entry], entries: Mapping[str, Entry], config: Config) -> Weight:
+        """`entries` are all of the checkpoint's. Raises ValueError if the parts do not fit."""
