@@ -146,7 +146,7 @@ def divergence(exact: NDArray[np.float32], found: NDArray[np.float32]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
-    add("--formats", nargs="+", default=["bfloat16", *TORCHAO_FORMATS])
+    add("--formats", nargs="+", default=["bfloat16", *TORCHAO_FORMATS, "int8", "int4", "uint4"])
     add("--dense-format", help="as in models.load, for the quantized rows")
     add("--torchao", action="store_true", help="add the KL of transformers with torchao's experts")
     add("--model", default=MODEL)

@@ -16,7 +16,7 @@ from harness import DTYPES, Array, Work, noise, to_paddle
 from paddle_custom_ops import moe
 from timer import Call, on_gpu
 
-FORMATS = ["fp8_e4m3", "fp4_e2m1", "mxfp4", "nvfp4"]
+FORMATS = ["fp8_e4m3", "fp4_e2m1", "mxfp4", "nvfp4", "int8", "uint4"]
 _ROTATED_BYTES = 200e6  # Four times an H100's L2 cache.
 _MIN_QUEUED = 2048  # From this many rows on, the GPU's power limit counts: see timer.py.
 

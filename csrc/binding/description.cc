@@ -15,7 +15,8 @@ Shape leading(const Shape& shape, size_t count) {
 Description::Description(const Op& op, const char* name, const std::string& format,
                          const std::string& layout, int64_t rows, int64_t columns, Shape sizes)
     : shape(std::move(sizes)) {
-  packed = op.choose("layout", layout, {"planar", "packed"}) == 1;
+  const int arrangement = op.choose("layout", layout, {"planar", "packed", "reordered"});
+  packed = arrangement == 1, reordered = arrangement == 2;
   const formats::Scheme* found = formats::find_scheme(format);
   if (!found) op.fail("format cannot be '", format, "'");
   scheme = *found;
@@ -26,6 +27,12 @@ Description::Description(const Op& op, const char* name, const std::string& form
   }
   if (packed && (scheme.scale_type != formats::ScaleType::kFloat32 || rows > 1)) {
     op.fail("layout must be 'planar' for blocks and for scales of one byte, but is 'packed'");
+  }
+  if (scheme.is_integer() && (packed || rows > 1)) {
+    op.fail(scheme.name, " has neither blocks nor the packed layout");
+  }
+  if (reordered && (!scheme.is_integer() || shape.size() < 2)) {
+    op.fail(name, " can have an order only as matrices of integers");
   }
   width = size_from_end(shape, 0);
   if (width < 0) op.fail(name, " must have a last axis of known size, but has shape ", shape);
@@ -66,7 +73,8 @@ Shape Description::shape_of(Field field) const {
       is_known ? n_matrix * ceil_div(height, block_rows) * row_groups() : kUnknown;
   const formats::Per per = formats::kFields[field].per;
   if (per == formats::Per::kGroup) return {is_stored ? n_group : 0, 1};
-  if (per == formats::Per::kPart) return {is_stored ? n_matrix : 0, 2};
+  if (per == formats::Per::kPart)
+    return {is_stored ? n_matrix : 0, field == formats::kOrder ? width : 2};
   if (packed) return {n_group, group_stride()};
   Shape codes = leading(shape, 1);
   codes.push_back(row_stride());

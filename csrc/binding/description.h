@@ -18,6 +18,7 @@ class Description : public formats::Geometry {
 
   // Ops take it as one attribute: the format, the layout, the rows and the columns that share a
   // scale, and then the shape, as in "nvfp4 planar 1 16 8 64 256". Saved programs hold such texts.
+  // The layout "reordered" is the planar one with an order.
   static Description parse(const Op&, const char* name, const std::string& text);
 
   // A field that is not stored has no rows. The outer scales are one for each matrix.
@@ -31,7 +32,10 @@ class Description : public formats::Geometry {
 };
 
 inline DataType dtype_of(const formats::Scheme& scheme, Field field) {
-  return scheme.is_float32(field) ? DataType::FLOAT32 : DataType::UINT8;
+  if (!scheme.has_floats(field))
+    return field == formats::kOrder ? DataType::INT32 : DataType::UINT8;
+  if (size_of(scheme.scale_type) != 2) return DataType::FLOAT32;
+  return scheme.scale_type == formats::ScaleType::kFloat16 ? DataType::FLOAT16 : DataType::BFLOAT16;
 }
 
 }  // namespace pco

@@ -27,10 +27,13 @@ PyObject* schemes(PyObject*, PyObject*) {
     int i = 0;
     for (const Field field : scheme.fields) {
       const auto [name, unit] = kFields[field];
-      const char* dtype = scheme.is_float32(field) ? "float32" : "uint8";
+      const char* dtype = !scheme.has_floats(field) ? "uint8"
+                          : scheme.is_integer()     ? "float"
+                                                    : "float32";
       PyTuple_SetItem(fields, i++, Py_BuildValue("sss", name, dtype, per[static_cast<int>(unit)]));
     }
-    PyObject* row = Py_BuildValue("siiN", scheme.name, scheme.bits(), scheme.group_size, fields);
+    PyObject* row = Py_BuildValue("siiNN", scheme.name, scheme.bits(), scheme.group_size, fields,
+                                  PyBool_FromLong(scheme.is_integer()));
     PyTuple_SetItem(rows, &scheme - kSchemes, row);
   }
   return rows;
@@ -88,7 +91,8 @@ PyMethodDef functions[] = {
     {"dtype_name", [](PyObject*, PyObject* x) { return dtype_name(x); }, METH_O, "-> str or None"},
     {"take_deferred_error", deferred_error, METH_NOARGS, "() -> message, or an empty string"},
     {"columns", columns, METH_O, "(layers) -> {name: [member of each layer]} or None"},
-    {"schemes", schemes, METH_NOARGS, "() -> [(name, bits, group size, [(field, dtype, per)])]"},
+    {"schemes", schemes, METH_NOARGS,
+     "() -> [(name, bits, group size, [(field, dtype, per)], is integer)]"},
     {}};
 
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_lib", nullptr, -1, functions};

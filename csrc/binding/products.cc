@@ -1,6 +1,7 @@
 #include "binding/products.h"
 
 #include "binding/blas_stream.h"
+#include "formats/reordered.h"
 #include "paddle/extension.h"
 
 namespace pco {
@@ -94,7 +95,10 @@ gemm::Operand Products<Device>::operand(const Weight<Tensor>& weight) {
   b.row_groups = first.row_groups(), b.outer_rows = first.outer_rows;
   for (const int64_t i : weight.distinct) {
     op_.check_placement({like_, {weight.name, weight.tensors[i * weight.n_field]}});
-    if (i > 0 && weight.quantized_at(i).outer_rows != first.outer_rows) b.outer_rows = 0;
+    if (i == 0) continue;
+    const QuantizedTensor own = weight.quantized_at(i);
+    if (own.outer_rows != first.outer_rows || own.scheme.scale_type != b.scale_type)
+      b.outer_rows = 0;
   }
   int position = 0;
   for (const Field field : b.stored) b.fields[field] = locate(weight, position++);
@@ -173,6 +177,15 @@ Tensor Products<Device>::multiply(const Tensor& a, WeightProduct product) {
   if (product.m == 0 || n_out == 0 || (is_grouped_ && product.n_expert == 0)) {
     return new_rows(n_out);
   }
+  if (const auto plain = without_order(product)) {
+    const Tensor gathered = allocate(a.shape(), a.dtype(), a.place());
+    const auto* order = product.b[0].fields[formats::kOrder].of<int32_t>(0);
+    for_each(device_, a.numel(),
+             formats::GatherColumn{op_.floats({"", a}), op_.floats({"", gathered}), order,
+                                   Divisor(product.k)});
+    follows_product_ = false;
+    return multiply(gathered, *plain);
+  }
   product.a.fields[0] = Arrays::at(data_of(a));
   const bool has_kernel = has_gpu_kernel(product);
   const bool is_quantized = formats::is_code(product.b[0].element);
@@ -196,6 +209,21 @@ Tensor Products<Device>::multiply(const Tensor& a, WeightProduct product) {
   product.epilogue.out = Arrays::at(out.data());
   if (!launch(product)) multiply_each(product);
   return out;
+}
+
+// A linear layer with reordered columns, as it multiplies an `a` whose columns are in that order
+// too. Only if a kernel then serves it: dequantizing puts the columns back by itself.
+template <typename Device>
+std::optional<WeightProduct> Products<Device>::without_order(const WeightProduct& product) const {
+  const gemm::Operand& b = product.b[0];
+  if (!b.stored.contains(formats::kOrder) || is_grouped_ || product.form != Form::kPlain ||
+      b.outer_rows != product.n)
+    return {};
+  WeightProduct plain = product;
+  plain.b[0].stored = b.stored.without(formats::kOrder);
+  bool is_served = has_gpu_kernel(plain);
+  if constexpr (!kIsGpu) is_served = gemm::choose_kernel(device_, plain, plain.m);
+  return is_served ? std::optional(plain) : std::nullopt;
 }
 
 template <typename Device>

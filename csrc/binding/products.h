@@ -86,6 +86,7 @@ class Products {
 
   // Whether a dequantized product without groups runs as one group, on the dense kernels. Paddle's
   // BLAS is faster in float32, but in 16 bits it rounds partial sums.
+  std::optional<WeightProduct> without_order(const WeightProduct&) const;
   bool has_dense_kernels() const;
   Products as_one_group() const;
 

@@ -5,9 +5,9 @@
 namespace pco {
 namespace {
 
-// The rows that share an outer scale, or 0 if `outer` does not split each matrix into equal parts.
-int64_t rows_per_part(const Shape& outer, int64_t n_matrix, int64_t height) {
-  if (outer.size() != 2 || !may_equal(outer[1], 2)) return 0;
+// The rows that share one of `outer`, or 0 if that does not split each matrix into equal parts.
+int64_t rows_per_part(const Shape& outer, int64_t length, int64_t n_matrix, int64_t height) {
+  if (outer.size() != 2 || !may_equal(outer[1], length)) return 0;
   if (outer[0] < 0 || n_matrix < 0 || height < 0) return 1;
   const int64_t parts = n_matrix > 0 ? max<int64_t>(outer[0] / n_matrix, 1) : 1;
   return outer[0] == n_matrix * parts && height % parts == 0 ? max<int64_t>(height / parts, 1) : 0;
@@ -35,10 +35,11 @@ void QuantizedTensor::check_field(const Op& op, const std::string& name, Field f
   if (formats::kFields[field].per != formats::Per::kPart) {
     return op.check_shape(name.c_str(), given, shape_of(field));
   }
-  outer_rows = rows_per_part(given, n_matrix, height);
+  const int64_t length = shape_of(field)[1];
+  outer_rows = rows_per_part(given, length, n_matrix, height);
   if (outer_rows > 0) return;
-  op.fail(name, " must have shape [", n_matrix, " * parts, 2], where parts divides ", height,
-          ", but has ", given);
+  op.fail(name, " must have shape [", n_matrix, " * parts, ", length, "], where parts divides ",
+          height, ", but has ", given);
 }
 
 template <typename T>
@@ -59,6 +60,9 @@ QuantizedTensor::QuantizedTensor(const Op& op, const char* name, Description des
     check_field(op, own_name, field, pco::shape_of(own));
     if constexpr (std::is_same_v<T, Tensor>) {
       op.check_placement({{codes_name.c_str(), given[0]}, {own_name.c_str(), own}});
+      if (field == formats::kScales && scheme.is_integer()) {
+        scheme.scale_type = formats::scale_type_of(op.up_to_float32({own_name.c_str(), own}));
+      }
       op.check_dtype({own_name.c_str(), own}, dtype_of(scheme, field));
       data[field] = static_cast<uint8_t*>(const_cast<void*>(data_of(own)));
     }

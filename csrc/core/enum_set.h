@@ -18,6 +18,9 @@ class EnumSet {
   constexpr bool contains(EnumSet others) const { return (others.bits_ & ~bits_) == 0; }
   constexpr int size() const { return __builtin_popcount(bits_); }
 
+  constexpr EnumSet with(Enum value) const { return toggled(value, !contains(value)); }
+  constexpr EnumSet without(Enum value) const { return toggled(value, contains(value)); }
+
   // A set is its own iterator, from the lowest value up.
   constexpr EnumSet begin() const { return *this; }
   constexpr EnumSet end() const { return {}; }
@@ -26,6 +29,12 @@ class EnumSet {
   constexpr bool operator!=(EnumSet other) const { return bits_ != other.bits_; }
 
  private:
+  constexpr EnumSet toggled(Enum value, uint32_t bit) const {
+    EnumSet result = *this;
+    result.bits_ ^= bit << static_cast<int>(value);
+    return result;
+  }
+
   uint32_t bits_ = 0;
 };
 

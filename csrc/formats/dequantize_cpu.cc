@@ -2,7 +2,7 @@
 
 #include "cpu/for_each.h"
 #include "formats/codes_cpu.h"
-#include "formats/dequantize.h"
+#include "formats/reordered.h"
 
 namespace pco::formats {
 namespace {
@@ -24,11 +24,14 @@ PCO_CPU_CLONES void dequantize_groups(const Dequantize& work, int64_t first, int
     for (int64_t done = 0; done < group.size; done += kBlock) {
       const int n = std::min<int64_t>(kBlock, group.size - done);
       unpack<kBits>(group.codes + done * kBits / 8, ceil_div(n * kBits, 8), tops);
-      const auto value = [&](int i) { return decoder.value<kBits>(tops[i]); };
+      T* const to = out + done;
       if (decoder.may_overflow<T>()) {
-        for (int i = 0; i < n; ++i) out[done + i] = static_cast<T>(saturate<T>(value(i)));
+        for (int i = 0; i < n; ++i)
+          to[i] = static_cast<T>(saturate<T>(decoder.value<kBits>(tops[i])));
+      } else if (decoder.has_integers()) {
+        for (int i = 0; i < n; ++i) to[i] = static_cast<T>(decoder.integer_value(tops[i], kBits));
       } else {
-        for (int i = 0; i < n; ++i) out[done + i] = static_cast<T>(value(i));
+        for (int i = 0; i < n; ++i) to[i] = static_cast<T>(decoder.float_value<kBits>(tops[i]));
       }
     }
   }
@@ -71,11 +74,11 @@ PCO_CPU_CLONES void dequantize_pieces(const Dequantize& work, int64_t first, int
 
 }  // namespace
 
-void dequantize(Cpu, const Dequantize& given) {
+void dequantize(Cpu device, const Dequantize& given) {
+  if (given.layout.order) return dequantize_reordered(device, given, false);
   const Dequantize work = with_merged_rows(given);
   const Layout& layout = work.layout;
-  const bool in_pieces =
-      layout.scale_type != ScaleType::kFloat32 && kTunedFields.contains(layout.fields);
+  const bool in_pieces = size_of(layout.scale_type) == 1 && kTunedFields.contains(layout.fields);
   const int64_t size = in_pieces ? kBlock : layout.group_size;
   const int64_t count = work.n_out_row() * ceil_div(layout.width, size);
   for_ranges(work, count, size, [&](auto element, auto traits, int64_t first, int64_t end) {
@@ -92,3 +95,5 @@ void dequantize(Cpu, const Dequantize& given) {
 template void pco::for_each(Cpu, int64_t, const formats::SelectElement&);
 template void pco::for_each(Cpu, int64_t, const formats::DecodeScale&);
 template void pco::for_each(Cpu, int64_t, const formats::CheckIndex&);
+template void pco::for_each(Cpu, int64_t, const formats::GatherColumn&);
+template void pco::for_each(Cpu, int64_t, const formats::PlaceElement&);

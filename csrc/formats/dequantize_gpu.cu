@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "formats/codes_gpu.cuh"
-#include "formats/dequantize.h"
+#include "formats/reordered.h"
 #include "gpu/for_each.cuh"
 
 namespace pco::formats {
@@ -174,8 +174,9 @@ void dequantize_as(Gpu device, const Dequantize& work) {
   const auto scales = reinterpret_cast<uintptr_t>(layout.scales) | layout.scale_stride;
   const auto codes =
       reinterpret_cast<uintptr_t>(layout.codes) | layout.row_stride | layout.group_stride;
-  if (kTunedFields.contains(layout.fields) && (layout.width | layout.group_size) % kWidth == 0 &&
-      scales % size_of(S::kScaleType) == 0 && codes % Codes<S::kBits, kWidth>::kLoadBytes == 0) {
+  if (!is_integer(work.codec.encoding.element) &&
+      (layout.width | layout.group_size) % kWidth == 0 && scales % size_of(S::kScaleType) == 0 &&
+      codes % Codes<S::kBits, kWidth>::kLoadBytes == 0) {
     if (const Tiling tiling(work, kWidth); tiling.fits_32_bits(layout)) {
       return gpu::launch(device, {ceil_div(tiling.n_thread, kThreads), kThreads},
                          dequantize_kernel<T, S>, work, tiling);
@@ -189,6 +190,7 @@ void dequantize_as(Gpu device, const Dequantize& work) {
 }  // namespace
 
 void dequantize(Gpu device, const Dequantize& work) {
+  if (work.layout.order) return dequantize_reordered(device, work, false);
   visit_up_to_float32(work.type, [&](auto element) {
     visit_traits(work.codec, work.layout.scale_type, [&](auto traits) {
       dequantize_as<decltype(element), decltype(traits)>(device, with_merged_rows(work));
@@ -201,3 +203,5 @@ void dequantize(Gpu device, const Dequantize& work) {
 template void pco::for_each(Gpu, int64_t, const formats::SelectElement&);
 template void pco::for_each(Gpu, int64_t, const formats::DecodeScale&);
 template void pco::for_each(Gpu, int64_t, const formats::CheckIndex&);
+template void pco::for_each(Gpu, int64_t, const formats::GatherColumn&);
+template void pco::for_each(Gpu, int64_t, const formats::PlaceElement&);

@@ -1,5 +1,5 @@
 // A block decodes a square tile along its rows, and writes it down its columns from shared memory.
-#include "formats/dequantize.h"
+#include "formats/reordered.h"
 #include "gpu/launch.cuh"
 
 namespace pco::formats {
@@ -57,6 +57,11 @@ __global__ void __launch_bounds__(kThreads)
 
 void dequantize_transposed(Gpu device, const Layout& layout, const Codec& codec, FloatType type,
                            void* out) {
+  if (layout.order) {
+    const Slices all{{}, 1, 1, {}};
+    return dequantize_reordered(device, {layout, codec, type, all, Divisor(layout.n_row), out},
+                                true);
+  }
   const int64_t height = layout.matrix_rows.value();
   const Tiling tiling{Divisor(ceil_div(layout.width, kTile)), Divisor(ceil_div(height, kTile)),
                       Divisor(layout.group_size)};

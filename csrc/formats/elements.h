@@ -23,12 +23,16 @@ enum class Element {
   kE3M2,
   kE2M3,
   kE2M1,
+  kUInt4,  // An integer code counts from its group's zero point.
+  kUInt8,
 };
 
 constexpr Element element_of(FloatType type) { return static_cast<Element>(type); }
 constexpr bool is_code(Element element) { return element > Element::kFloat64; }
+PCO_HOST_DEVICE constexpr bool is_integer(Element element) { return element >= Element::kUInt4; }
 
 // A sign bit, then the exponent with a bias of 2^(e-1) - 1, then the mantissa. With subnormals.
+// Of an integer, it tells only the width.
 struct Encoding {
   Element element;
   int exponent_bits;
@@ -41,7 +45,8 @@ struct Encoding {
 constexpr Encoding kEncodings[] = {
     {Element::kE4M3, 4, 3, 1},     {Element::kE5M2, 5, 2, 4}, {Element::kE4M3Full, 4, 3, 0},
     {Element::kE5M2Full, 5, 2, 0}, {Element::kE4M7, 4, 7, 0}, {Element::kE3M2, 3, 2, 0},
-    {Element::kE2M3, 2, 3, 0},     {Element::kE2M1, 2, 1, 0},
+    {Element::kE2M3, 2, 3, 0},     {Element::kE2M1, 2, 1, 0}, {Element::kUInt4, 0, 3, 0},
+    {Element::kUInt8, 0, 7, 0},
 };
 
 // `element` must be a code.
@@ -74,14 +79,14 @@ void visit_bits(const Encoding& encoding, Function function) {
 
 constexpr uint32_t kSignBit = 0x80000000, kExponentBits = 0x7f800000, kQuietNaN = 0x7fc00000;
 
-// Both directions are free of branches. On a CPU they also avoid subnormal float32s, which are slow
-// on some.
+// For the small floats. Both directions are free of branches. On a CPU they also avoid subnormal
+// float32s, which are slow on some.
 class Codec {
  public:
   explicit Codec(Element element)
       : encoding(encoding_of(element)),
         dropped_(23 - encoding.mantissa_bits),
-        rebias_((128 - (1 << (encoding.exponent_bits - 1))) << 23),
+        rebias_((128 - (1 << encoding.exponent_bits) / 2) << 23),
         min_normal_(rebias_ + (1 << 23)),
         to_rounder_((dropped_ << 23) - (min_normal_ >> dropped_)),
         noise_base_((127 + 23 - 16 - encoding.mantissa_bits) << 23),

@@ -32,7 +32,9 @@ struct Layout {
   Divisor block_rows;        // At most `matrix_rows`.
   Divisor matrix_blocks;     // The blocks from a matrix's top to its bottom.
   OuterScale* outer_scales;  // Null if the scheme has none.
-  Divisor outer_rows;        // The rows that share an outer scale.
+  Divisor outer_rows;        // The rows that share an outer scale, or an order.
+  uint8_t* zeros;            // The zero point of each group of integers, or null.
+  const int32_t* order;      // The column that each stored one stands for, or null.
   int64_t first_row = 0;     // Where row 0 lies among the blocks and the outer scales.
 
   struct Group {
@@ -59,6 +61,7 @@ struct Layout {
     part.first_row += first;
     part.codes += first * row_stride;
     if (!has_blocks()) part.scales += first * row_groups.value() * scale_stride;
+    if (zeros) part.zeros += first * row_groups.value();
     return part;
   }
 
@@ -114,21 +117,32 @@ struct Layout {
   // The factor for the codes of a group of this row, with the outer scale applied.
   PCO_HOST_DEVICE float scale(const Group& group, int64_t row) const {
     if (scale_type == ScaleType::kFloat32) return load_scale(group.scale);
+    if (size_of(scale_type) == 2) return load_half_scale(scale_type, group.scale);
     const float own = decode_scale(scale_type, *group.scale);
     return outer_scales ? outer_scale(row).apply(own) : own;
+  }
+
+  // The integer code that stands for 0.
+  PCO_HOST_DEVICE int zero(int64_t row, int64_t in_row, int bits) const {
+    return zeros ? zeros[row * row_groups.value() + in_row] : 1 << (bits - 1);
   }
 };
 
 // How a tensor is cut into matrices and groups, and the bytes that its codes take.
 struct Geometry {
   Scheme scheme;
-  bool packed;  // Whether each group's scale follows its codes, in the same tensor.
+  bool packed;     // Whether each group's scale follows its codes, in the same tensor.
+  bool reordered;  // Whether the columns are stored in another order.
   int64_t n_matrix, height, width;  // With fewer than two axes, a tensor is one matrix of one row.
   // The columns and the rows that share a scale: the scheme's own, or at most all of a matrix's.
   int64_t group_size, block_rows;
-  int64_t outer_rows;  // The rows that share an outer scale.
+  int64_t outer_rows;  // The rows that share an outer scale, or an order.
 
-  EnumSet<Field> fields() const { return packed ? EnumSet{kCodes} : scheme.fields; }
+  EnumSet<Field> fields() const {
+    if (packed) return {kCodes};
+    return reordered ? scheme.fields.with(kOrder) : scheme.fields;
+  }
+
   int64_t row_groups() const { return ceil_div(width, group_size); }
   int64_t bytes_for(int64_t n_code) const { return ceil_div(n_code * scheme.bits(), 8); }
 
@@ -164,7 +178,9 @@ struct Geometry {
             Divisor(block_rows),
             Divisor(ceil_div(height, block_rows)),
             reinterpret_cast<OuterScale*>(data[kOuterScales]),
-            Divisor(outer_rows)};
+            Divisor(outer_rows),
+            data[kZeros],
+            reinterpret_cast<const int32_t*>(data[kOrder])};
   }
 };
 
@@ -181,17 +197,31 @@ class GroupDecoder {
  public:
   PCO_HOST_DEVICE GroupDecoder(const Layout& layout, const Codec& codec, int64_t row,
                                int64_t in_row)
-      : group(layout.group(row, in_row)), codec_(codec), scale_(layout.scale(group, row)) {}
+      : group(layout.group(row, in_row)),
+        codec_(codec),
+        scale_(layout.scale(group, row)),
+        zero_(layout.zero(row, in_row, codec.encoding.bits())) {}
 
-  // The code is in the top bits of `top`.
+  PCO_HOST_DEVICE bool has_integers() const { return is_integer(codec_.encoding.element); }
+
+  // The code is in the top bits of `top`. A loop that is to vectorize calls one of the first two.
+  template <int kBits>
+  PCO_HOST_DEVICE float float_value(uint32_t top) const {
+    return codec_.decode<kBits>(top) * scale_;
+  }
+
+  PCO_HOST_DEVICE float integer_value(uint32_t top, int bits) const {
+    return (static_cast<int>(top >> (32 - bits)) - zero_) * scale_;
+  }
+
   template <int kBits>
   PCO_HOST_DEVICE float value(uint32_t top) const {
-    return codec_.decode<kBits>(top) * scale_;
+    return has_integers() ? integer_value(top, codec_.encoding.bits()) : float_value<kBits>(top);
   }
 
   template <typename T>
   PCO_HOST_DEVICE bool may_overflow() const {
-    return formats::may_overflow<T>(scale_, codec_.largest);
+    return formats::may_overflow<T>(scale_, has_integers() ? UINT8_MAX : codec_.largest);
   }
 
   // One element of the group, ready to be rounded to `type`.
@@ -209,6 +239,7 @@ class GroupDecoder {
  private:
   const Codec codec_;
   const float scale_;
+  const int zero_;
 };
 
 }  // namespace pco::formats

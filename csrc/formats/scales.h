@@ -8,15 +8,23 @@ namespace pco::formats {
 
 enum class ScaleType {
   kFloat32,
-  kE8M0,  // A byte that stands for 2^(byte - 127). 255 is NaN.
-  kE4M3,  // A byte in the format fp8_e4m3.
+  kE8M0,     // A byte that stands for 2^(byte - 127). 255 is NaN.
+  kE4M3,     // A byte in the format fp8_e4m3.
+  kFloat16,  // Only integer codes have these two.
+  kBFloat16,
 };
 
 PCO_HOST_DEVICE constexpr int size_of(ScaleType type) {
-  return type == ScaleType::kFloat32 ? 4 : 1;
+  return type == ScaleType::kFloat32 ? 4 : type >= ScaleType::kFloat16 ? 2 : 1;
 }
 
-// Calls `function` with the type as a compile-time constant. It may be for the host or the GPU.
+constexpr ScaleType scale_type_of(FloatType type) {
+  if (type == FloatType::kFloat32) return ScaleType::kFloat32;
+  return type == FloatType::kFloat16 ? ScaleType::kFloat16 : ScaleType::kBFloat16;
+}
+
+// Calls `function` with the type of a float code's scale as a compile-time constant. It may be for
+// the host or the GPU.
 #ifdef __NVCC__
 #pragma nv_exec_check_disable
 #endif
@@ -36,6 +44,12 @@ PCO_HOST_DEVICE float load_scale(const uint8_t* from) {
   uint32_t bits = 0;
   for (int b = 0; b < 4; ++b) bits |= uint32_t{bytes[b]} << 8 * b;
   return bit_cast<float>(bits);
+}
+
+// For a type of two bytes.
+PCO_HOST_DEVICE float load_half_scale(ScaleType type, const uint8_t* from) {
+  return type == ScaleType::kFloat16 ? static_cast<float>(*reinterpret_cast<const Float16*>(from))
+                                     : static_cast<float>(*reinterpret_cast<const BFloat16*>(from));
 }
 
 PCO_HOST_DEVICE void store_scale(uint8_t* to, float scale) {

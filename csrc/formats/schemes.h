@@ -10,7 +10,7 @@
 namespace pco::formats {
 
 // The tensors that a scheme may store. An op takes those of a quantized tensor in this order.
-enum Field { kCodes, kScales, kOuterScales, kFieldCount };
+enum Field { kCodes, kScales, kOuterScales, kZeros, kOrder, kFieldCount };
 
 // What a tensor has one entry for. A part is some rows of a matrix, and usually all of them.
 enum class Per { kElement, kGroup, kPart };
@@ -20,24 +20,29 @@ struct FieldInfo {
   Per per;
 };
 
-constexpr FieldInfo kFields[kFieldCount] = {
-    {"codes", Per::kElement}, {"scales", Per::kGroup}, {"outer_scales", Per::kPart}};
+constexpr FieldInfo kFields[kFieldCount] = {{"codes", Per::kElement},
+                                            {"scales", Per::kGroup},
+                                            {"outer_scales", Per::kPart},
+                                            {"zeros", Per::kGroup},
+                                            {"order", Per::kPart}};
 
-// The tensors that the tuned kernels read. A scheme with any other is decoded by GroupDecoder.
-constexpr EnumSet<Field> kTunedFields = {kCodes, kScales, kOuterScales};
+// The tensors that the tuned kernels read. A tensor with any other is decoded by GroupDecoder.
+constexpr EnumSet<Field> kTunedFields = {kCodes, kScales, kOuterScales, kZeros};
 
 struct Scheme {
   const char* name;
   Element element;  // The number type of the codes, which selects their decoder.
-  ScaleType scale_type = ScaleType::kFloat32;
+  ScaleType scale_type = ScaleType::kFloat32;  // Integer codes take that of their scales' tensor.
   int group_size = 0;  // The only one that the scheme has, or 0 if the caller chooses.
   EnumSet<Field> fields = {kCodes, kScales};
 
   constexpr int bits() const { return encoding_of(element).bits(); }
 
-  // A tensor that is not float32 is uint8.
-  constexpr bool is_float32(Field field) const {
-    return field == kOuterScales || (field == kScales && scale_type == ScaleType::kFloat32);
+  constexpr bool is_integer() const { return formats::is_integer(element); }
+
+  // Whether a tensor has floats. The order is int32, and all others are uint8.
+  constexpr bool has_floats(Field field) const {
+    return field == kOuterScales || (field == kScales && size_of(scale_type) > 1);
   }
 };
 
@@ -53,6 +58,10 @@ constexpr Scheme kSchemes[] = {
     {"mxfp8", Element::kE4M3, ScaleType::kE8M0, 32},
     {"mxfp4", Element::kE2M1, ScaleType::kE8M0, 32},
     {"nvfp4", Element::kE2M1, ScaleType::kE4M3, 16, {kCodes, kScales, kOuterScales}},
+    {"int8", Element::kUInt8},  // Without zero points, zero is the middle code, 2^(bits - 1).
+    {"int4", Element::kUInt4},
+    {"uint8", Element::kUInt8, ScaleType::kFloat32, 0, {kCodes, kScales, kZeros}},
+    {"uint4", Element::kUInt4, ScaleType::kFloat32, 0, {kCodes, kScales, kZeros}},
 };
 
 // Null for an unknown name.
@@ -74,6 +83,7 @@ constexpr Scheme scheme_with(int bits, ScaleType scale_type) {
 constexpr bool traits_fit_all() {
   for (const Scheme& scheme : kSchemes) {
     const Scheme first = scheme_with(scheme.bits(), scheme.scale_type);
+    if (scheme.is_integer()) continue;
     if (first.group_size != scheme.group_size || first.fields != scheme.fields) return false;
   }
   return true;
@@ -91,14 +101,17 @@ struct Traits {
       scheme_with(kBits, kScaleType).fields.contains(kOuterScales);
 };
 
-// Calls `function` with a scheme's `Traits`. Only those of the table are compiled.
+// Calls `function` with a scheme's `Traits`. Only those of the table are compiled. Of integer
+// codes, they tell only the width.
 template <typename Function>
 void visit_traits(const Codec& codec, ScaleType scale_type, Function function) {
   visit_bits(codec.encoding, [&](auto bits) {
-    visit_scale_type(scale_type, [&](auto type) {
-      using S = Traits<decltype(bits)::value, decltype(type)::value>;
-      if constexpr (scheme_with(S::kBits, S::kScaleType).name != nullptr) function(S{});
-    });
+    visit_scale_type(is_integer(codec.encoding.element) ? ScaleType::kFloat32 : scale_type,
+                     [&](auto type) {
+                       using S = Traits<decltype(bits)::value, decltype(type)::value>;
+                       if constexpr (scheme_with(S::kBits, S::kScaleType).name != nullptr)
+                         function(S{});
+                     });
   });
 }
 

@@ -14,6 +14,7 @@ constexpr EnumSet<E> k16Bits = {E::kFloat16, E::kBFloat16},
                      kFloats = {E::kFloat16, E::kBFloat16, E::kFloat32, E::kFloat64},
                      kSmallFloats = {E::kE4M3, E::kE5M2, E::kE4M3Full, E::kE5M2Full,
                                      E::kE4M7, E::kE3M2, E::kE2M3,     E::kE2M1};
+constexpr EnumSet<E> kIntegers = {E::kUInt4, E::kUInt8};
 constexpr int kVectorBytes = 16;
 
 bool is_served(const Serves& serves, const Product& product, int64_t n_row) {
@@ -47,6 +48,13 @@ constexpr CpuKernel kCpuKernels[] = {
      {kPlain, kUpToFloat32, kSmallFloats, kMaxSize,
       [](const Product& product, int64_t n_row) {
         return has_whole_runs(product) && quantized::beats_blas(n_row);
+      }},
+     quantized::scratch_bytes},
+    {quantized::multiply_simd,
+     {kPlain, kUpToFloat32, kIntegers, kMaxSize,
+      [](const Product& product, int64_t n_row) {
+        return has_whole_runs(product) && product.b[0].row_groups <= quantized::kMaxIntegerGroups &&
+               quantized::beats_blas(n_row);
       }},
      quantized::scratch_bytes},
     {dense::multiply_few_rows, {kPlain, kFloats, kFloats, kIndependentRows}},

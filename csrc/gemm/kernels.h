@@ -81,6 +81,8 @@ namespace quantized {
 constexpr int kRun = 16;
 // On tensor cores, the scales of this many columns are fetched at once: one, or NVFP4's two.
 constexpr int kScaledColumns = 2 * kRun;
+// The most groups in a row of integers, whose scales the CPU's kernel holds on its stack.
+constexpr int kMaxIntegerGroups = 2048;
 
 inline int64_t row_bytes(const Product& product) {
   if (product.form == Form::kLinear) return int64_t{product.k} * size_of(product.type);

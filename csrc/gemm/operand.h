@@ -38,7 +38,9 @@ struct Operand {
   ScaleType scale_type;
   int group_size, block_rows;  // The columns and the rows that share a scale.
   int row_groups;              // The scales along a row.
-  int outer_rows;              // The rows that share an outer scale. 0 if the experts differ in it.
+  // The rows that share an outer scale or an order. 0 if the experts differ in it or in their type
+  // of scale.
+  int outer_rows;
 
   PCO_HOST_DEVICE const Arrays& elements() const { return fields[formats::kCodes]; }
   PCO_HOST_DEVICE const Arrays& scales() const { return fields[formats::kScales]; }

@@ -3,7 +3,7 @@
 #include "binding/description.h"
 #include "binding/register.h"
 #include "paddle/phi/core/generator.h"
-#include "quantization/quantize.h"
+#include "quantization/integers.h"
 
 namespace pco::quantization {
 namespace {
@@ -18,11 +18,12 @@ std::vector<Field> output_fields(const Scheme& scheme) {
   return fields;
 }
 
-Dtypes quantize_dtypes(DataType, const MaybeDtype&, const std::string& format, int64_t, int64_t,
+Dtypes quantize_dtypes(DataType x, const MaybeDtype&, const std::string& format, int64_t, int64_t,
                        const std::string&, const std::string&, int64_t, bool) {
   const Scheme& scheme = find_scheme(format) ? *find_scheme(format) : kSchemes[0];
   Dtypes dtypes;
   for (const Field field : output_fields(scheme)) dtypes.push_back(dtype_of(scheme, field));
+  if (scheme.is_integer()) dtypes[kScales] = x;
   return dtypes;
 }
 
@@ -34,7 +35,10 @@ Shapes quantize_shapes(const Shape& x, const MaybeShape&, const std::string& for
   kQuantize.check_rank("x", x);
   kQuantize.check_size("x", x);
   if (!x.empty() && x.back() < 0) {
-    return {layout == "packed" ? Shape{kUnknown, kUnknown} : x, {kUnknown, 1}, {kUnknown, 2}};
+    const bool has_zeros = find_scheme(format) && find_scheme(format)->fields.contains(kZeros);
+    return {layout == "packed" ? Shape{kUnknown, kUnknown} : x,
+            {kUnknown, 1},
+            {kUnknown, has_zeros ? 1 : 2}};
   }
   const Description q(kQuantize, "x", format, layout, block_rows, group_size, x);
   Shapes shapes;
@@ -51,8 +55,10 @@ Tensors quantize_op(const Tensor& x, const MaybeTensor&, const std::string& form
   Tensors out;
   kQuantize.run({{"x", x}}, [&](auto device) {
     kQuantize.check_size("x", x.shape());
-    const Description q(kQuantize, "x", format, layout, block_rows, group_size, x.shape());
+    Description q(kQuantize, "x", format, layout, block_rows, group_size, x.shape());
+    if (q.reordered) kQuantize.fail("layout cannot be '", layout, "'");
     const FloatType type = kQuantize.up_to_float32({"x", x});
+    if (q.scheme.is_integer()) q.scheme.scale_type = scale_type_of(type);
     const int rounding =
         kQuantize.choose("rounding", rounding_name, {"nearest", "seeded", "fresh"});
     if (rounding == kFresh) {
@@ -74,6 +80,7 @@ Tensors quantize_op(const Tensor& x, const MaybeTensor&, const std::string& form
     const int64_t bad =
         kQuantize.find_invalid(device, validate, x.place(), [&](FirstInvalid invalid) {
           work.invalid = invalid;
+          if (q.scheme.is_integer()) return quantize_integers(device, work);
           Scratch scratch(x.place());
           reset_outer_scales();
           quantize(device, work, scratch.take(scratch_bytes(device, work)));

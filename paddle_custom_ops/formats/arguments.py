@@ -9,8 +9,8 @@ from paddle import Tensor
 
 from .. import _checks
 from .._paddle import ops
-from .._paddle.dtypes import FLOAT32
-from .schemes import SCHEMES, GroupSize, block_of, stored_fields
+from .._paddle.dtypes import ANY
+from .schemes import ORDER, SCHEMES, GroupSize, block_of, stored_fields
 from .tensor import FIELDS, Flat, check_scheme
 
 
@@ -42,10 +42,11 @@ def as_weight(op: str, name: str, flat: Flat) -> Weight:
     given, shape, format, group_size, layout = flat
     if not isinstance(shape, (list, tuple)):
         raise _checks.wrong_type(op, f"{name}.shape", "a list", shape)
+    form = op, name, format, group_size, layout, given[-1] is not None
     try:
-        description, expected = _remembered(op, name, format, group_size, layout, *shape)
+        description, expected = _remembered(*form, *shape)
     except TypeError:  # It may come from the cache, whose message does not name the argument.
-        description, expected = _describe(op, name, format, group_size, layout, *shape)
+        description, expected = _describe(*form, *shape)
     tensors: list[Tensor] = []
     for tensor, (field, dtype, is_stored) in zip(given, expected):
         if tensor is not None or not tensors:  # The codes come first, and are never optional.
@@ -57,21 +58,31 @@ def as_weight(op: str, name: str, flat: Flat) -> Weight:
     return Weight(tensors, description)
 
 
-def description_of(op: str, shape: list[int], format: str, group_size: GroupSize) -> str:
+def description_of(
+    op: str, shape: list[int], format: str, group_size: GroupSize, has_order: bool
+) -> str:
     """For a planar weight of a layer, which has been checked."""
-    return _remembered(op, "weight", format, group_size, "planar", *shape)[0]
+    return _remembered(op, "weight", format, group_size, "planar", has_order, *shape)[0]
 
 
 def _describe(
-    op: str, name: str, format: str, group_size: GroupSize, layout: str, *shape: int
+    op: str,
+    name: str,
+    format: str,
+    group_size: GroupSize,
+    layout: str,
+    has_order: bool,
+    *shape: int,
 ) -> tuple[str, list[Any]]:
     """The description, and the full name, dtype and presence of each of `FIELDS`."""
     block = block_of(check_scheme(op, format, group_size, layout, f"{name}."))
     # The TypeError for a size that SOT has left open makes it fix that size and try again.
     sizes = [_checks.integer(op, f"{name}.shape", size, -1) for size in shape]
-    dtypes = {field.name: (field.dtype,) for field in SCHEMES[format].fields.values()}
+    dtypes = {f.name: f.dtypes for f in (*SCHEMES[format].fields.values(), ORDER)}
     stored = [field.name for field in stored_fields(format, layout)]
-    expected = [(f"{name}.{f}", dtypes.get(f, FLOAT32), f in stored) for f in FIELDS]
+    if has_order and SCHEMES[format].is_integer:
+        stored, layout = [*stored, ORDER.name], "reordered"
+    expected = [(f"{name}.{f}", dtypes.get(f, ANY), f in stored) for f in FIELDS]
     return " ".join(map(str, [format, layout, *block, *sizes])), expected
 
 

@@ -30,15 +30,16 @@ def quantize(
     layout: str = "planar",
     validate: bool = True,
 ) -> QuantizedTensor:
-    """Store `x` as small floats, with one scale for each group along its last axis.
+    """Store `x` as small floats or integers, with one scale for each group along its last axis.
 
     A float32 scale is `amax / largest`, and a code is `x * (largest / amax)`, rounded to nearest
-    even. The MX formats and nvfp4 have scales of one byte, as in torchao. It has no gradient.
+    even. The MX formats and nvfp4 have scales of one byte, as in torchao. Integers have scales
+    in the dtype of `x`, and the unsigned ones a zero point for each group. It has no gradient.
 
     Args:
         x: A float32, float16 or bfloat16 tensor.
         format: "fp8_e4m3", "fp8_e5m2", "fp8_e4m3_full", "fp8_e5m2_full", "fp12_e4m7", "fp6_e3m2",
-            "fp6_e2m3", "fp4_e2m1", "mxfp8", "mxfp4" or "nvfp4".
+            "fp6_e2m3", "fp4_e2m1", "mxfp8", "mxfp4", "nvfp4", "int8", "int4", "uint8" or "uint4".
         group_size: The elements in a group, None for a whole row, or the (rows, columns) of a block
             of the last two axes. The last in a row may be short. The MX formats always have 32,
             and nvfp4 has 16: leave it out for those.
@@ -107,7 +108,7 @@ def _check_quantized(op: str, q: QuantizedTensor) -> None:
 
 @tracing.traced_inside
 def dequantize(q: QuantizedTensor, dtype: Any = None) -> Tensor:
-    """Each code times its group's scale, in float32, and then rounded to `dtype`.
+    """Each code, less any zero point, times its scale, in float32, and then rounded to `dtype`.
 
     Args:
         q: From `quantize`.

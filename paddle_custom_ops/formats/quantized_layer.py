@@ -58,9 +58,10 @@ class QuantizedLayer(nn.Layer):
         self._original_dtypes = {role: q.dtype for role, q in weights.items()}
         for role, q in weights.items():
             group_size = _fitted_group(q)
-            version = 1 if schemes.fits_version_1(q.format, group_size) else 2
+            version = schemes.lowest_version(q.format, group_size)
             group = "x".join(map(str, group_size)) if isinstance(group_size, tuple) else group_size
-            stem = {"role": role, "version": version, "format": q.format, "group": group}
+            format = q.format if q.order is None else f"{q.format}_reordered"
+            stem = {"role": role, "version": version, "format": format, "group": group}
             # Interned, so that looking one up in hundreds of experts compares no characters.
             names = {f: sys.intern(_BUFFER_NAME.format(field=f, **stem)) for f in q._tensors()}
             for field, name in names.items():
@@ -84,7 +85,8 @@ class QuantizedLayer(nn.Layer):
         """Whether its buffers have the meaning and the shapes that these weights need."""
 
         def form(q: QuantizedTensor) -> list[Any]:
-            return [q.shape, q.format, _fitted_group(q), *(t.shape for t in q._tensors().values())]
+            tensors = [(t.shape, t.dtype) for t in q._tensors().values()]
+            return [q.shape, q.format, _fitted_group(q), *tensors]
 
         own = {role: form(q) for role, q in self._weights().items()}
         return own == {role: form(q) for role, q in weights.items()}

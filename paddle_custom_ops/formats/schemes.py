@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Union
 
 from .. import _checks
+from .._paddle.dtypes import UP_TO_FLOAT32
 from .._paddle.library import NATIVE
 
 # The elements of a row that share a scale, or the (rows, columns) of a block that does.
@@ -21,13 +22,21 @@ class Field(NamedTuple):
 
     Attributes:
         name: Its attribute in a `QuantizedTensor`.
-        dtype: "uint8" or "float32".
+        dtype: Its name, or "float" for any of float32, float16 and bfloat16.
         per: What it has an entry for: each "element", each "group", or each "part" of a matrix.
     """
 
     name: str
     dtype: str
     per: str
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        return UP_TO_FLOAT32 if self.dtype == "float" else (self.dtype,)
+
+
+# Any matrices of integers may have it, after their scheme's own fields.
+ORDER = Field("order", "int32", "part")
 
 
 class Scheme(NamedTuple):
@@ -37,20 +46,22 @@ class Scheme(NamedTuple):
         bits: The width of a code.
         group_size: The only group size that the scheme has, or None if the caller chooses.
         fields: Its tensors by name, in the order in which ops take them.
+        is_integer: Whether the codes are integers, and not small floats.
     """
 
     bits: int
     group_size: int | None
     fields: dict[str, Field]
+    is_integer: bool
 
 
 SCHEMES = {
-    name: Scheme(bits, group_size or None, {field[0]: Field(*field) for field in fields})
-    for name, bits, group_size, fields in NATIVE.schemes()
+    name: Scheme(bits, group_size or None, {f[0]: Field(*f) for f in fields}, is_integer)
+    for name, bits, group_size, fields, is_integer in NATIVE.schemes()
 }
 FORMATS = tuple(SCHEMES)
 LAYOUTS = ("planar", "packed")
-DTYPE_BYTES = {"uint8": 1, "float32": 4}
+DTYPE_BYTES = {"uint8": 1, "float16": 2, "bfloat16": 2, "float32": 4, "int32": 4}
 
 
 class _DefaultGroup(int):
@@ -84,6 +95,8 @@ def resolve_group_size(
         group_size = _checks.integer(op, name, group_size, 1)
     if fixed and group_size != fixed:
         raise ValueError(f"{op}: {name} must be {fixed} for {format}, but is {group_size}")
+    if isinstance(group_size, tuple) and SCHEMES[format].is_integer:
+        raise ValueError(f"{op}: {name} must lie within a row for {format}, but is {group_size}")
     return group_size
 
 
@@ -95,6 +108,13 @@ def block_of(group_size: GroupSize) -> tuple[int, int]:
 def fits_version_1(format: str, group_size: GroupSize | None) -> bool:
     """Whether each group lies in one row and has a float32 scale, as in the first stored format."""
     return SCHEMES[format].fields["scales"].dtype == "float32" and not isinstance(group_size, tuple)
+
+
+def lowest_version(format: str, group_size: GroupSize) -> int:
+    """Of the stored formats that can hold such a tensor."""
+    if SCHEMES[format].is_integer:
+        return 3
+    return 1 if fits_version_1(format, group_size) else 2
 
 
 def check_layout(

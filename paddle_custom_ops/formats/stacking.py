@@ -47,6 +47,13 @@ def stack(op: str, name: str, experts: Sequence[Sequence[QuantizedTensor]]) -> Q
                     f"but has {getattr(first, member)} and {getattr(q, member)}"
                 )
     height, k = first.shape
+    fields = schemes.stored_fields(first.format, "planar")
+    if any(q.order is not None for q in matrices):
+        fields.append(schemes.ORDER)
+        plain = paddle.to_tensor(np.arange(k, dtype=np.int32)[None], place=first.codes.place)
+        matrices = [dataclasses.replace(q, order=plain) if q.order is None else q for q in matrices]
+    if len({getattr(q.scales, "dtype", None) for q in matrices}) > 1:
+        matrices = [dataclasses.replace(q, scales=get_scales(q)) for q in matrices]
     if not (height and k):
         raise ValueError(f"{op}: {name} must not be empty, but has matrices of {first.shape}")
     per_expert = len(experts[0])
@@ -55,7 +62,7 @@ def stack(op: str, name: str, experts: Sequence[Sequence[QuantizedTensor]]) -> Q
     # No block may straddle two matrices. Where one would, all are split, and repeat their scales.
     rows = block_rows if per_expert == 1 else math.gcd(block_rows, height)
     stacked = {}
-    for field in schemes.stored_fields(first.format, "planar"):
+    for field in fields:
         own = [getattr(q, field.name) for q in matrices]
         if field.per == "group" and rows < block_rows:
             blocks = np.arange(0, height, rows) // block_rows
@@ -64,7 +71,7 @@ def stack(op: str, name: str, experts: Sequence[Sequence[QuantizedTensor]]) -> Q
             parts = math.lcm(*map(len, own))
             own = [_rows_of(scales, np.arange(parts) * len(scales) // parts) for scales in own]
         shapes = {"element": [len(experts), per_expert * height], "group": [-1], "part": [-1]}
-        last = getattr(first, field.name).shape[-1]
+        last = getattr(matrices[0], field.name).shape[-1]
         stacked[field.name] = paddle.concat(own).reshape([*shapes[field.per], last])
     return dataclasses.replace(
         first,

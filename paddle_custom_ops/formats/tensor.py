@@ -19,9 +19,9 @@ from .schemes import GroupSize
 
 DTYPES = {"float32": paddle.float32, "float16": paddle.float16, "bfloat16": paddle.bfloat16}
 
-_VERSION = 2
+_VERSION = 3
 # The tensors that a scheme may store, in the order of `flatten`.
-FIELDS = ("codes", "scales", "outer_scales")
+FIELDS = ("codes", "scales", "outer_scales", "zeros", "order")
 _MAX_AXES = 8
 _PLACES = (core.Place, core.CPUPlace, core.CUDAPlace, core.CUDAPinnedPlace)
 
@@ -33,7 +33,7 @@ class QuantizedTensor:
     Attributes:
         codes: The packed codes, as uint8.
         scales: `[n_group, 1]`, or None in the packed layout, where `codes` holds them. They are
-            float32, or uint8 in the MX formats and nvfp4.
+            float32, or uint8 in the MX formats and nvfp4. Those of integers may have 16 bits.
         shape: The shape of the tensor that it stands for,
         dtype: and that tensor's dtype.
         format: The name of the scheme.
@@ -41,6 +41,9 @@ class QuantizedTensor:
         layout: "planar" or "packed".
         outer_scales: For nvfp4, `[n_matrix * parts, 2]` float32: a multiplier and a divisor for
             each of the equal parts into which a matrix's rows are split. Otherwise None.
+        zeros: For uint4 and uint8, `[n_group, 1]` uint8: the code that stands for 0.
+        order: For integers whose groups are reordered, `[n_matrix * parts, columns]` int32: the
+            column that each stored one stands for.
     """
 
     codes: Tensor
@@ -51,17 +54,17 @@ class QuantizedTensor:
     group_size: GroupSize
     layout: str
     outer_scales: Tensor | None = None
+    zeros: Tensor | None = None
+    order: Tensor | None = None
 
     def _tensors(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in FIELDS if getattr(self, name) is not None}
 
     @property
     def nbytes(self) -> int:
-        """The bytes of the codes and of all scales."""
-        return sum(
-            math.prod(getattr(self, field.name).shape) * schemes.DTYPE_BYTES[field.dtype]
-            for field in schemes.stored_fields(self.format, self.layout)
-        )
+        """The bytes of the codes and of all other tensors."""
+        tensors = self._tensors().values()
+        return sum(math.prod(t.shape) * schemes.DTYPE_BYTES[dtypes.of(t)] for t in tensors)
 
     def to(self, device: Any) -> QuantizedTensor:
         """The same on a device, given as a name such as "gpu:0" or as a Paddle place."""
@@ -83,7 +86,7 @@ class QuantizedTensor:
         """
         group_size = check_scheme("state_dict", self.format, self.group_size, self.layout, "q.")
         return {
-            "version": 1 if schemes.fits_version_1(self.format, group_size) else 2,
+            "version": schemes.lowest_version(self.format, group_size),
             "shape": [int(size) for size in self.shape],
             "dtype": dtype_name("state_dict", "q.dtype", self.dtype),
             "format": self.format,
@@ -116,13 +119,14 @@ Flat = tuple[Any, ...]
 
 
 def flatten(q: QuantizedTensor) -> Flat:
-    return (q.codes, q.scales, q.outer_scales), q.shape, q.format, q.group_size, q.layout
+    tensors = q.codes, q.scales, q.outer_scales, q.zeros, q.order
+    return tensors, q.shape, q.format, q.group_size, q.layout
 
 
 def unflatten(flat: Flat, dtype: Any) -> QuantizedTensor:
-    (codes, scales, outer_scales), shape, format, group_size, layout = flat
+    (codes, scales, outer_scales, zeros, order), shape, format, group_size, layout = flat
     return QuantizedTensor(
-        codes, scales, list(shape), dtype, format, group_size, layout, outer_scales
+        codes, scales, list(shape), dtype, format, group_size, layout, outer_scales, zeros, order
     )
 
 
@@ -184,32 +188,41 @@ def _read_state(op: str, state: Mapping[str, Any]) -> dict[str, Any]:
     }
     shapes = schemes.stored_shapes(shape, format, group_size, layout)
     known = schemes.SCHEMES[format].fields
+    n_matrix, height = math.prod(shape[:-2]), [1, 1, *shape][-2]
+    if schemes.SCHEMES[format].is_integer and len(shape) > 1 and state.get("order") is not None:
+        known, shapes["order"] = {**known, "order": schemes.ORDER}, [n_matrix, shape[-1]]
     for name in FIELDS:
         if name not in known and state.get(name) is not None:
             raise ValueError(f"{op}: {name} must be left out for {format}, but is given")
     for name, expected in shapes.items():
-        members[name] = _read_tensor(op, name, state[name], known[name].dtype)
+        members[name] = _read_tensor(op, name, state[name], known[name].dtypes)
         found = list(members[name].shape)
         if known[name].per == "part":
-            _check_outer_shape(op, found, n_matrix=expected[0], height=[1, 1, *shape][-2])
+            _check_parts(op, name, found, expected, height)
         elif found != expected:
             raise ValueError(f"{op}: {name} must have shape {expected}, but has {found}")
+    if "order" in members and (np.sort(members["order"].numpy()) != np.arange(shape[-1])).any():
+        raise ValueError(f"{op}: each row of order must hold each column once, but one does not")
     return members
 
 
-def _read_tensor(op: str, name: str, value: Any, dtype: str) -> Tensor:
+def _read_tensor(op: str, name: str, value: Any, allowed: tuple[str, ...]) -> Tensor:
     if isinstance(value, np.ndarray):
-        if value.dtype != dtype:
-            raise ValueError(f"{op}: {name} must be {dtype}, but is {value.dtype}")
+        if value.dtype.name == "bfloat16":
+            value = value.view(np.uint16)  # As Paddle has it.
+        if ("bfloat16" if value.dtype == np.uint16 else str(value.dtype)) not in allowed:
+            raise ValueError(f"{op}: {name} must be {' or '.join(allowed)}, but is {value.dtype}")
         value = paddle.to_tensor(value)
-    _checks.tensor(op, name, value, (dtype,))
+    _checks.tensor(op, name, value, allowed)
     return value
 
 
-def _check_outer_shape(op: str, found: list[int], n_matrix: int, height: int) -> None:
+def _check_parts(op: str, name: str, found: list[int], whole: list[int], height: int) -> None:
+    """`whole` is the shape for matrices of one part."""
+    n_matrix, length = whole
     parts = max(found[0] // n_matrix, 1) if found and n_matrix else 1
-    if found != [n_matrix * parts, 2] or height % parts:
+    if found != [n_matrix * parts, length] or height % parts:
         raise ValueError(
-            f"{op}: outer_scales must have shape [{n_matrix} * parts, 2], where parts divides "
+            f"{op}: {name} must have shape [{n_matrix} * parts, {length}], where parts divides "
             f"{height}, but has {found}"
         )

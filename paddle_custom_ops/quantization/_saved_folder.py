@@ -29,7 +29,7 @@ from ._files import Entry
 
 MANIFEST = "quantized_model.json"
 FIELDS = ("shape", "dtype", "format", "group_size")  # Those of a weight, in the manifest,
-PARTS = ("codes", "scales", "outer_scales")  # and its tensors, in the shards.
+PARTS = ("codes", "scales", "outer_scales", "zeros", "order")  # and its tensors, in the shards.
 
 _VERSION = 2
 _SUBFOLDER = re.compile(r"quantized_model-[0-9a-f]{16}")

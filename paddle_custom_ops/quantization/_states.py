@@ -33,6 +33,7 @@ _ADAPT_ALIKE = (
     "with the same targets, rank and alpha."
 )
 _CAST_ALIKE = "Give the model the saved dtype with Layer.to, or use quantization.save and load."
+_QUANTIZE_IN_DTYPE = "Quantize the model in the saved dtype, or use quantization.save and load."
 _SPREAD_ALIKE = (
     "Load a rank's own state only on that rank, and one with all the experts by "
     "moe.set_full_state_dict."
@@ -81,7 +82,8 @@ def _check(layers: dict[str, nn.Layer], own: Mapping[str, Any], state: Mapping[s
             shape, dtype = list(state[key].shape), _dtype_of(state[key])
             if shape == list(own[key].shape):
                 if dtype != dtypes.of(own[key]):  # Paddle would raise, but only halfway through.
-                    _refuse(f"{key!r} in {dtype}, not {dtypes.of(own[key])}", _CAST_ALIKE)
+                    advice = _QUANTIZE_IN_DTYPE if _QUANTIZED.fullmatch(name) else _CAST_ALIKE
+                    _refuse(f"{key!r} in {dtype}, not {dtypes.of(own[key])}", advice)
             elif not ours.isdisjoint(above):
                 found = f"{key!r} of shape {shape}, not {list(own[key].shape)}"
                 _refuse(found, advice or "Build the model with the saved sizes.")

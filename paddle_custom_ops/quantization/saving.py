@@ -217,7 +217,7 @@ def _take_weights(
                         read[entry.name] = _files.read_tensor(op, entry, place=place)
                     state[part], source[f"{role}.{part}"] = read[entry.name], entry.name
             try:
-                q = QuantizedTensor.from_state_dict({**state, "version": 2, "layout": "planar"})
+                q = QuantizedTensor.from_state_dict({**state, "version": 3, "layout": "planar"})
             except ValueError as error:
                 raise ValueError(
                     f"{op}: {name}.{role} in {saved.path} is damaged ({error})"

@@ -292,7 +292,7 @@ STATE = {
         for name, field in {
             **OPS["dequantize"].arguments,
             "q.dtype": OPS["selective_dequantize"].arguments["dtype"].also(None),
-            "q.version": bounds(1, 2)(integer(1)),
+            "q.version": bounds(1, 3)(integer(1)),
         }.items()
         if name.startswith("q.")
     },

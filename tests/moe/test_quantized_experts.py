@@ -7,11 +7,12 @@ import pytest
 import paddle_custom_ops as pco
 import support
 from paddle_custom_ops import moe
-from paddle_custom_ops.formats.schemes import FORMATS, SCHEMES
+from paddle_custom_ops.formats.schemes import SCHEMES
 from support import assert_same_bits, bfloat16, experts, numpy, tensor
 from support.schemes import exact_weight
 from test_experts import LAYOUTS, make, nested
 
+FORMATS = [name for name, scheme in SCHEMES.items() if not scheme.is_integer]
 TUNED = ["fp8_e4m3", "fp4_e2m1", "mxfp4", "nvfp4"]
 # On a GPU, each of these has a kernel or a tile of its own.
 COUNTS = [[1, 0, 0, 1], [9, 0, 2, 1], [17, 0, 16, 3], [33, 0, 40, 1], [129, 0, 127, 3], [0, 1700]]

@@ -20,7 +20,7 @@ def operands(rng, format, n_row, n_out, depth):
     return x, pco.quantize(tensor(weight), format)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [name for name in FORMATS if not SCHEMES[name].is_integer])
 def test_every_code_has_its_value_in_every_lane(rng, instructions, format):
     """Reserved codes give NaN, so a row has only one that is not zero."""
     bits = SCHEMES[format].bits

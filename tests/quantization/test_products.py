@@ -8,11 +8,12 @@ import pytest
 
 import paddle_custom_ops as pco
 import support
-from paddle_custom_ops.formats.schemes import FORMATS, SCHEMES
+from paddle_custom_ops.formats.schemes import SCHEMES
 from support import assert_same_bits, bfloat16, experts, numpy, tensor
 from support.schemes import exact_weight
 
 DTYPES = [np.float32, np.float16, bfloat16]
+FORMATS = [name for name, scheme in SCHEMES.items() if not scheme.is_integer]
 TUNED = ["fp8_e4m3", "fp4_e2m1", "mxfp4", "nvfp4"]
 # On a GPU, each of these has a kernel or a tile of its own.
 ROWS = [1, 5, 16, 17, 50, 100, 300, 800]

@@ -117,7 +117,7 @@ def test_an_error_names_the_layer_and_changes_nothing():
     [
         (TypeError, "model", []),
         (ValueError, "model", square()),
-        (ValueError, "format", "int8"),
+        (ValueError, "format", "int3"),
         (ValueError, "group_size", 0),
         (TypeError, "skip", "0"),
         (TypeError, "skip", None),

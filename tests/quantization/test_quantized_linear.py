@@ -255,7 +255,7 @@ def test_bad_arguments():
         (TypeError, "linear", lambda: QuantizedLinear(nn.Embedding(4, 2))),
         (TypeError, "linear.weight", lambda: QuantizedLinear(double)),
         (ValueError, "linear.weight", lambda: QuantizedLinear(linear_of(np.float32([[np.nan]])))),
-        (ValueError, "format", lambda: QuantizedLinear(linear, "int8")),
+        (ValueError, "format", lambda: QuantizedLinear(linear, "int3")),
         (ValueError, "group_size", lambda: QuantizedLinear(linear, group_size=0)),
         (TypeError, "group_size", lambda: QuantizedLinear(linear, group_size=2.0)),
         (TypeError, "x", lambda: layer(np.ones(4, np.float32))),

@@ -54,10 +54,10 @@ DAMAGE = {
     "scales": [np.zeros((8, 1), np.float32), np.zeros((9, 1)), None],
     "shape": [[3, 13], [2**40, 12], [-1, 12], [3.0, 12], 36, []],
     "group_size": [6, 0, None],
-    "format": ["fp12_e4m7", "int8"],
+    "format": ["fp12_e4m7", "int3"],
     "layout": ["packed", 0],
     "dtype": ["int8", None],
-    "version": [3, 0, "1"],
+    "version": [4, 0, "1"],
 }
 
 

@@ -60,6 +60,17 @@ struct Avx2 : X86 {
     return _mm256_cvtepi32_ps(top) * scale;
   }
 
+  template <int kBits>
+  static Floats integers(const uint8_t* run, int part) {
+    if constexpr (kBits == 8) {
+      const __m128i bytes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(run + 8 * part));
+      return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(bytes));
+    } else {
+      const auto words = Words(_mm256_set1_epi64x(*reinterpret_cast<const int64_t*>(run)));
+      return _mm256_cvtepi32_ps(__m256i(words >> (kLane / 2 * 4 + 16 * part) & 15));
+    }
+  }
+
   static Floats widen(Shorts halves, int part) {
     const auto both = __m256i(halves);
     return _mm256_cvtph_ps(part ? _mm256_extracti128_si256(both, 1) : _mm256_castsi256_si128(both));

@@ -32,6 +32,15 @@ struct Avx512 : X86 {
     return _mm512_permutexvar_ps(__m512i(words >> kLane / 2 * 4), table);
   }
 
+  static Floats counting() { return _mm512_cvtepi32_ps(__m512i(kLane)); }
+
+  template <int kBits>
+  static Floats integers(const uint8_t* run, int) {
+    static_assert(kBits == 8, "4-bit codes are looked up");
+    const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(run));
+    return _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(bytes));
+  }
+
   static Floats widen(Shorts halves, int) { return _mm512_cvtph_ps(__m256i(halves)); }
 };
 

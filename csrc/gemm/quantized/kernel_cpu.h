@@ -9,12 +9,14 @@
 //   fp4_table, fp4          the 16 values times a scale, from it or from an Fp4Table, and a
 //                           part's lookup in them
 //   kFp4Factor              a power of two that those values lack
+//   integers<kBits>         a part's unsigned codes as floats
+//   counting                with 16 lanes, each lane's number
 //   Shorts                  16-bit lanes
 //   unpack<kBits, kTop>     a part's codes in them, between kTop copies of the sign and zeros
 //   widen                   a part's float16s as floats
 #pragma once
 
-#include "gemm/quantized/simd_cpu.h"
+#include "gemm/quantized/integers_cpu.h"
 
 namespace pco::gemm::quantized {
 namespace {
@@ -25,6 +27,7 @@ namespace {
 template <typename Isa, bool kIsExact>
 struct E2M1Decoder {
   static constexpr int kBits = 4;
+  static constexpr bool kIsInteger = false;
   static constexpr float kFactor = kIsExact ? 1 : Isa::kFp4Factor;  // For the finished sum.
   using Scale = decltype(Isa::fp4_table(1.0f));
 
@@ -45,6 +48,7 @@ struct HalfDecoder {
   static constexpr formats::Encoding kEncoding = formats::encoding_of(kElement);
   static constexpr int kBits = kEncoding.bits(), kExponent = kEncoding.exponent_bits;
   static constexpr float kFactor = 1 << (16 - (1 << (kExponent - 1)));
+  static constexpr bool kIsInteger = false;
   using Scale = float;
   using Shorts = typename Isa::Shorts;
 
@@ -98,7 +102,10 @@ struct Kernel {
     const int group_runs = kGroupRuns ? kGroupRuns : b.group_size / kRun;
     float* result = product.result + int64_t{x_row} * product.n;
 
+    IntegerGroups<Decoder::kIsInteger ? kRows : 0> groups;
+
     for (int row = first; row < end; row += kRows) {
+      if constexpr (Decoder::kIsInteger) groups.read(product, row, end);
       const uint8_t *codes[kRows], *scales[kRows];
       for (int r = 0; r < kRows; ++r) {  // A short tile repeats its last row.
         const int own = min(row + r, end - 1);
@@ -111,6 +118,7 @@ struct Kernel {
 
       for (int64_t group = 0, run = 0; run < n_run; ++group) {
         const auto scale_of = [&](int r) {
+          if constexpr (Decoder::kIsInteger) return groups.scale(r, group);
           return kGroupRuns || byte_scales ? byte_scales[scales[r][group]]
                                            : reinterpret_cast<const float*>(scales[r])[group];
         };
@@ -119,6 +127,8 @@ struct Kernel {
         for (int r = 0; r < kRows; ++r) {
           if constexpr (kGroupRuns) {
             scale[r] = Isa::fp4_table(fp4_tables[scales[r][group]]);
+          } else if constexpr (Decoder::kIsInteger) {
+            scale[r] = Decoder::prepare(kScalesSums ? 1 : scale_of(r), groups.zero(r, group));
           } else {
             scale[r] = Decoder::prepare(kScalesSums ? 1 : scale_of(r));
           }
@@ -227,6 +237,9 @@ void multiply_rows(const PackedProduct& product, int first, int end) {
       if constexpr (Isa::kFp4Factor != 1) {
         if (!are_finite(product, first, end)) multiply_fp4<Isa, true>(product, first, end);
       }
+    } else if constexpr (formats::is_integer(decltype(element)::value)) {
+      using Decoder = IntegerDecoder<Isa, formats::kBitsOf<decltype(element)::value>>;
+      Kernel<Isa, Decoder, 0>::multiply(product, first, end);
     } else {
       Kernel<Isa, HalfDecoder<Isa, decltype(element)::value>, 0>::multiply(product, first, end);
     }

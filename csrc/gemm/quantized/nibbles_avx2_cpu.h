@@ -1,5 +1,6 @@
-// A few rows times 4-bit codes with one-byte scales, for AVX2. Instructions are the limit, and most
-// of a float kernel's only turn codes into floats. This one multiplies bytes instead.
+// A few rows times 4-bit integers, or FP4 with one-byte scales, for AVX2. Instructions are the
+// limit, and most of a float kernel's only turn codes into floats. This one multiplies bytes
+// instead.
 //
 // A step takes 64 columns, with eight of one group in each lane. Those eight of `x` are written as
 // 24-bit integers times one power of two, so the largest keeps all but the last bit of a float32.
@@ -21,31 +22,58 @@ constexpr float kRowSize = 0x1p-8f;
 // One step of a row of `x`.
 struct NibbleStep {
   __m256i bytes[3][2];  // From the lowest byte to the highest, for the even and the odd columns.
-  Ints correction;      // What takes kValueOffset out of a lane's sum again.
+  Ints correction;      // What takes kValueOffset out of a lane's sum again, or 1 for integers.
   Avx2::Floats unit;    // What 1 stands for in each lane.
 };
 static_assert(sizeof(NibbleStep) == kNibbleStep * sizeof(float));
 
-template <ScaleType kScaleType>
-struct Nibbles {
+constexpr int kPrefetchBytes = 2048;  // Past the next tile's start.
+
+// Weights are read once, so they need not push the rest of a step's data out of the caches.
+void prefetch(const uint8_t* from, int64_t ahead) {
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(from) + ahead), 0,
+                     /*locality=*/0);
+}
+
+// A tile holds the scales of kRows weight rows, and says what their codes stand for:
+//   read            moves it to these rows
+//   first_group     of a step
+//   values          the unsigned bytes that meet `x`
+//   correction      what takes their offset out of a lane's sum
+//   scale, kFactor  each lane's scale, and the factor that it lacks
+template <ScaleType kScaleType, int kRows>
+struct Fp4Tile {
   using Floats = cpu::Avx2::Vector;
   using Words = Avx2::Words;
   static constexpr int kGroup = formats::scheme_with(4, kScaleType).group_size;
-  static constexpr int kPrefetchBytes = 2048;  // Past the next tile's start.
   using Halves = HalfDecoder<Avx2, Element::kE4M3>;
-  static constexpr float kScaleFactor = kScaleType == ScaleType::kE4M3 ? Halves::kFactor : 1;
+  static constexpr float kFactor = kScaleType == ScaleType::kE4M3 ? Halves::kFactor : 1;
 
-  // Weights are read once, so they need not push the rest of a step's data out of the caches.
-  static void prefetch(const uint8_t* from, int64_t ahead) {
-    __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(from) + ahead), 0,
-                       /*locality=*/0);
+  alignas(32) float scales[kRows * kMaxNibbleDepth / kRun];  // A step may load two unused ones.
+
+  void read(const PackedProduct& product, int row) {
+    const int64_t n_group = product.k / kGroup;
+    const uint8_t* bytes = product.b.scales().of<uint8_t>(product.expert) + row * n_group;
+    decode_scales(product, bytes, kRows * n_group, scales);
+    for (int line = 0; line < kRows * n_group; line += 64) {
+      prefetch(bytes, kRows * n_group + kPrefetchBytes / 8 + line);
+    }
   }
 
-  // Writes the values of some scales, divided by kScaleFactor.
+  static int64_t first_group(int64_t step) { return step * (kNibbleStep / kGroup); }
+  static __m256i values(Words codes) { return Avx2::twice_fp4<kValueOffset>(codes); }
+  static Words correction(const NibbleStep& x, int, int64_t) { return Words(x.correction); }
+
+  Floats scale(int r, int64_t group, uint64_t k) const {
+    const auto* four = reinterpret_cast<const __m128*>(scales + group + r * (k / kGroup));
+    return _mm256_permutevar_ps(_mm256_broadcast_ps(four), __m256i(Avx2::kLane * 8 / kGroup));
+  }
+
+  // Writes the values of some scales, divided by kFactor.
   static void decode_scales(const PackedProduct& product, const uint8_t* bytes, int count,
                             float* values) {
     for (int i = 0; count < kRun && i < count; ++i) {
-      values[i] = product.byte_scales[bytes[i]] / kScaleFactor;
+      values[i] = product.byte_scales[bytes[i]] / kFactor;
     }
     for (int next = 0; count >= kRun && next < count; next += kRun) {
       const int first = min(next, count - kRun);
@@ -63,20 +91,60 @@ struct Nibbles {
       }
     }
   }
+};
 
-  // `codes` and `scales` point into the tile's first row.
+// With kHasPairs, a step has two groups. Otherwise it lies within one.
+template <bool kHasPairs, int kRows>
+struct IntegerTile {
+  using Words = Avx2::Words;
+  static constexpr float kFactor = 2;  // They are not doubled.
+
+  IntegerGroups<kRows, int32_t> groups;
+  Divisor group_steps{1};
+
+  void read(const PackedProduct& product, int row) {
+    groups.read(product, row, row + kRows);
+    if (!kHasPairs && group_steps.value() * kNibbleStep != product.b.group_size) {
+      group_steps = Divisor(product.b.group_size / kNibbleStep);
+    }
+  }
+
+  int64_t first_group(int64_t step) const {
+    return kHasPairs ? 2 * step : group_steps.divide_small(step);
+  }
+  static __m256i values(Words codes) { return __m256i(codes); }
+
+  Words correction(const NibbleStep& x, int r, int64_t group) const {
+    return Words(x.correction) * Words(spread(&groups.zero(r, group)));
+  }
+
+  Avx2::Floats scale(int r, int64_t group, uint64_t) const {
+    return spread(&groups.scale(r, group));
+  }
+
+  static Avx2::Floats spread(const void* words) {
+    const auto* from = static_cast<const float*>(words);
+    const Avx2::Floats first = _mm256_broadcast_ss(from);
+    return kHasPairs ? _mm256_blend_ps(first, _mm256_broadcast_ss(from + 1), 0xf0) : first;
+  }
+};
+
+template <auto kKind, template <decltype(kKind), int> class Tile>
+struct Nibbles {
+  using Floats = cpu::Avx2::Vector;
+  using Words = Avx2::Words;
+
+  // `codes` point into the tile's first row.
   template <int kRows, int kXRows>
-  static void add_step(const uint8_t* codes, const float* scales, uint64_t k, const NibbleStep* x,
-                       Floats (&totals)[kRows * kXRows]) {
+  static void add_step(const uint8_t* codes, const Tile<kKind, kRows>& tile, int64_t group,
+                       uint64_t k, const NibbleStep* x, Floats (&totals)[kRows * kXRows]) {
 #pragma GCC unroll 4
     for (int r = 0; r < kRows; ++r) {
       const auto both =
           Words(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(codes + r * (k / 2))));
-      const __m256i even = Avx2::twice_fp4<kValueOffset>(both & 0x0f0f0f0f);
-      const __m256i odd = Avx2::twice_fp4<kValueOffset>(both >> 4 & 0x0f0f0f0f);
-      const auto* four = reinterpret_cast<const __m128*>(scales + r * (k / kGroup));
-      const Floats scale =
-          _mm256_permutevar_ps(_mm256_broadcast_ps(four), __m256i(Avx2::kLane * 8 / kGroup));
+      const __m256i even = tile.values(both & 0x0f0f0f0f);
+      const __m256i odd = tile.values(both >> 4 & 0x0f0f0f0f);
+      const Floats scale = tile.scale(r, group, k);
 #pragma GCC unroll 4
       for (int m = 0; m < kXRows; ++m) {
         const NibbleStep& own = x[m * (k / kNibbleStep)];
@@ -85,7 +153,8 @@ struct Nibbles {
                                                  _mm256_maddubs_epi16(odd, own.bytes[byte][1]));
           return Words(_mm256_madd_epi16(fours, _mm256_set1_epi16(factor)));
         };
-        const Words sum = (dot(0, 1) + Words(own.correction)) + (dot(1, 256) + (dot(2, 1) << 16));
+        const Words sum =
+            (dot(0, 1) + tile.correction(own, r, group)) + (dot(1, 256) + (dot(2, 1) << 16));
         Floats& total = totals[r * kXRows + m];
         total = Avx2::fma(_mm256_cvtepi32_ps(__m256i(sum)) * own.unit, scale, total);
       }
@@ -95,24 +164,20 @@ struct Nibbles {
   // In tiles of kRows weight rows, and then of one.
   template <int kXRows, int kRows>
   static void multiply_tiles(const PackedProduct& product, int row, int end, int x_row) {
-    const int64_t k = product.k, n_group = k / kGroup;
+    const int64_t k = product.k;
     const uint8_t* codes = product.b.elements().of<uint8_t>(product.expert) + row * k / 2;
-    const uint8_t* bytes = product.b.scales().of<uint8_t>(product.expert) + row * n_group;
     const auto* x = reinterpret_cast<const NibbleStep*>(product.x + x_row * k);
     const float* sizes = product.x + product.n_row * k + x_row;
-    alignas(32) float scales[kRows * kMaxNibbleDepth / kRun];  // A step may load two unused ones.
-    for (; row + kRows <= end; row += kRows, codes += kRows * k / 2, bytes += kRows * n_group) {
-      decode_scales(product, bytes, kRows * n_group, scales);
-      for (int line = 0; line < kRows * n_group; line += 64) {
-        prefetch(bytes, kRows * n_group + kPrefetchBytes / 8 + line);
-      }
+    Tile<kKind, kRows> tile;
+    for (; row + kRows <= end; row += kRows, codes += kRows * k / 2) {
+      tile.read(product, row);
       Floats totals[kRows * kXRows] = {};
       for (int64_t step = 0; step < k / kNibbleStep; ++step) {
         for (int line = 0; line < kRows * 32; line += 64) {
           prefetch(codes, kRows * (k / 2 + 32 * step) + kPrefetchBytes + line);
         }
-        add_step<kRows, kXRows>(codes + 32 * step, scales + step * (kNibbleStep / kGroup), k,
-                                x + step, totals);
+        add_step<kRows, kXRows>(codes + 32 * step, tile, tile.first_group(step), k, x + step,
+                                totals);
       }
       Floats all[8] = {};  // If `totals` had an address, it would leave the registers.
 #pragma GCC unroll 4
@@ -122,7 +187,7 @@ struct Nibbles {
 #pragma GCC unroll 4
       for (int i = 0; i < kRows * kXRows; ++i) {
         product.result[int64_t{x_row + i % kXRows} * product.n + row + i / kXRows] =
-            sums[i] * (double{sizes[i % kXRows]} * kScaleFactor / kRowSize);
+            sums[i] * (double{sizes[i % kXRows]} * tile.kFactor / kRowSize);
       }
     }
     if (kRows > 1 && row < end) multiply_tiles<kXRows, 1>(product, row, end, x_row);
@@ -144,12 +209,19 @@ struct Nibbles {
 
 void multiply_nibbles(const PackedProduct& product, int first, int end) {
   if (product.b.scale_type == ScaleType::kE4M3) {
-    return Nibbles<ScaleType::kE4M3>::multiply(product, first, end);
+    return Nibbles<ScaleType::kE4M3, Fp4Tile>::multiply(product, first, end);
   }
-  Nibbles<ScaleType::kE8M0>::multiply(product, first, end);
+  Nibbles<ScaleType::kE8M0, Fp4Tile>::multiply(product, first, end);
+}
+
+void multiply_integer_nibbles(const PackedProduct& product, int first, int end) {
+  if (product.b.group_size < kNibbleStep)
+    return Nibbles<true, IntegerTile>::multiply(product, first, end);
+  Nibbles<false, IntegerTile>::multiply(product, first, end);
 }
 
 // `x` is 8 x 8, with a lane's columns in each of its rows.
+template <int kOffset>
 NibbleStep as_integers(Avx2::Floats (&x)[8]) {
   using Floats = Avx2::Floats;
   Avx2::transpose(x);
@@ -163,7 +235,7 @@ NibbleStep as_integers(Avx2::Floats (&x)[8]) {
 #pragma GCC unroll 8
   for (int i = 0; i < 8; ++i) {
     const auto whole = Ints(_mm256_cvtps_epi32(x[i] * inverse));
-    step.correction -= kValueOffset * whole;
+    step.correction -= kOffset * whole;
     const auto signed_bytes = Avx2::Words((whole + 0x8080) ^ 0x8080);
 #pragma GCC unroll 3
     for (int byte = 0; byte < 3; ++byte) {
@@ -175,6 +247,7 @@ NibbleStep as_integers(Avx2::Floats (&x)[8]) {
 
 // After all rows comes each one's size: the power of two at or below its largest element. A row
 // that is not finite gets NaN for that.
+template <int kOffset>
 void pack_for_nibbles(const Product& product, Rows rows, float* packed) {
   const int64_t k = product.k;
   visit_up_to_float32(product.type, [&](auto element) {
@@ -191,7 +264,7 @@ void pack_for_nibbles(const Product& product, Rows rows, float* packed) {
         for (int i = 0; is_finite && i < 8; ++i) {
           square[i] = cpu::Avx2::load(from + left + 8 * i) * (1 / size) * (kRowSize / 2);
         }
-        *steps++ = as_integers(square);
+        *steps++ = as_integers<kOffset>(square);
       }
     }
   });

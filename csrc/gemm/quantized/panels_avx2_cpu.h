@@ -62,14 +62,23 @@ void decode_block(const PackedProduct& product, int first, int end, int left, in
                               ? depth / kRun * kRunBytes
                               : kBlockRows * row_bytes - left / kRun * kRunBytes;
     auto* out = reinterpret_cast<Avx2::Floats*>(block.weights[r]);
+    const auto scale_of = [&](int group) {
+      if constexpr (Decoder::kIsInteger) {
+        float scale, zero;
+        read_groups(product, int64_t{row} * b.row_groups + group, 1, &scale, &zero);
+        return Decoder::prepare(scale, zero);
+      } else {
+        return product.byte_scales ? product.byte_scales[scales[group]]
+                                   : reinterpret_cast<const float*>(scales)[group];
+      }
+    };
+    auto scale = scale_of(first_group);
     for (int run = 0, group = first_group, runs_left = first_runs; run < depth / kRun; ++run) {
+      if (runs_left-- == 0) scale = scale_of(++group), runs_left = group_runs - 1;
       __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(codes + run * kRunBytes) + ahead), 0, 2);
-      const float scale = product.byte_scales ? product.byte_scales[scales[group]]
-                                              : reinterpret_cast<const float*>(scales)[group];
       const Avx2::Floats values[] = {Decoder::decode(codes + run * kRunBytes, 0, scale),
                                      Decoder::decode(codes + run * kRunBytes, 1, scale)};
       out[2 * run] = values[0], out[2 * run + 1] = values[1];
-      if (--runs_left == 0) ++group, runs_left = group_runs;
     }
   }
 }
@@ -106,8 +115,12 @@ void multiply_blocks(const PackedProduct& product, int first, int end) {
 void multiply_panels(const PackedProduct& product, int first, int end) {
   visit_encoding(product.b.element, [&](auto element) {
     constexpr Element kElement = decltype(element)::value;
-    multiply_blocks<std::conditional_t<kElement == Element::kE2M1, E2M1Decoder<Avx2, true>,
-                                       HalfDecoder<Avx2, kElement>>>(product, first, end);
+    if constexpr (formats::is_integer(kElement)) {
+      multiply_blocks<IntegerDecoder<Avx2, formats::kBitsOf<kElement>>>(product, first, end);
+    } else {
+      multiply_blocks<std::conditional_t<kElement == Element::kE2M1, E2M1Decoder<Avx2, true>,
+                                         HalfDecoder<Avx2, kElement>>>(product, first, end);
+    }
   });
 }
 

@@ -34,6 +34,11 @@ struct Portable {
     return kFp4.values[code_at(run, column_of(lane, 4), 4) >> 28] * scale;
   }
 
+  template <int kBits>
+  static float integers(const uint8_t* run, int lane) {
+    return code_at(run, column_of(lane, kBits), kBits) >> (32 - kBits);
+  }
+
   template <int kBits, int kTop>
   static Shorts unpack(const uint8_t* run, int lane) {
     return static_cast<int32_t>(code_at(run, lane, kBits)) >> (16 + kTop);
@@ -53,6 +58,8 @@ const IsaKernel& choose_kernel(const Product& product, int n_row) {
     if (n_row > kIndependentRows) return kAvx2PanelsKernel;
     const bool has_nibbles = b.element == Element::kE2M1 && b.scale_type != ScaleType::kFloat32;
     const bool fits = product.k % kNibbleStep == 0 && product.k <= kMaxNibbleDepth;
+    const bool fills_steps = b.group_size == kNibbleStep / 2 || b.group_size % kNibbleStep == 0;
+    if (b.element == Element::kUInt4 && fits && fills_steps) return kAvx2IntegerNibblesKernel;
     return has_nibbles && fits ? kAvx2NibblesKernel : kAvx2Kernel;
   }
 #endif
@@ -75,7 +82,7 @@ struct ByteScales {
 
 const ByteScales* byte_scales(ScaleType type) {
   static const ByteScales e8m0(ScaleType::kE8M0), e4m3(ScaleType::kE4M3);
-  return type == ScaleType::kFloat32 ? nullptr : type == ScaleType::kE8M0 ? &e8m0 : &e4m3;
+  return size_of(type) > 1 ? nullptr : type == ScaleType::kE8M0 ? &e8m0 : &e4m3;
 }
 
 template <typename T, int kBits>

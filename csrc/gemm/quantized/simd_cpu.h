@@ -22,7 +22,7 @@ struct PackedProduct {
   Divisor block_rows;
   const float* x;  // As the kernel's `pack` wrote it.
   int n_row;
-  const float* byte_scales;    // The value of each byte, or null if the scales are float32.
+  const float* byte_scales;    // The value of each byte, or null if the scales are wider.
   const Fp4Table* fp4_tables;  // kFp4 times each of `byte_scales`, which saves a multiplication.
   float* result;
 };
@@ -43,7 +43,8 @@ struct IsaKernel {
   void (*multiply)(const PackedProduct&, int first, int end);  // For these rows of the weight.
 };
 
-extern const IsaKernel kAvx512Kernel, kAvx2Kernel, kAvx2NibblesKernel, kAvx2PanelsKernel;
+extern const IsaKernel kAvx512Kernel, kAvx2Kernel, kAvx2NibblesKernel, kAvx2IntegerNibblesKernel,
+    kAvx2PanelsKernel;
 
 // For kernel_cpu.h: tiles of `x_rows` rows, of which the last may have fewer. Each tile is
 // [K / kRun, its rows, kRun], and the columns of a run are in the order of `column_of`.

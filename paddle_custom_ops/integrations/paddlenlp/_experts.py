@@ -139,7 +139,9 @@ def _matrices(first: Any, columns: dict[str, list[Tensor]]) -> Weight:
         for i, name in enumerate(names):
             fields[i :: len(names)] = columns[name]
         fields = list(map(ops.detached, fields)) if ops.needs_gradient(fields) else fields
-        return Weight(fields, description_of("accelerate", *first._descriptions["weight"]))
+        has_order = bool(first._buffer_names["weight"][-1])
+        shape, format, group_size = first._descriptions["weight"]
+        return Weight(fields, description_of("accelerate", shape, format, group_size, has_order))
     weights = columns.get("weight") if type(first).forward is nn.Linear.forward else None
     # The op would gather the shards of a distributed weight.
     if not weights or (modes.in_dynamic_mode() and weights[0].is_dist()):
