@@ -81,8 +81,18 @@ class _Checkpoint:
         for name in sorted(expected - self.stored_names.keys()):
             raise self.error(name, "is missing")
         for name in sorted(self.stored_names.keys() - expected):
-            if not _IGNORED.search(name):
+            if not (_IGNORED.search(name) or self._is_idle_bias(name)):
                 raise self.error(name, "is left over: the model of config.json has no such tensor")
+
+    def _is_idle_bias(self, name: str) -> bool:
+        """AutoGPTQ gives every quantized layer a bias, of zeros if it had none."""
+        weight = name.removesuffix(".bias") + ".weight"
+        if not (
+            name.endswith(".bias") and weight in self.stored_names and self.is_quantized(weight)
+        ):
+            return False
+        bias = self._tensors[self.stored_names[name]]
+        return isinstance(bias, Tensor) and not bias.numpy().any()
 
     def dtype_of(self, name: str) -> str:
         return self._tensors.dtype_of(self.stored_names[name])

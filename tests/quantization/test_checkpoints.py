@@ -427,13 +427,10 @@ def quark(weight):
 
 
 REFUSED = {
-    "'gptq'": {"quant_method": "gptq", "bits": 4},
-    "'awq'": {"quant_method": "awq", "bits": 4},
     "'bitsandbytes'": {"quant_method": "bitsandbytes"},
     "'fp3'": {"quant_method": "fp3"},
     "None": {"bits": 4, "group_size": 64},
-    "int4": groups({}, {"type": "int", "num_bits": 4}),
-    "int8": groups({"type": "int", "num_bits": 8}),
+    "int2": groups({}, {"type": "int", "num_bits": 2}),
     "float6": groups({"num_bits": 6}),
     "asymmetric": groups({"symmetric": False}),
     "sparse-24-bitmask": {**groups({}), "sparsity_config": {"format": "sparse-24-bitmask"}},

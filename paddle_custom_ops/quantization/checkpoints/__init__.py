@@ -1,7 +1,7 @@
 """Reads the quantized checkpoints that others publish.
 
 `reader` joins a folder's tensors into weights. `writers` says how each library names and describes
-them, and `floats` reads those of the float formats.
+them, and `floats` and `integers` read them.
 """
 
 from .reader import open_checkpoint, read_checkpoint

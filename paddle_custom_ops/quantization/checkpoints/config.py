@@ -47,13 +47,13 @@ def _read_file(path: Path, content: dict[str, Any], method: str | None, config: 
         config.dtype = _dtype(path, named)
     config.model_type = str(content.get("model_type", config.model_type))
     scheme = content.get("quantization_config") or content.get("compression_config")
+    if method and not scheme:
+        scheme = {"quant_method": method, **(content.get("quantization", content) or {})}
     if scheme:
         # Older releases of ModelOpt name only their algorithm.
         method = scheme.get("quant_method", "modelopt" if "quant_algo" in scheme else None)
         check_setting(path, "quant_method", method, writers.BY_METHOD)
-    if method:
-        scheme = scheme or content.get("quantization", content)
-        writers.BY_METHOD[method.lower()](path, scheme, config)
+        writers.BY_METHOD[str(method).lower()](path, scheme, config)
 
 
 def _dtype(path: Path, named: str) -> str:

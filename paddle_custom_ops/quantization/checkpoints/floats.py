@@ -11,23 +11,19 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from ... import _checks
 from ..._paddle import dtypes, memory
 from ...formats import schemes
-from ...formats.functions import dequantize
 from ...formats.tensor import DTYPES, QuantizedTensor
 from .. import _files
 from .._files import Entry
 from .errors import OP, bad_tensor, wrong_shape
-from .layout import Config
+from .layout import Config, check_range, largest_scale
 
 E4M3, E8M0 = "float8_e4m3fn", "float8_e8m0fnu"
 FLOATS = dtypes.UP_TO_FLOAT32
 EXPONENTS = ("uint8", E8M0)
 
 _MX_BLOCK, _NVFP4_BLOCK, _DEFAULT_BLOCK = (1, 32), (1, 16), (128, 128)
-# From these on, a number rounds to infinity.
-_OVERFLOWS = {"float16": 65520.0, "bfloat16": 2.0**128 - 2.0**119, "float32": _checks.FLOAT32_MAX}
 # Their stacked experts are published as [experts, inputs, outputs].
 _INPUTS_FIRST_MODELS = ("qwen3_vl_moe", "llama4", "gpt_oss")
 
@@ -194,16 +190,13 @@ class _Weight(NamedTuple):
         return np.repeat(values, length // values.size)[:, None]
 
     def _check_is_finite(self, q: QuantizedTensor, dtype: str) -> None:
-        """It dequantizes only if the largest code times the largest scale would overflow."""
         assert q.scales is not None
         is_fp8 = self.codes.dtype == E4M3
         scales = q.scales.numpy()
         if scales.dtype == np.uint8:
             largest = (scales & 0x7F if self.scales.dtype == E4M3 else scales).max(keepdims=True)
             scales = largest.view(_files.numpy_dtype(self.scales.dtype))
-        bound = float(np.abs(scales.astype(np.float64)).max())
-        if not math.isfinite(bound):
-            raise bad_tensor(self.scales, "holds a scale that is NaN or infinite")
+        bound = largest_scale(self.scales, scales)
         if self.outer and q.outer_scales is not None:
             multipliers, divisors = q.outer_scales.numpy().astype(np.float64).T
             if not (np.isfinite([multipliers, divisors]).all() and divisors.all()):
@@ -213,7 +206,4 @@ class _Weight(NamedTuple):
             codes = q.codes.numpy()
             if codes.max() == 0xFF or codes.view(np.int8).max() == 0x7F:
                 raise bad_tensor(self.codes, "holds NaN")
-        may_overflow = bound * (448 if is_fp8 else 6) >= _OVERFLOWS[dtype]
-        # `dequantize` gives the largest float32 for what is larger.
-        if may_overflow and np.abs(dequantize(q, "float32").numpy()).max() >= _OVERFLOWS[dtype]:
-            raise bad_tensor(self.scales, f"makes its weight infinite in {dtype}")
+        check_range(q, self.scales, bound * (448 if is_fp8 else 6), dtype)

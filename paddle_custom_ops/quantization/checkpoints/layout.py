@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
+
 from ... import _checks
+from ...formats.functions import dequantize
 from ...formats.tensor import QuantizedTensor
 from .._files import Entry
-from .errors import OP
+from .errors import OP, bad_tensor
+
+# From these on, a number rounds to infinity.
+_OVERFLOWS = {"float16": 65520.0, "bfloat16": 2.0**128 - 2.0**119, "float32": _checks.FLOAT32_MAX}
 
 
 @dataclasses.dataclass
@@ -22,12 +28,16 @@ class Config:
         model_type: Its name in transformers.
         blocks: The (rows, columns) that may share a scale of FP8 codes.
         is_symmetric: Whether the config says that no weight has a zero point.
+        settings: Those of a writer of integers, from all the files that have any.
+        layouts: Of that writer. Others use the same names, so the tensors alone cannot tell.
     """
 
     dtype: str = "float32"
     model_type: str = ""
     blocks: list[tuple[int, int]] = dataclasses.field(default_factory=list)
     is_symmetric: bool = False
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    layouts: Sequence[Layout] = ()
 
     def add_block(self, path: Path, size: Any) -> None:
         if not size:
@@ -56,3 +66,18 @@ class Layout(Protocol):
 
     def check(self, parts: list[Entry], entries: Mapping[str, Entry], config: Config) -> Weight:
         """`entries` are all of the checkpoint's. Raises ValueError if the parts do not fit."""
+
+
+def largest_scale(entry: Entry, scales: Any) -> float:
+    largest = float(np.abs(scales.astype(np.float32)).max())
+    if not np.isfinite(largest):
+        raise bad_tensor(entry, "holds a scale that is NaN or infinite")
+    return largest
+
+
+def check_range(q: QuantizedTensor, scales: Entry, bound: float, dtype: str) -> None:
+    """It dequantizes only if `bound`, the largest code times the largest scale, would overflow."""
+    limit = _OVERFLOWS[dtype]
+    # `dequantize` gives the largest float32 for what is larger.
+    if bound >= limit and np.abs(dequantize(q, "float32").numpy()).max() >= limit:
+        raise bad_tensor(scales, f"makes its weight infinite in {dtype}")

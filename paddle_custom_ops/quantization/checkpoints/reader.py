@@ -23,8 +23,8 @@ from .layout import Config, Layout, Weight
 
 # A tensor with such a name belongs to a quantized weight, of a layer or of stacked experts.
 _PART_OF_LAYER = re.compile(
-    r"(weight_(packed|scale|scale_inv|scale_2|global_scale|zero_point|g_idx)"
-    r"|pre_quant_scale|qscale_weight|qweight)$"
+    r"(weight_(packed|scale|scale_inv|scale_2|global_scale|zero_point|g_idx|shape)"
+    r"|pre_quant_scale|qscale_weight|qweight|qzeros|g_idx)$"
 )
 _PART_OF_STACK = re.compile(r"(?<=_proj)_(blocks|scales?|scale_inv|weight_scale(_2)?)$")
 
@@ -55,7 +55,7 @@ def open_checkpoint(path: Path) -> _Checkpoint:
     entries = shards.read_headers(path)
     rest = dict(entries)
     items: dict[str, _Item] = {}
-    for layout in writers.LAYOUTS:
+    for layout in (*config.layouts, *writers.LAYOUTS):
         items.update(_take_weights(layout, rest, entries, config))
     # Older releases of compressed-tensors write zero points even for symmetric schemes.
     ignored = ("_zero_point",) if config.is_symmetric else ()

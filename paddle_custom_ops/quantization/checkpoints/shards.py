@@ -19,7 +19,8 @@ def main_file(folder: Path) -> str | None:
     for name in (USUAL_FILE, MISTRAL_FILE):
         if (folder / name).exists() or (folder / (name + _INDEX)).exists():
             return name
-    return None
+    of_autogptq = sorted(path.name for path in folder.glob("gptq_model-*bit-*g.safetensors"))
+    return of_autogptq[0] if len(of_autogptq) == 1 else None
 
 
 def is_published(folder: Path) -> bool:
