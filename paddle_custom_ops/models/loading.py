@@ -23,7 +23,13 @@ from .settings import Settings, read_settings
 _OP = "load"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # Some repositories hold their weights a second time, under other names.
-_HUB_FILES = ["*.json", "*.jinja", "model*.safetensors", "quantized_model-*"]
+_HUB_FILES = [
+    "*.json",
+    "*.jinja",
+    "model*.safetensors",
+    "gptq_model-*.safetensors",
+    "quantized_model-*",
+]
 _TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",

@@ -124,7 +124,8 @@ def test_compressed_tensors_fields(device, tmp_path, parts, expected):
 
 DAMAGED = [
     (GPTQ, gptq_parts(0), "qzeros", words(0, (3, 1))),
-    (GPTQ, gptq_parts(0), "qzeros", words(0, (2, 3))),
+    (GPTQ, gptq_parts(0), "qzeros", words(0, (2, 2))),
+    (GPTQ | {"dynamic": {"a": {"bits": 3}}}, gptq_parts(0), "qzeros", words(0, (2, 3))),
     (GPTQ, gptq_parts(0), "qweight", words(0, (16,))),
     (GPTQ, gptq_parts(0), "scales", np.ones((2, 7), np.float16)),
     (GPTQ, gptq_parts(0), "scales", np.full((2, 8), np.nan, np.float16)),
@@ -152,6 +153,24 @@ def test_codes_without_their_zero_points(tmp_path):
         weight_of(tmp_path, GPTQ, **gptq_parts(0) | {"qzeros": None})
     with pytest.raises(ValueError, match=r"'a\.weight_scale' .* no zero points"):
         weight_of(tmp_path, packed(symmetric=False), **ct_parts())
+
+
+def test_reordered_groups_without_their_g_idx(tmp_path):
+    with pytest.raises(ValueError, match=r"'a\.qweight' .* no g_idx"):
+        weight_of(tmp_path, GPTQ | {"desc_act": True}, **gptq_parts(0))
+    parts = ct_parts(4, weight_scale=np.float32([[1, 2]]))
+    with pytest.raises(ValueError, match=r"'a\.weight_packed' .* no g_idx"):
+        weight_of(tmp_path, packed(actorder="group"), **parts)
+
+
+@pytest.mark.parametrize("file", ["quantize_config.json", "quant_config.json"])
+def test_the_file_of_another_tool_is_left_alone(tmp_path, file):
+    (tmp_path / file).write_text(json.dumps({"bits": 4, "quant_method": "intel/auto-round"}))
+    assert weight_of(tmp_path, packed(), **ct_parts()).format == "int4"
+    assert weight_of(tmp_path, GPTQ, **gptq_parts(0)).format == "uint4"
+    floats = weight_of(tmp_path, None, weight=np.float32([2]), padding_idx=np.int64([1]))
+    assert floats.tolist() == [2]
+    assert list(read_checkpoint(tmp_path)) == ["a.padding_idx", "a.weight"]
 
 
 REFUSED = {

@@ -22,38 +22,52 @@ _DTYPES = {
 }
 
 
-def read_config(folder: Path) -> Config:
+def read_config(folder: Path, has_qweights: bool) -> Config:
     """Raises ValueError for a scheme that cannot be read."""
-    config, files = Config(), {"config.json": None, **writers.OWN_FILES}
+    config = Config()
+    named = _read_file(folder / "config.json", None, config)
+    _read_file(folder / "hf_quant_config.json", "modelopt", config)
     if shards.main_file(folder) == shards.MISTRAL_FILE:
-        files["params.json"] = "mistral"
-    for name, method in files.items():
-        path = folder / name
-        if path.exists() or path.is_symlink():
-            content = _files.read_json(OP, path)
-            try:
-                _read_file(path, content, method, config)
-            except (AttributeError, KeyError, TypeError) as error:
-                raise ValueError(f"{OP}: {path} is malformed ({error!r})") from None
+        _read_file(folder / "params.json", "mistral", config)
+    # Other tools use these names too, and converters leave such files behind.
+    for name, method in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
+        if has_qweights and named in (None, method):
+            named = _read_file(folder / name, method, config, is_named=bool(named)) or named
     return config
 
 
-def _read_file(path: Path, content: dict[str, Any], method: str | None, config: Config) -> None:
-    """`method` is that of the writer whose own file this is."""
-    # A model for images and text may keep these in the config of its text model.
+def _read_file(path: Path, owner: str | None, config: Config, is_named: bool = False) -> str | None:
+    """Returns its quant_method, if it has a scheme.
+
+    `owner` is that of the writer whose own file this is. If `is_named`, the file cannot change it.
+    """
+    if not (path.exists() or path.is_symlink()):
+        return None
+    content = _files.read_json(OP, path)
+    try:
+        scheme = _read_model(path, content, config)
+        if owner and not scheme:
+            scheme = {"quant_method": owner, **(content.get("quantization", content) or {})}
+        if not scheme:
+            return None
+        # Older releases of ModelOpt name only their algorithm.
+        method = scheme.get("quant_method", "modelopt" if "quant_algo" in scheme else None)
+        method = owner if is_named else method
+        check_setting(path, "quant_method", method, writers.BY_METHOD)
+        writers.BY_METHOD[str(method).lower()](path, scheme, config)
+    except (AttributeError, KeyError, TypeError) as error:
+        raise ValueError(f"{OP}: {path} is malformed ({error!r})") from None
+    return str(method).lower()
+
+
+def _read_model(path: Path, content: dict[str, Any], config: Config) -> Any:
+    """Returns the scheme. A model for images and text may keep all this in that of its text."""
     given = {key: value for key, value in content.items() if value is not None}
     content = {**(content.get("text_config") or {}), **given}
     if named := content.get("dtype") or content.get("torch_dtype"):
         config.dtype = _dtype(path, named)
     config.model_type = str(content.get("model_type", config.model_type))
-    scheme = content.get("quantization_config") or content.get("compression_config")
-    if method and not scheme:
-        scheme = {"quant_method": method, **(content.get("quantization", content) or {})}
-    if scheme:
-        # Older releases of ModelOpt name only their algorithm.
-        method = scheme.get("quant_method", "modelopt" if "quant_algo" in scheme else None)
-        check_setting(path, "quant_method", method, writers.BY_METHOD)
-        writers.BY_METHOD[str(method).lower()](path, scheme, config)
+    return content.get("quantization_config") or content.get("compression_config")
 
 
 def _dtype(path: Path, named: str) -> str:

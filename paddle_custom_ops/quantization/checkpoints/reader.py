@@ -23,7 +23,7 @@ from .layout import Config, Layout, Weight
 
 # A tensor with such a name belongs to a quantized weight, of a layer or of stacked experts.
 _PART_OF_LAYER = re.compile(
-    r"(weight_(packed|scale|scale_inv|scale_2|global_scale|zero_point|g_idx|shape)"
+    r"(?<![^.])(weight_(packed|scale|scale_inv|scale_2|global_scale|zero_point|g_idx)"
     r"|pre_quant_scale|qscale_weight|qweight|qzeros|g_idx)$"
 )
 _PART_OF_STACK = re.compile(r"(?<=_proj)_(blocks|scales?|scale_inv|weight_scale(_2)?)$")
@@ -51,8 +51,8 @@ def read_checkpoint(folder: str | os.PathLike[str]) -> Mapping[str, Tensor | Qua
 
 
 def open_checkpoint(path: Path) -> _Checkpoint:
-    config = read_config(path)
     entries = shards.read_headers(path)
+    config = read_config(path, any(name.endswith(".qweight") for name in entries))
     rest = dict(entries)
     items: dict[str, _Item] = {}
     for layout in (*config.layouts, *writers.LAYOUTS):

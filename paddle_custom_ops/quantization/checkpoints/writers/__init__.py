@@ -31,10 +31,3 @@ BY_METHOD: dict[str, Callable[[Path, dict[str, Any], Config], None]] = {
     "mistral": mistral.read_scheme,
     "quark": quark.read_scheme,
 }
-
-# Files beside config.json, and the quant_method of the writer that they belong to.
-OWN_FILES = {
-    "hf_quant_config.json": "modelopt",
-    "quantize_config.json": "gptq",
-    "quant_config.json": "awq",
-}

@@ -58,6 +58,8 @@ def _read_group(path: Path, weights: dict[str, Any], config: Config) -> None:
             raise unsupported(path, "blocks of integers", "groups within rows")
         config.settings.setdefault("bits", set()).add(bits)
         config.settings.setdefault("symmetries", set()).add(bool(weights.get("symmetric", True)))
+        reorders = str(weights.get("actorder")).lower() in ("group", "dynamic", "true")
+        config.settings.setdefault("reorderings", set()).add(reorders)
         integers.add_group_size(path, weights.get("group_size"), config)
         return
     if not weights.get("symmetric", True):
@@ -98,6 +100,8 @@ def _read_integers(parts: dict[str, Entry], config: Config) -> Stored:
     groups = parts.get("_g_idx")
     if groups and (integers.read(groups, [width]) == -1).all():
         groups = None  # It was never set.
+    if not groups and grid[1] > 1 and config.settings.get("reorderings") == {True}:
+        raise bad_tensor(codes, "has no g_idx beside it, but the scheme reorders its groups")
     order = integers.read_order(groups, width, group_size)
     rows = integers.as_bytes(integers.read(codes))
     rows = rows if "_packed" in parts else rows ^ 0x80

@@ -29,6 +29,10 @@ def read_scheme(path: Path, scheme: dict[str, Any], config: Config) -> None:
         config.settings["version"] = 2 if named.lower() == "gptq_v2" else 1
     if "gptqmodel" in str((scheme.get("meta") or {}).get("quantizer")).lower():
         config.settings["borrows"] = True
+    config.settings["bits"] = int(scheme["bits"])
+    if scheme.get("dynamic") or scheme.get("extra_config"):  # Settings for single layers.
+        config.settings["varies"] = True
+    config.settings["reorders"] = scheme.get("desc_act") and not scheme.get("static_groups")
     integers.add_group_size(path, scheme.get("group_size"), config)
     config.is_symmetric = bool(scheme.get("sym", True))
     config.layouts = [
@@ -44,12 +48,14 @@ def _read(parts: dict[str, Entry], config: Config) -> Stored:
             raise wrong_shape(entry, "[rows, columns], with no size of 0")
     n_group, height = scales.shape[0], codes.shape[1]
     values = integers.read(scales, [n_group, height]).T
-    # Single layers may have other bits than the config.
-    bits = zeros.shape[1] * 32 // height
+    varies = config.settings.get("varies")
+    bits = zeros.shape[1] * 32 // height if varies else config.settings["bits"]
     if bits not in (4, 8):
         raise bad_tensor(zeros, f"has the shape of {bits}-bit codes, but only 4 and 8 can be read")
     width = codes.shape[0] * 32 // bits
     group_size = integers.find_group_size(scales, width, n_group, config)
+    if config.settings["reorders"] and not varies and n_group > 1 and ".g_idx" not in parts:
+        raise bad_tensor(codes, "has no g_idx beside it, but the scheme reorders its groups")
     order = integers.read_order(parts.get(".g_idx"), width, group_size)
     words = integers.read(zeros, [n_group, -(-height * bits // 32)]).view(np.uint32)
     # The first version stores each zero point less one. GPTQModel takes that from whole words.
