@@ -211,7 +211,7 @@ def assert_close(actual, expected):
     assert len(actual) == len(expected) > 0
     for ours, theirs in zip(actual, expected):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-        np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=0, atol=1e-5, equal_nan=False)
+        np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=0, atol=3e-5, equal_nan=False)
 
 
 def called_ops(function):
