@@ -25,6 +25,7 @@ KERNEL_TESTS = [
     "quantization/test_quantize.py",
     "transformer",
     "quantization/test_cpu_product.py",
+    "quantization/test_integers.py",
     "models/test_generate.py",
     "penalties",
     "contracts/test_errors.py",
