@@ -130,6 +130,15 @@ def read_bytes(op: str, entry: Entry, shape: Sequence[int]) -> Tensor:
     return read_tensor(op, entry._replace(dtype="uint8", shape=list(shape)))
 
 
+def to_tensor(array: NDArray[Any]) -> Tensor:
+    """On the current device. The array may have any strides, and is copied only once on the CPU."""
+
+    def fill(buffer: Any) -> None:
+        np.frombuffer(buffer, array.dtype).reshape(array.shape)[:] = array
+
+    return memory.filled(list(array.shape), array.dtype.name, None, fill)
+
+
 def read_array(op: str, entry: Entry) -> NDArray[Any]:
     """With one axis."""
     array = np.empty(math.prod(entry.shape), numpy_dtype(entry.dtype))

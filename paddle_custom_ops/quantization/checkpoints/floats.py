@@ -11,7 +11,7 @@ import paddle
 from numpy.typing import NDArray
 from paddle import Tensor
 
-from ..._paddle import dtypes, memory
+from ..._paddle import dtypes
 from ...formats import schemes
 from ...formats.tensor import DTYPES, QuantizedTensor
 from .. import _files
@@ -176,12 +176,8 @@ class _Weight(NamedTuple):
         return array.swapaxes(-1, -2) if entry in self.swapped else array
 
     def _read_bytes(self, entry: Entry, shape: list[int]) -> Tensor:
-        def fill(buffer: Any) -> None:
-            stored = self._read_array(entry).view(np.uint8)
-            np.frombuffer(buffer, np.uint8).reshape(stored.shape)[:] = stored
-
         if entry in self.swapped:
-            return memory.filled(shape, "uint8", None, fill)
+            return _files.to_tensor(self._read_array(entry).view(np.uint8).reshape(shape))
         return _files.read_bytes(OP, entry, shape)
 
     def _read_column(self, entry: Entry, length: int) -> NDArray[np.float32]:

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from ... import _checks
-from ..._paddle import memory
 from ...formats.tensor import DTYPES, QuantizedTensor
 from .. import _files
 from .._files import Entry
@@ -85,10 +84,10 @@ class _Weight(NamedTuple):
         grid = (len(codes), stored.scales.shape[1])
 
         def column(array: Array) -> Tensor:
-            return _to_tensor(np.broadcast_to(array, grid).reshape(-1, 1))
+            return _files.to_tensor(np.broadcast_to(array, grid).reshape(-1, 1))
 
         q = QuantizedTensor(
-            _to_tensor(codes),
+            _files.to_tensor(codes),
             column(stored.scales),
             [len(codes), width],
             DTYPES[dtype],
@@ -96,17 +95,10 @@ class _Weight(NamedTuple):
             stored.group_size,
             "planar",
             zeros=None if zeros is None else column(zeros),
-            order=None if order is None else _to_tensor(order[None]),
+            order=None if order is None else _files.to_tensor(order[None]),
         )
         check_range(q, stored.scales_entry, bound, dtype)
         return q
-
-
-def _to_tensor(array: Array) -> Tensor:
-    def fill(buffer: Any) -> None:
-        np.frombuffer(buffer, array.dtype).reshape(array.shape)[:] = array
-
-    return memory.filled(list(array.shape), array.dtype.name, None, fill)
 
 
 def read(entry: Entry, shape: list[int] | None = None) -> Array:

@@ -49,7 +49,7 @@ class Config:
 
 
 class Weight(Protocol):
-    """A quantized weight whose tensors have been checked against each other, but not read."""
+    """A quantized weight whose tensors have been found, but not read. Reading it may raise."""
 
     def read(self, dtype: str) -> QuantizedTensor: ...
 

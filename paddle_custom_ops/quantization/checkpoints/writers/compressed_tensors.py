@@ -56,7 +56,7 @@ def _read_group(path: Path, weights: dict[str, Any], config: Config) -> None:
     if kind.startswith("int"):
         if weights.get("block_structure"):
             raise unsupported(path, "blocks of integers", "groups within rows")
-        config.settings.setdefault("bits", set()).add(bits)
+        config.settings.setdefault("bit_widths", set()).add(bits)
         config.settings.setdefault("symmetries", set()).add(bool(weights.get("symmetric", True)))
         reorders = str(weights.get("actorder")).lower() in ("group", "dynamic", "true")
         config.settings.setdefault("reorderings", set()).add(reorders)
@@ -112,7 +112,7 @@ def _read_integers(parts: dict[str, Entry], config: Config) -> Stored:
 def _packing(codes: Entry, shape: Entry, config: Config) -> tuple[int, int]:
     """The number of columns, and the bits of each. A row's last word may not be full."""
     height, width = map(int, integers.read(shape, [2]))
-    known = config.settings.get("bits") or (4, 8)
+    known = config.settings.get("bit_widths") or (4, 8)
     fitting = [bits for bits in known if codes.shape == [height, -(-width * bits // 32)]]
     if len(fitting) != 1:
         fault = f"is {[height, width]}, which does not fit the words of shape {codes.shape}"
