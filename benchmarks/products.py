@@ -12,7 +12,7 @@ from paddle import Tensor
 
 import paddle_custom_ops as pco
 from experts import GRANITE, MODELS, Model
-from harness import DTYPES, Array, Work, noise, to_paddle
+from harness import DTYPES, HAS_TORCH, Array, Work, noise, to_paddle, to_torch
 from paddle_custom_ops import moe
 from timer import Call, on_gpu
 
@@ -37,6 +37,17 @@ def _in_turn(calls: Sequence[Call]) -> list[Call]:
     return list(calls) if on_gpu() else [lambda: next(turns)()]
 
 
+def _torch_int4(n_out: int, depth: int, n_row: int, n_copy: int) -> list[Call]:
+    """Its kernel for groups of 128 with zero points, on random codes."""
+    import torch
+
+    x = to_torch(noise((n_row, depth), "bf16"))
+    codes, grids = noise((n_out, depth // 2), "u8"), noise((depth // 128, n_out, 2), "bf16")
+    packed = torch._convert_weight_to_int4pack(to_torch(codes), 8)
+    multiply = torch._weight_int4pack_mm
+    return [partial(multiply, x, packed.clone(), 128, to_torch(grids)) for _ in range(n_copy)]
+
+
 def _linear(n_out: int, depth: int, dtype: str, rows: Sequence[int]) -> Iterator[Work]:
     array = noise((n_out, depth), dtype, scale=0.02)
     weight, transposed = to_paddle(array), to_paddle(array.T)
@@ -56,7 +67,10 @@ def _linear(n_out: int, depth: int, dtype: str, rows: Sequence[int]) -> Iterator
             if n_row >= _MIN_QUEUED:
                 yield Work(name, first.nbytes, calls, products=blas[0])
             else:
-                yield Work(name, first.nbytes, _in_turn(calls), rivals={dtype: _in_turn(blas)})
+                work = Work(name, first.nbytes, _in_turn(calls), rivals={dtype: _in_turn(blas)})
+                if format == "uint4" and on_gpu() and HAS_TORCH:
+                    work.torch_rivals["torch int4"] = _torch_int4(n_out, depth, n_row, len(calls))
+                yield work
 
 
 def _experts(model: Model, dtype: str, tokens: Sequence[int]) -> Iterator[Work]:

@@ -230,8 +230,11 @@ def _quantization() -> dict[str, Sample]:
     packed = Sample("quantize", {**options, **seeded, "group_size": None, "layout": "packed"})
     mxfp4, nvfp4 = (Sample("quantize", {"x": x, "format": name}) for name in ("mxfp4", "nvfp4"))
     blocks = Sample("quantize", {"x": x, "group_size": (128, 32)})
+    steps = np.resize(np.arange(-3, 13, dtype=np.float32), x.shape) * scales
+    uint4 = Sample("quantize", {"x": steps, "format": "uint4", "group_size": 32})
     return {
         "quantize": planar,
+        "dequantize, uint4": Sample("dequantize", {"q": uint4}, steps),
         "dequantize, mxfp4": Sample("dequantize", {"q": mxfp4}, x),
         "dequantize, blocks": Sample("dequantize", {"q": blocks}),
         "selective_dequantize, nvfp4": Sample(
@@ -264,6 +267,7 @@ def _products() -> dict[str, Sample]:
     x, bias = (random.integers(-1, 2, size).astype(np.float32) for size in [(8, HIDDEN), (24,)])
     weight, q = quantized(24, HIDDEN)
     linear = x @ weight.T + bias
+    steps = np.float32(np.arange(24 * HIDDEN).reshape(24, HIDDEN) * 7 % 16 - 3)
     stacked, experts = quantized(EXPERTS, 32, HIDDEN)
     counts = np.array([2, 0, 1, 1])
     grouped = np.einsum("rk,rnk->rn", x[:4], stacked.repeat(counts, axis=0))
@@ -279,6 +283,12 @@ def _products() -> dict[str, Sample]:
         "quantized_matmul, no bias": Sample(
             "quantized_matmul",
             {"x": x, "q": quantized(24, HIDDEN, format="mxfp4")[1]},
+            differentiable=(x,),
+        ),
+        "quantized_matmul, uint4": Sample(
+            "quantized_matmul",
+            {"x": x, "q": Sample("quantize", {"x": steps, "format": "uint4"})},
+            x @ steps.T,
             differentiable=(x,),
         ),
         "grouped_matmul, quantized": Sample(

@@ -22,11 +22,29 @@ struct Codes {
     if (shift + kBits > 32) words[word + 1] += code >> (32 - shift);
   }
 
+  // Zeroes the other codes.
+  __device__ void keep_first(int count) {
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) {
+      const int n_bit = count * kBits - 32 * w;
+      if (n_bit < 32) words[w] &= low_bits(max(n_bit, 0));
+    }
+  }
+
   // Code i in the top bits of a word, whose other bits may be anything.
   __device__ uint32_t top(int i) const {
     const int last = (i + 1) * kBits - 1, word = last / 32, shift = 31 - last % 32;
     if (shift + kBits <= 32) return words[word] << shift;
     return words[word] << shift | words[word - 1] >> (32 - shift);
+  }
+
+  // Integer code i minus a zero point, in two instructions. The code stays where it is in its half
+  // of a word, below a power of two whose place at the code's lowest bit is worth 1.
+  __device__ float distance(int i, uint32_t zero) const {
+    const int shift = i * kBits % 16;
+    const uint32_t half = words[i * kBits / 32] >> (i * kBits & 16), base = (150 - shift) << 23;
+    return bit_cast<float>((half & low_bits(kBits) << shift) | base) -
+           bit_cast<float>(base + (zero << shift));
   }
 
   // Loads all the codes, from an address that is a multiple of kLoadBytes.

@@ -63,6 +63,19 @@ __device__ inline gpu::Vector<T> decode(const Codec& codec, const Codes<kBits, k
   return gpu::round_to<T>(values);
 }
 
+template <typename T, int kBits, int kWidth>
+__device__ inline gpu::Vector<T> decode(const Codes<kBits, kWidth>& codes, uint32_t zero,
+                                        float scale) {
+  float values[kWidth];
+#pragma unroll
+  for (int i = 0; i < kWidth; ++i) values[i] = codes.distance(i, zero) * scale;
+  if (may_overflow<T>(scale, UINT8_MAX)) {
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) values[i] = saturate<T>(values[i]);
+  }
+  return gpu::round_to<T>(values);
+}
+
 // A scale as it lies in memory, so that its load can be in flight with the others.
 template <ScaleType kType>
 struct StoredScale {
@@ -78,6 +91,21 @@ struct StoredScale {
     } else {
       return decode_scale(kType, bits);
     }
+  }
+};
+
+// The same for integers, with the zero point. kFloat16 stands for both types of that size.
+template <ScaleType kType>
+struct StoredGrid {
+  uint32_t scale, zero;
+
+  __device__ void load(const Layout& layout, uint64_t group, int bits) {
+    scale = reinterpret_cast<const Unsigned<size_of(kType)>*>(layout.scales)[group];
+    zero = layout.zeros ? layout.zeros[group] : 1 << (bits - 1);
+  }
+
+  __device__ float value(ScaleType type) const {
+    return kType == ScaleType::kFloat32 ? bit_cast<float>(scale) : half_scale(type, scale);
   }
 };
 
@@ -110,12 +138,18 @@ __global__ void __launch_bounds__(kThreads) dequantize_kernel(Dequantize work, T
 
   const OuterScale outer = S::kHasOuterScale ? layout.outer_scale(row) : OuterScale{1, 1};
   Codes<S::kBits, kWidth> codes[kVectors];
-  StoredScale<S::kScaleType> scales[kVectors];
+  std::conditional_t<S::kIsInteger, StoredGrid<S::kScaleType>, StoredScale<S::kScaleType>>
+      scales[kVectors];
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
     // Past the row's end it loads the first vector, since a branch would serialize the loads.
     const uint32_t vector = vector_of(v) < row_vectors ? vector_of(v) : 0;
-    if constexpr (S::kGroupSize > 0) {
+    if constexpr (S::kIsInteger) {
+      codes[v].load(row_codes + uint64_t{vector} * codes[v].kBytes);
+      scales[v].load(layout,
+                     row * layout.row_groups.value() + tiling.group_vectors.divide_small(vector),
+                     S::kBits);
+    } else if constexpr (S::kGroupSize > 0) {
       codes[v].load(row_codes + uint64_t{vector} * codes[v].kBytes);
       scales[v].load(row_scales + vector / (S::kGroupSize / kWidth));
     } else {
@@ -129,8 +163,12 @@ __global__ void __launch_bounds__(kThreads) dequantize_kernel(Dequantize work, T
   const auto write = [&](const OuterScale& with) {
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      const float scale = S::kHasOuterScale ? with.apply(scales[v].value()) : scales[v].value();
-      store(v, decode<T>(work.codec, codes[v], scale));
+      if constexpr (S::kIsInteger) {
+        store(v, decode<T>(codes[v], scales[v].zero, scales[v].value(layout.scale_type)));
+      } else {
+        const float scale = S::kHasOuterScale ? with.apply(scales[v].value()) : scales[v].value();
+        store(v, decode<T>(work.codec, codes[v], scale));
+      }
     }
   };
   // The branch saves most tensors a division. It also keeps ptxas from moving a load behind that.
@@ -174,8 +212,7 @@ void dequantize_as(Gpu device, const Dequantize& work) {
   const auto scales = reinterpret_cast<uintptr_t>(layout.scales) | layout.scale_stride;
   const auto codes =
       reinterpret_cast<uintptr_t>(layout.codes) | layout.row_stride | layout.group_stride;
-  if (!is_integer(work.codec.encoding.element) &&
-      (layout.width | layout.group_size) % kWidth == 0 && scales % size_of(S::kScaleType) == 0 &&
+  if ((layout.width | layout.group_size) % kWidth == 0 && scales % size_of(S::kScaleType) == 0 &&
       codes % Codes<S::kBits, kWidth>::kLoadBytes == 0) {
     if (const Tiling tiling(work, kWidth); tiling.fits_32_bits(layout)) {
       return gpu::launch(device, {ceil_div(tiling.n_thread, kThreads), kThreads},
@@ -192,9 +229,16 @@ void dequantize_as(Gpu device, const Dequantize& work) {
 void dequantize(Gpu device, const Dequantize& work) {
   if (work.layout.order) return dequantize_reordered(device, work, false);
   visit_up_to_float32(work.type, [&](auto element) {
-    visit_traits(work.codec, work.layout.scale_type, [&](auto traits) {
+    const auto run = [&](auto traits) {
       dequantize_as<decltype(element), decltype(traits)>(device, with_merged_rows(work));
-    });
+    };
+    using S = ScaleType;
+    const S type = work.layout.scale_type;
+    if (!is_integer(work.codec.encoding.element)) return visit_traits(work.codec, type, run);
+    if (work.codec.encoding.bits() == 4)
+      return type == S::kFloat32 ? run(Traits<4, S::kFloat32, true>{})
+                                 : run(Traits<4, S::kFloat16, true>{});
+    type == S::kFloat32 ? run(Traits<8, S::kFloat32, true>{}) : run(Traits<8, S::kFloat16, true>{});
   });
 }
 

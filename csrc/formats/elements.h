@@ -77,6 +77,15 @@ void visit_bits(const Encoding& encoding, Function function) {
   }
 }
 
+// The same, and as a second constant whether the codes are integers.
+template <typename Function>
+void visit_codes(const Encoding& encoding, Function function) {
+  if (!is_integer(encoding.element))
+    return visit_bits(encoding, [&](auto bits) { function(bits, std::false_type{}); });
+  if (encoding.bits() == 4) return function(std::integral_constant<int, 4>{}, std::true_type{});
+  function(std::integral_constant<int, 8>{}, std::true_type{});
+}
+
 constexpr uint32_t kSignBit = 0x80000000, kExponentBits = 0x7f800000, kQuietNaN = 0x7fc00000;
 
 // For the small floats. Both directions are free of branches. On a CPU they also avoid subnormal

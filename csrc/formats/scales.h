@@ -52,6 +52,12 @@ PCO_HOST_DEVICE float load_half_scale(ScaleType type, const uint8_t* from) {
                                      : static_cast<float>(*reinterpret_cast<const BFloat16*>(from));
 }
 
+// The same from its bits, without a branch.
+PCO_HOST_DEVICE float half_scale(ScaleType type, uint32_t bits) {
+  const float as_float16 = static_cast<float>(bit_cast<Float16>(static_cast<uint16_t>(bits)));
+  return type == ScaleType::kFloat16 ? as_float16 : bit_cast<float>(bits << 16);
+}
+
 PCO_HOST_DEVICE void store_scale(uint8_t* to, float scale) {
   if (reinterpret_cast<uintptr_t>(to) % 4 == 0) {
     *reinterpret_cast<float*>(to) = scale;

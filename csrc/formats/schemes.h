@@ -92,9 +92,10 @@ static_assert(traits_fit_all(), "two schemes would share a kernel that fits only
 
 // What a kernel that quantizes or dequantizes knows at compile time. Schemes that differ only in
 // their `Codec` share one kernel.
-template <int kBits_, ScaleType kScaleType_>
+template <int kBits_, ScaleType kScaleType_, bool kIsInteger_ = false>
 struct Traits {
   static constexpr int kBits = kBits_;
+  static constexpr bool kIsInteger = kIsInteger_;
   static constexpr ScaleType kScaleType = kScaleType_;
   static constexpr int kGroupSize = scheme_with(kBits, kScaleType).group_size;
   static constexpr bool kHasOuterScale =

@@ -65,7 +65,8 @@ constexpr CpuKernel kCpuKernels[] = {
 
 #ifdef PCO_WITH_GPU
 // The codes that decoders_gpu.cuh turns into the operands of tensor cores.
-constexpr EnumSet<E> kPairCodes = {E::kE4M3, E::kE4M3Full, E::kE2M1};
+constexpr EnumSet<E> kPairCodes = {E::kE4M3, E::kE4M3Full, E::kE2M1, E::kUInt4, E::kUInt8};
+constexpr EnumSet<E> kAllCodes = kSmallFloats.with(E::kUInt4).with(E::kUInt8);
 
 // The dense kernels need groups. binding/products.cc runs a dequantized product as one group.
 bool is_grouped(const Product& product, int64_t) { return product.n_expert > 0; }
@@ -149,7 +150,7 @@ constexpr GpuKernel kGpuKernels[] = {
      {kPlain, k16Bits, kPairCodes, 64, fits_quantized_mma},
      /*gathers=*/true, mma_tile<16>, /*finds_tiles=*/true},
     {quantized::multiply_fma, Arch::kPortable,
-     {kPlain, kUpToFloat32, kSmallFloats, 12, has_whole_runs},
+     {kPlain, kUpToFloat32, kAllCodes, 12, has_whole_runs},
      /*gathers=*/true, one_or_four, /*finds_tiles=*/true},
     {quantized::multiply_mma, Arch::kAmpere,
      {kLinear, k16Bits, k16Bits, 32, has_whole_vectors},

@@ -46,7 +46,8 @@ enum class Next { kStartsNow, kStartsLater };
 
 // Every kernel calls this before it reads what another one wrote. From Hopper on, `launch` uses
 // programmatic dependent launch: a kernel starts while the previous one still runs, which saves
-// about a microsecond, and so it must wait for that one's results by itself.
+// about a microsecond, and so it must wait for that one's results by itself. It must not read them
+// with `ld.global.nc`, `__ldg` or `__restrict__`: ptxas moves such loads above the wait.
 __device__ inline void wait_for_previous_kernel([[maybe_unused]] Next next = Next::kStartsNow) {
 #if defined(PCO_DEPENDENT_LAUNCH) && PCO_PTX >= 900
   cudaGridDependencySynchronize();

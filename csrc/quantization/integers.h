@@ -6,8 +6,8 @@
 namespace pco::quantization {
 
 // The scales have the type of `x`.
-void quantize_integers(Cpu, const Quantize&);
-void quantize_integers(Gpu, const Quantize&);
+void quantize_integers(Cpu, const Quantize&, void* scratch);
+void quantize_integers(Gpu, const Quantize&, void* scratch);
 
 // How far a group reaches above and below 0, as `magnitude_bits`.
 struct Extent {

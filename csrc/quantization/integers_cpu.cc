@@ -36,7 +36,7 @@ PCO_CPU_CLONES void quantize_groups(const Quantize& work, int64_t first, int64_t
 
 }  // namespace
 
-void quantize_integers(Cpu, const Quantize& work) {
+void quantize_integers(Cpu, const Quantize& work, void*) {
   visit_up_to_float32(work.type, [&](auto element) {
     using T = decltype(element);
     const auto run =

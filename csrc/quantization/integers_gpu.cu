@@ -1,52 +1,81 @@
-// A few lanes share a group. They read it twice, and the second time from the cache.
-#include "gpu/launch.cuh"
-#include "gpu/warp.cuh"
+// Integer codes. Instructions are the limit, for the exact division of each element.
 #include "quantization/integers.h"
+#include "quantization/quantize_tiles_gpu.cuh"
 
 namespace pco::quantization {
 namespace {
 
-constexpr int kThreads = 256, kLanes = 8;
+template <typename T>
+__device__ inline float element_of(const Fragments<T>& own, int i) {
+  return static_cast<float>(own.vectors[i / own.kWidth].get(i % own.kWidth));
+}
+
+// As signed integers, the bits of the largest positive number compare highest. As unsigned ones,
+// those of the negative number with the largest magnitude do.
+template <typename T>
+__device__ inline Extent tile_extent(const Fragments<T>& own, const Tiling& tiling) {
+  int32_t above = 0;
+  uint32_t below = kSignBit;
+#pragma unroll
+  for (int i = 0; i < kFragments * kFragmentSize; ++i) {
+    const uint32_t bits = bit_cast<uint32_t>(element_of(own, i));
+    above = max(above, static_cast<int32_t>(bits)), below = max(below, bits);
+  }
+  uint32_t both[] = {static_cast<uint32_t>(above), below - kSignBit};
+  tile_max(both, tiling);
+  return {both[0], both[1]};
+}
+
+// Where the first pass leaves it. Spare threads past the last group get the first.
+template <typename T>
+__device__ inline Extent* shared_extent(const Fragments<T>& own, const Tiling& tiling) {
+  return reinterpret_cast<Extent*>(tiling.amaxes) + (own.index < tiling.n_group ? own.index : 0);
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kMaxThreads) extent_kernel(Quantize work, Tiling tiling) {
+  gpu::wait_for_previous_kernel();
+  const Fragments<T> own(work, tiling);
+  const Extent extent = tile_extent(own, tiling);
+  if (own.starts[0] != 0) return;
+  atomicMax(&shared_extent(own, tiling)->above, extent.above);
+  atomicMax(&shared_extent(own, tiling)->below, extent.below);
+}
+
+template <typename T, int kBits, bool kStochastic>
+__global__ void __launch_bounds__(kMaxThreads) integers_kernel(Quantize work, Tiling tiling) {
+  gpu::wait_for_previous_kernel();
+  const Fragments<T> own(work, tiling);
+  const Extent extent = tiling.amaxes ? *shared_extent(own, tiling) : tile_extent(own, tiling);
+  const IntegerGrid<T> grid(extent, kBits, work.layout.zeros);
+  const auto codes_of = [&](int f) {
+    Codes<kBits, kFragmentSize> codes = {};
+    if (!grid.is_finite) return codes;
+#pragma unroll
+    for (int i = 0; i < kFragmentSize; ++i) {
+      const float value = element_of(own, f * kFragmentSize + i);
+      const uint32_t random = work.random(own.group.first, own.tile_start + own.starts[f], i);
+      codes.put(i, kStochastic ? grid.encode(value, noise_of(random)) : grid.encode(value));
+    }
+    if (own.size - own.starts[f] < kFragmentSize) codes.keep_first(own.size - own.starts[f]);
+    return codes;
+  };
+  write_tile<kBits>(own, tiling, codes_of, [&] { grid.store(work, own.index, own.group); });
+}
 
 template <typename T, int kBits>
-__global__ void integers_kernel(Quantize work) {
-  gpu::wait_for_previous_kernel();
-  constexpr int kPerByte = 8 / kBits;
-  const int64_t wanted = gpu::thread_in_grid() / kLanes,
-                index = min(wanted, work.layout.n_group() - 1);
-  const int lane = threadIdx.x % kLanes;
-  const Layout::Group group = work.layout.group(index);
-  const T* x = static_cast<const T*>(work.x) + group.first;
-  Extent extent;
-  for (int64_t i = lane; i < group.size; i += kLanes) extent.add(static_cast<float>(x[i]));
-  for (int step = 1; step < kLanes; step *= 2) {
-    extent.above = max(extent.above, gpu::shuffle_xor(extent.above, step));
-    extent.below = max(extent.below, gpu::shuffle_xor(extent.below, step));
-  }
-  if (wanted != index) return;
-  const IntegerGrid<T> grid(extent, kBits, work.layout.zeros);
-  if (lane == 0) grid.store(work, index, group);
-  for (int64_t byte = lane; byte < group.n_byte; byte += kLanes) {
-    uint32_t codes = 0;
-    for (int own = 0; own < kPerByte; ++own) {
-      const int64_t i = byte * kPerByte + own;
-      if (i >= group.size || !grid.is_finite) break;
-      const float noise = work.stochastic ? noise_of(work.random(group.first, i & ~1, i & 1)) : 0;
-      codes |= grid.encode(static_cast<float>(x[i]), noise) << own * kBits;
-    }
-    group.codes[byte] = codes;
-  }
+void launch(Gpu device, const Quantize& work, void* scratch) {
+  launch_tiles<kBits>(
+      device, work, scratch, extent_kernel<T>,
+      work.stochastic ? integers_kernel<T, kBits, true> : integers_kernel<T, kBits, false>);
 }
 
 }  // namespace
 
-void quantize_integers(Gpu device, const Quantize& work) {
-  const gpu::Grid grid{ceil_div(work.layout.n_group() * kLanes, kThreads), kThreads};
+void quantize_integers(Gpu device, const Quantize& work, void* scratch) {
   visit_up_to_float32(work.type, [&](auto element) {
     using T = decltype(element);
-    if (work.codec.encoding.bits() == 4)
-      return gpu::launch(device, grid, integers_kernel<T, 4>, work);
-    gpu::launch(device, grid, integers_kernel<T, 8>, work);
+    (work.codec.encoding.bits() == 4 ? launch<T, 4> : launch<T, 8>)(device, work, scratch);
   });
 }
 

@@ -1,137 +1,25 @@
-// Each group gets as many threads as it needs, from one to a block. They keep it in registers while
-// they find its largest magnitude (amax), so the input is read once. With hardware fp8, memory
-// bandwidth is the limit. The software encoder comes close to the limit on instructions.
-//
-// A group too long for a block is divided into tiles, and an earlier launch finds its amax. Any
-// other group is one tile. That launch also serves the 2-D blocks that have no kernel of their own.
-// Scratch: 4 bytes for each scale, in those two cases.
-#include "core/memory.h"
+// Float codes with float32 scales. With hardware fp8, memory bandwidth is the limit. The software
+// encoder comes close to the limit on instructions.
 #include "gpu/for_each.cuh"
-#include "quantization/quantize_gpu.cuh"
-#include "quantization/quantize_staging_gpu.cuh"
+#include "quantization/quantize_tiles_gpu.cuh"
 
 namespace pco::quantization {
 namespace {
 
-constexpr int kFragments = 2;
-// A block holds as many tiles as fit in this many threads, and at least one.
-constexpr int kTargetThreads = 128;
-constexpr int kMaxThreads = 512;
-constexpr int kMaxTileSize = kMaxThreads * kFragments * kFragmentSize;
-
-bool has_first_pass(const Layout& layout) {
-  return layout.group_size > kMaxTileSize || layout.has_blocks();
-}
-
-struct Tiling {
-  Divisor tile_threads;
-  int block_tiles;
-  Divisor group_tiles;
-  bool aligned;  // Whether every fragment of the input is full and aligned.
-  bool uniform;  // Whether all groups are one tile of the same size, which saves index arithmetic.
-  bool staged;   // Whether the codes go through shared memory, because some are not aligned.
-  int64_t n_group, n_thread;
-  uint32_t* amaxes;  // For each scale, if it serves several tiles.
-
-  explicit Tiling(const Quantize& work, void* scratch = nullptr)
-      : amaxes(static_cast<uint32_t*>(scratch)) {
-    const Layout& layout = work.layout;
-    const int64_t threads = ceil_div(layout.group_size, kFragmentSize * kFragments);
-    tile_threads = Divisor(min<int64_t>(threads, kMaxThreads));
-    block_tiles = max<int>(kTargetThreads / tile_threads.value(), 1);
-    group_tiles = Divisor(ceil_div(threads, kMaxThreads));
-    uniform = !has_first_pass(layout) && layout.width % layout.group_size == 0;
-    // Codes can be stored by words, but fp8 has instructions to spare, and staging is faster there.
-    const int alignment = work.codec.encoding.bits() == 8 ? gpu::kVectorBytes : 4;
-    staged = (layout.row_stride | layout.group_stride) % alignment != 0;
-    n_group = layout.n_group();
-    n_thread = n_group * group_tiles.value() * tile_threads.value();
-    aligned = has_aligned_fragments(work);
-  }
-
-  __device__ int tile_in_block() const { return tile_threads.divide_small(threadIdx.x); }
-};
-
-// A thread's fragments. Past the end of the group, they hold zeros.
 template <typename T>
-struct Fragments {
-  static constexpr int kWidth = gpu::Vector<T>::kSize, kVectors = kFragmentVectors<T>;
-  int64_t index;           // Of the group.
-  Layout::Group group;     // Its `codes` are those of the tile.
-  int64_t tile_start = 0;  // In the group.
-  int size, n_byte;        // The tile's elements, and the bytes of their codes.
-  int starts[kFragments];  // In the tile.
-  gpu::Vector<T> vectors[kFragments * kVectors];
-
-  __device__ Fragments(const Quantize& work, const Tiling& tiling) {
-    const Layout& layout = work.layout;
-    const int own_tile = tiling.tile_in_block(), threads = tiling.tile_threads.value();
-    index = int64_t{blockIdx.x} * tiling.block_tiles + own_tile;
-    if (tiling.amaxes) {
-      const int64_t tile = index;
-      index = tiling.group_tiles.divide(tile);
-      tile_start = (tile - index * tiling.group_tiles.value()) * kMaxTileSize;
-    }
-    if (tiling.uniform) {
-      group = {index * layout.group_size, layout.group_size, layout.group_bytes,
-               layout.codes + index * layout.group_stride,
-               layout.scales + index * layout.scale_stride};
-      size = layout.group_size, n_byte = layout.group_bytes;
-    } else {
-      group = layout.group(index);
-      const int bits = work.codec.encoding.bits();
-      const int64_t skipped_bytes = tile_start / 8 * bits;
-      size = clamp<int64_t>(group.size - tile_start, 0, kMaxTileSize);
-      n_byte = clamp<int64_t>(group.n_byte - skipped_bytes, 0, kMaxTileSize / 8 * bits);
-      group.codes += skipped_bytes;
-    }
-    if (index >= tiling.n_group) size = n_byte = 0;
-#pragma unroll
-    for (int f = 0; f < kFragments; ++f)
-      starts[f] = ((f - own_tile) * threads + threadIdx.x) * kFragmentSize;
-    const T* x = static_cast<const T*>(work.x) + group.first + tile_start;
-    const auto span = [&](int v, int skipped) {
-      return gpu::Span<T>{x + starts[v / kVectors] + v % kVectors * kWidth,
-                          size - starts[v / kVectors] - skipped};
-    };
-    if (tiling.aligned) {
-      gpu::load<true>(vectors, [&](int v) { return span(v, 0); });
-    } else {
-      gpu::load<false>(vectors, [&](int v) { return span(v, v % kVectors * kWidth); });
-    }
-  }
-
-  __device__ uint32_t amax() const { return amax_of<kFragments * kVectors>(vectors); }
-
-  // Where the first pass leaves the group's amax. Spare threads past the last group get the first.
-  __device__ uint32_t* shared_amax(const Layout& layout, const Tiling& tiling) const {
-    if (index >= tiling.n_group) return tiling.amaxes;
-    return tiling.amaxes + (layout.has_blocks() ? (group.scale - layout.scales) / 4 : index);
-  }
-};
-
-// The maximum over a tile's threads. All threads of the block call it. A tile has any number of
-// threads and may straddle warps, so they meet in shared memory.
-__device__ inline uint32_t tile_max(uint32_t value, const Tiling& tiling) {
-  __shared__ uint32_t maxima[kTargetThreads];
-  if (threadIdx.x < tiling.block_tiles) maxima[threadIdx.x] = 0;
-  __syncthreads();
-  atomicMax(&maxima[tiling.tile_in_block()], value);
-  __syncthreads();
-  return maxima[tiling.tile_in_block()];
+__device__ inline uint32_t tile_amax(const Fragments<T>& own, const Tiling& tiling) {
+  uint32_t amax[] = {own.amax()};
+  tile_max(amax, tiling);
+  return amax[0];
 }
 
 template <typename T>
 __global__ void __launch_bounds__(kMaxThreads) amax_kernel(Quantize work, Tiling tiling) {
   gpu::wait_for_previous_kernel();
   const Fragments<T> own(work, tiling);
-  const uint32_t amax = tile_max(own.amax(), tiling);
+  const uint32_t amax = tile_amax(own, tiling);
   if (own.starts[0] == 0) atomicMax(own.shared_amax(work.layout, tiling), amax);
 }
-
-// In the packed layout, a thread that has a group to itself also leaves a gap for the scale.
-template <int kBits>
-using CodeStaging = Staging<kFragments * Codes<kBits, kFragmentSize>::kBytes + sizeof(float)>;
 
 template <typename T, int kBits, bool kStochastic>
 __global__ void __launch_bounds__(kMaxThreads) quantize_kernel(Quantize work, Tiling tiling) {
@@ -139,67 +27,35 @@ __global__ void __launch_bounds__(kMaxThreads) quantize_kernel(Quantize work, Ti
   const Fragments<T> own(work, tiling);
   const Layout::Group& group = own.group;
   const uint32_t amax =
-      tiling.amaxes ? *own.shared_amax(work.layout, tiling) : tile_max(own.amax(), tiling);
+      tiling.amaxes ? *own.shared_amax(work.layout, tiling) : tile_amax(own, tiling);
   const Scaling<ScaleType::kFloat32> scaling(amax, work.codec.largest);
-  // All groups of a 2-D block write the same scale.
-  const auto write_scale = [&] {
-    if (own.starts[0] != 0 || own.tile_start != 0 || own.size == 0) return;
-    scaling.store(group.scale);
-    if (!scaling.is_finite) work.invalid.report(group.first);
+  const auto codes_of = [&](int f) {
+    return encode<kBits, kStochastic>(work, scaling, own.vectors + f * kFragmentVectors<T>,
+                                      group.first, own.tile_start + own.starts[f]);
   };
-  constexpr int kBytes = Codes<kBits, kFragmentSize>::kBytes;
-  __shared__ CodeStaging<kBits> staging;
-  if (tiling.staged) {
-    const int64_t after = tiling.n_thread - 1 - gpu::thread_in_grid();
-    staging.open(group.codes, own.n_byte,
-                 after == 0 || (after > 0 && threadIdx.x == blockDim.x - 1));
-  } else {
-    write_scale();
-  }
-#pragma unroll
-  for (int f = 0; f < kFragments; ++f) {
-    const int first_byte = static_cast<uint32_t>(own.starts[f]) / kFragmentSize * kBytes;
-    if (first_byte >= own.n_byte) break;
-    const auto codes =
-        encode<kBits, kStochastic>(work, scaling, own.vectors + f * kFragmentVectors<T>,
-                                   group.first, own.tile_start + own.starts[f]);
-    if (tiling.staged) {
-      staging.put(group.codes + first_byte, codes);
-    } else {
-      codes.store(group.codes + first_byte, own.n_byte - first_byte);
-    }
-  }
-  if (!tiling.staged) return;
-  staging.write();
-  write_scale();
+  write_tile<kBits>(own, tiling, codes_of, [&] {
+    scaling.store(group.scale);  // All groups of a 2-D block write the same scale.
+    if (!scaling.is_finite) work.invalid.report(group.first);
+  });
 }
 
 }  // namespace
 
 int64_t scratch_bytes(Gpu, const Quantize& work) {
-  const bool has_amaxes = has_first_pass(work.layout) && !fits_block_kernel(work);
-  return has_amaxes ? work.layout.n_block() * sizeof(uint32_t) : 0;
+  if (!has_first_pass(work.layout) || fits_block_kernel(work)) return 0;
+  return work.layout.n_block() * sizeof(uint32_t) * (1 + is_integer(work.codec.encoding.element));
 }
 
 void quantize(Gpu device, const Quantize& work, void* scratch) {
   if (work.layout.scale_type != ScaleType::kFloat32) return quantize_small_groups(device, work);
   if (fits_block_kernel(work)) return quantize_blocks(device, work);
-  const Tiling tiling(work, scratch);
-  const int threads = tiling.block_tiles * tiling.tile_threads.value();
-  const gpu::Grid grid{ceil_div(tiling.n_thread, threads), threads};
   visit_up_to_float32(work.type, [&](auto element) {
-    using T = decltype(element);
-    if (tiling.amaxes) {
-      fill_zero(device, tiling.amaxes, scratch_bytes(device, work));
-      gpu::launch(device, grid, amax_kernel<T>, work, tiling);
-    }
     visit_bits(work.codec.encoding, [&](auto bits) {
+      using T = decltype(element);
       constexpr int kBits = decltype(bits)::value;
-      const int stage_bytes = tiling.staged ? CodeStaging<kBits>::shared_bytes(threads) : 0;
-      gpu::launch(
-          device, {grid.blocks, threads, stage_bytes},
-          work.stochastic ? quantize_kernel<T, kBits, true> : quantize_kernel<T, kBits, false>,
-          work, tiling);
+      launch_tiles<kBits>(
+          device, work, scratch, amax_kernel<T>,
+          work.stochastic ? quantize_kernel<T, kBits, true> : quantize_kernel<T, kBits, false>);
     });
   });
 }

@@ -80,10 +80,11 @@ Tensors quantize_op(const Tensor& x, const MaybeTensor&, const std::string& form
     const int64_t bad =
         kQuantize.find_invalid(device, validate, x.place(), [&](FirstInvalid invalid) {
           work.invalid = invalid;
-          if (q.scheme.is_integer()) return quantize_integers(device, work);
           Scratch scratch(x.place());
+          void* const own = scratch.take(scratch_bytes(device, work));
+          if (q.scheme.is_integer()) return quantize_integers(device, work, own);
           reset_outer_scales();
-          quantize(device, work, scratch.take(scratch_bytes(device, work)));
+          quantize(device, work, own);
         });
     if (bad >= 0) {
       kQuantize.fail("x must be finite, but the group that starts at element ", bad, " is not");

@@ -83,6 +83,7 @@ STILL_FUSED = {
     "biases": add_biases,
     "another activation": use_gelu,
     "quantization": lambda e: quantize_model(e, "fp8_e4m3"),
+    "integers": lambda e: quantize_model(e, "uint4", 16),
 }
 NO_LONGER_FUSED = {
     "a hook": lambda e: down(e).register_forward_post_hook(lambda _, __, y: 2 * y),

@@ -17,12 +17,15 @@ from support import assert_same_bits, bfloat16, experts, integers, numpy, progra
 DTYPES = [np.float32, np.float16, bfloat16]
 each_format = pytest.mark.parametrize("format", integers.FORMATS)
 each_dtype = pytest.mark.parametrize("dtype", DTYPES)
+each_dtype_of_scales = pytest.mark.parametrize("scale_dtype", DTYPES)
 either_order = pytest.mark.parametrize("reorders", [False, True], ids=["in order", "reordered"])
 
 
 @each_format
 @each_dtype
-@pytest.mark.parametrize(("width", "group_size"), [(256, 128), (70, 32), (23, 7), (601, 601)])
+@pytest.mark.parametrize(
+    ("width", "group_size"), [(256, 128), (70, 32), (23, 7), (601, 601), (40000, 33000)]
+)
 def test_the_bytes_and_values_of_the_definition(device, rng, format, dtype, width, group_size):
     x = (rng.standard_normal((2, 5, width)) * 10.0 ** rng.integers(-7, 4, (2, 5, 1))).astype(dtype)
     codes, scales, zeros = integers.quantize(x, format, group_size)
@@ -57,6 +60,15 @@ def test_a_group_that_is_not_finite(device, format):
         pco.quantize(x, format, 2)
     found = numpy(pco.dequantize(pco.quantize(x, format, 2, validate=False)))
     assert np.isnan(found).tolist() == [False] * 2 + [True] * 4
+
+
+@each_format
+@pytest.mark.parametrize("group_size", [7, 128])
+def test_stochastic_rounding_gives_the_cpus_codes(gpu, rng, format, group_size):
+    x = tensor(rng.standard_normal((9, 300)), bfloat16)
+    options = {"stochastic_rounding": True, "seed": 5}
+    codes = [pco.quantize(own, format, group_size, **options).codes for own in (x, x.cpu())]
+    assert_same_bits(*codes)
 
 
 def test_stochastic_rounding_has_no_bias(device):
@@ -130,7 +142,48 @@ def check_products(rng, weight, q, dtype, rows):
 @pytest.mark.parametrize("group_size", [7, 32, 128, 384])
 def test_products(products, rng, format, dtype, reorders, group_size):
     weight, q = integers.exact(rng, (70, 384), format, group_size, dtype, reorders)
-    check_products(rng, weight, q, dtype, [1, 5, 20, 200])
+    check_products(rng, weight, q, dtype, [1, 5, 12, 20, 50, 100, 200])
+
+
+@each_format
+@pytest.mark.parametrize("group_size", [64, 96, 128, 1056])
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@each_dtype_of_scales
+def test_each_kernel_of_the_gpu(gpu, rng, format, group_size, dtype, scale_dtype):
+    weight, q = integers.exact(rng, (330, 1056), format, group_size, scale_dtype)
+    check_products(rng, weight, q, dtype, [1, 9, 33, 100, 256])
+
+
+@each_dtype
+def test_a_zero_point_beyond_the_codes(products, rng, dtype):
+    """GPTQ's first convention has 16."""
+    zeros = np.uint8([0, 15, 16, 17, 100, 255])
+    weight, q = integers.exact(rng, (6, 64), "uint4", 64)
+    weight += (numpy(q.zeros) - zeros[:, None].astype(float)) * numpy(q.scales)
+    check_products(
+        rng, weight, dataclasses.replace(q, zeros=tensor(zeros[:, None])), dtype, [1, 40]
+    )
+
+
+@each_format
+@pytest.mark.parametrize("n_token", [1, 30, 300])
+@pytest.mark.parametrize("form", ["stacked", "pairs"])
+def test_fused_experts_in_16_bits(products, rng, format, n_token, form):
+    halves = [[integers.exact(rng, (64, 256), format, 128) for _ in range(2)] for _ in range(4)]
+    down, q_down = integers.exact(rng, (4, 256, 64), format, 32)
+    q = [[half[1] for half in pair] for pair in halves]
+    x = (rng.standard_normal((n_token, 256)) / 8).astype(bfloat16)
+    routing = pco.moe.route(tensor(rng.standard_normal((n_token, 4), np.float32)), k=2)
+    if form == "stacked":
+        found = pco.moe.GatedExperts.from_quantized(q, q_down)(tensor(x), routing)
+    else:
+        found = pco.moe.fused_experts(tensor(x), routing, q, q_down)
+    expected = 0
+    for expert, pair in enumerate(halves):
+        gate, up = (x.astype(float) @ half[0].T for half in pair)
+        weight = (numpy(routing.weights) * (numpy(routing.experts) == expert)).sum(1, keepdims=True)
+        expected += weight * (gate / (1 + np.exp(-gate)) * up) @ down[expert].T
+    assert experts.error(numpy(found), expected) < 2**-6
 
 
 @each_format

@@ -77,7 +77,7 @@ def test_views_at_an_odd_offset(products, rng, format, view):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("format", [*TUNED, "mxfp8"])
+@pytest.mark.parametrize("format", [*TUNED, "mxfp8", "int4", "uint4", "int8", "uint8"])
 @pytest.mark.parametrize("size", [1e-3, 0.02, 30])
 def test_any_codes_and_scales_are_about_as_precise_as_the_dtype(products, rng, format, size, dtype):
     q = pco.quantize(tensor(rng.standard_normal((200, 512)) * size, np.float32), format)
@@ -172,7 +172,23 @@ def test_each_part_has_its_own_outer_scale(products, rng, n_row):
     check(rng, weight * np.repeat([2, 0.25], 20)[:, None], q, bfloat16, [n_row])
 
 
-@pytest.mark.parametrize("format", TUNED)
+@pytest.mark.parametrize("format", ["fp8_e4m3", "mxfp4", "uint4"])
+@pytest.mark.parametrize("n_row", [1, 16, 64])
+def test_a_weight_that_the_previous_kernel_has_just_written(gpu, rng, format, n_row):
+    """On Hopper, the product starts while that kernel still runs."""
+    x = tensor(rng.standard_normal((n_row, 1024)), bfloat16)
+    weight, *others = (tensor(rng.standard_normal((512, 1024)), bfloat16) for _ in range(4))
+
+    def product():
+        return pco.quantized_matmul(x, pco.quantize(weight, format, validate=False))
+
+    with support.captured(product) as replay:
+        for other in others:
+            weight.copy_(other, True)
+            assert_same_bits(replay(), pco.quantized_matmul(x, pco.quantize(other, format)))
+
+
+@pytest.mark.parametrize("format", [*TUNED, "uint4", "int8"])
 @pytest.mark.parametrize("n_row", [1, 16, 64, 256, 1000])
 def test_a_replayed_graph_gives_the_same_bits(gpu, rng, format, n_row):
     q = pco.quantize(tensor(rng.standard_normal((1024, 2048), np.float32)), format)

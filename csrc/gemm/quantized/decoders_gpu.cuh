@@ -1,138 +1,214 @@
-// Decodes e4m3 and e2m1 codes into the pairs of 16-bit floats that tensor cores take, in four
-// instructions a pair. A code's fields are moved into a float's, which gives its value times a tiny
-// power of two. The multiplication by the scale then makes up for that.
+// Decodes codes into the pairs of 16-bit floats that tensor cores take, in about four instructions
+// a pair. Every decoder has these members:
+//
+//   load(work, type, row, column)        what is stored for the kScaledColumns that hold `column`
+//   factors(work, type, stored)          the same, ready for `decode`
+//   selector(i)                          what `decode` takes to give the i-th pair of its words
+//   decode(first, second, selector,      a pair of weights, from the first or the second run. Eight
+//          factors, run)                 codes are two words, or in 4 bits the first alone.
+//   kSumFactor                           what the finished sums must be multiplied by
 #pragma once
 
+#include "gemm/quantized/pairs_gpu.cuh"
 #include "gemm/quantized/tiles_gpu.cuh"
 
 namespace pco::gemm::quantized {
 
-// Each digit of `selector` picks a byte of `low` and `high`. From 8 on, it picks that byte's sign.
-__device__ inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
-  uint32_t picked;
-  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(selector));
-  return picked;
-}
+struct StoredScales {
+  uint32_t scales, zero;
+};
 
-// The selector that sign-extends two bytes to a pair.
-PCO_HOST_DEVICE constexpr uint32_t pair_of_bytes(uint32_t first, uint32_t second) {
-  return 0x8080 + first * 0x11 + second * 0x1100;
-}
-
-// The scales of a row's kScaledColumns that hold `column`, as they are stored.
-__device__ inline uint32_t load_scales(ScaleType type, const uint8_t* row, uint32_t column,
-                                       const Divisor& group_size) {
-  const uint32_t index =
-      type == ScaleType::kFloat32 ? group_size.divide_small(column) : column / kScaledColumns;
+// It also fetches the neighbours into the L2 cache, for the next steps along K.
+template <int kBytes>
+__device__ inline uint32_t load_ahead(const uint8_t* row, uint32_t index) {
+  const uint8_t* from = row + kBytes * index;
   uint32_t stored;
-  if (type == ScaleType::kFloat32) {
-    asm volatile("ld.global.nc.L2::256B.u32 %0, [%1];" : "=r"(stored) : "l"(row + 4 * index));
-  } else if (type == ScaleType::kE4M3) {
-    asm volatile("ld.global.nc.L2::256B.u16 %0, [%1];" : "=r"(stored) : "l"(row + 2 * index));
+  if (kBytes == 4) {
+    asm volatile("ld.global.L2::256B.u32 %0, [%1];" : "=r"(stored) : "l"(from));
+  } else if (kBytes == 2) {
+    asm volatile("ld.global.L2::256B.u16 %0, [%1];" : "=r"(stored) : "l"(from));
   } else {
-    asm volatile("ld.global.nc.L2::256B.u8 %0, [%1];" : "=r"(stored) : "l"(row + index));
+    asm volatile("ld.global.L2::256B.u8 %0, [%1];" : "=r"(stored) : "l"(from));
   }
   return stored;
 }
 
-// The decoder for small floats.
+// For e4m3 and e2m1. A code's fields are moved into a float's, which gives its value times a tiny
+// power of two. The multiplication by the scale then makes up for that.
 template <typename T, Element kElement>
 class FloatPairs {
- public:
-  static constexpr int kBits = formats::kBitsOf<kElement>;
-
- private:
-  static constexpr bool kIsBFloat16 = std::is_same_v<T, BFloat16>;
-  static constexpr int kMantissaBits = kIsBFloat16 ? 7 : 10, kBias = kIsBFloat16 ? 127 : 15;
+  using P = Pairs<T>;
   // The whole difference of the biases would overflow a scale. In bfloat16, a part of it is left
   // for the finished sums. In float16, 4-bit codes get a part in a multiplication of their own.
-  static constexpr int kGap = kBias - ((1 << (formats::kExponentBitsOf<kElement> - 1)) - 1);
-  static constexpr int kForSums = kIsBFloat16 ? 48 : 0;
-  static constexpr int kForCodes = !kIsBFloat16 && kElement == Element::kE2M1 ? 12 : 0;
+  static constexpr int kGap = P::kBias - ((1 << (formats::kExponentBitsOf<kElement> - 1)) - 1);
+  static constexpr int kForSums = P::kIsBFloat16 ? 48 : 0;
+  static constexpr int kForCodes = !P::kIsBFloat16 && kElement == Element::kE2M1 ? 12 : 0;
   static constexpr int kForScales = kGap - kForSums - kForCodes;
 
  public:
+  static constexpr int kBits = formats::kBitsOf<kElement>;
+  static constexpr bool kIsInteger = false;
   static constexpr float kSumFactor = uint64_t{1} << kForSums;
 
-  // From `load_scales`: the multipliers of the first and the second run.
-  __device__ static uint32_t multipliers(ScaleType type, uint32_t stored) {
+  __device__ static StoredScales load(const Tiled& work, ScaleType type, const RowScales& row,
+                                      uint32_t column) {
+    if (type == ScaleType::kFloat32)
+      return {load_ahead<4>(row.scales, work.group_size.divide_small(column))};
+    if (type == ScaleType::kE4M3) return {load_ahead<2>(row.scales, column / kScaledColumns)};
+    return {load_ahead<1>(row.scales, column / kScaledColumns)};
+  }
+
+  // The multipliers of the first and the second run.
+  __device__ static uint32_t factors(const Tiled&, ScaleType type, StoredScales stored) {
+    const uint32_t bits = stored.scales;
     if (type == ScaleType::kE4M3) {
-      const uint32_t tiny = move_fields<Element::kE4M3>(pick_bytes(stored, 0, pair_of_bytes(0, 1)));
-      const uint32_t nans = pick_bytes((stored & 0x7f7f) + 0x0101, 0, 0x9988);
-      return multiply(multiply(tiny, power_of_two(kBias - 7)), power_of_two(kForScales)) | nans;
+      const uint32_t tiny = move_fields<Element::kE4M3>(pick_bytes(bits, 0, pair_of_bytes(0, 1)));
+      const uint32_t nans = pick_bytes((bits & 0x7f7f) + 0x0101, 0, 0x9988);
+      const uint32_t scales = P::multiply(tiny, P::power_of_two(P::kBias - 7));
+      return P::multiply(scales, P::power_of_two(kForScales)) | nans;
     }
-    const float scale = bit_cast<float>(type == ScaleType::kE8M0 ? stored << 23 : stored);
+    const float scale = bit_cast<float>(type == ScaleType::kE8M0 ? bits << 23 : bits);
     const float scaled = scale * bit_cast<float>((127 + kForScales) << 23);
-    uint32_t both;
-    if (kIsBFloat16) {
-      asm("cvt.rn.bf16x2.f32 %0, %1, %1;" : "=r"(both) : "f"(scaled));
-    } else {
-      asm("cvt.rn.f16x2.f32 %0, %1, %1;" : "=r"(both) : "f"(scaled));
-    }
-    return both;
+    return P::round(scaled, scaled);
   }
 
-  // The multiplier of one run, in both halves of a word.
-  __device__ static uint32_t of_run(uint32_t multipliers, int run) {
-    uint32_t both;
-    if (run == 0) {
-      asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {l, l};}"
-          : "=r"(both)
-          : "r"(multipliers));
-    } else {
-      asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {h, h};}"
-          : "=r"(both)
-          : "r"(multipliers));
-    }
-    return both;
-  }
-
-  // What `decode` takes to give the i-th pair of its words.
   PCO_HOST_DEVICE static constexpr uint32_t selector(int i) {
     return kBits == 8 ? pair_of_bytes(2 * i, 2 * i + 1) : pair_of_bytes(i, 4 + i);
   }
 
-  // Eight codes are two words, or in 4 bits the first alone.
   __device__ static uint32_t decode(uint32_t first, uint32_t second, uint32_t selector,
-                                    uint32_t multiplier) {
+                                    uint32_t factors, int run) {
     uint32_t pair = move_fields<kElement>(kBits == 8 ? pick_bytes(first, second, selector)
                                                      : pick_bytes(first << 4, first, selector));
-    if (kForCodes) pair = multiply(pair, power_of_two(kForCodes));
-    return multiply(pair, multiplier);
+    if (kForCodes) pair = P::multiply(pair, P::power_of_two(kForCodes));
+    return P::multiply(pair, P::repeat(factors, run));
   }
 
  private:
-  __device__ static constexpr uint32_t power_of_two(int exponent) {
-    return ((kBias + exponent) << kMantissaBits) * 0x10001u;
-  }
-
   // From two sign-extended bytes, whose top bits are the codes.
   template <Element kCode>
   __device__ static uint32_t move_fields(uint32_t bytes) {
     constexpr int kCodeBits = formats::kBitsOf<kCode>;
-    constexpr int kShift = kMantissaBits - 7 + formats::kExponentBitsOf<kCode>;
+    constexpr int kShift = P::kMantissaBits - 7 + formats::kExponentBitsOf<kCode>;
     constexpr uint32_t kMagnitude = low_bits(kCodeBits - 1) << (8 - kCodeBits);
     return bytes << kShift & (0x8000 | kMagnitude << kShift) * 0x10001u;
   }
+};
 
-  __device__ static uint32_t multiply(uint32_t a, uint32_t b) {
-    uint32_t product;
-    if (kIsBFloat16) {  // Ampere has no plain multiplication, so this adds -0.
-      asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000));
+// For integers. A code goes into the low bits of a float, and one fused multiply-add then gives its
+// exact distance from the zero point. An odd 4-bit code stays in the high half of its byte.
+//
+// In bfloat16, the bits of any number up to 255 stand for that number times 2^-133. In float16, the
+// code is added to a base whose place at the code's lowest bit is worth 1.
+template <typename T, int kBits_>
+class IntegerPairs {
+  using P = Pairs<T>;
+  static constexpr int kOddShift = 8 - kBits_;
+  // The distance is divided by 2^kForScales, and the scale multiplied. In float16, that keeps small
+  // scales from being subnormal.
+  static constexpr int kForScales = P::kIsBFloat16 ? 6 : kBits_ - 1;
+
+ public:
+  static constexpr int kBits = kBits_;
+  static constexpr bool kIsInteger = true;
+  static constexpr float kSumFactor = 1;
+
+  __device__ static StoredScales load(const Tiled& work, ScaleType type, const RowScales& row,
+                                      uint32_t column) {
+    const uint32_t group = work.group_size.divide_small(column);
+    return {type == ScaleType::kFloat32 ? load_ahead<4>(row.scales, group)
+                                        : load_ahead<2>(row.scales, group),
+            work.has_zeros() ? load_ahead<1>(row.zeros, group) : 1 << (kBits - 1)};
+  }
+
+  // The scale, and the negated zero point.
+  __device__ static uint32_t factors(const Tiled& work, ScaleType type, StoredScales stored) {
+    constexpr float kFactor = 1 << kForScales;
+    return P::round(scale_of(work, type, stored) * kFactor, stored.zero * (-1 / kFactor));
+  }
+
+  __device__ static float scale_of(const Tiled& work, ScaleType type, StoredScales stored) {
+    if (type == ScaleType::kFloat32) return bit_cast<float>(stored.scales);
+    return formats::half_scale(work.b[0].scale_type, stored.scales);
+  }
+
+  PCO_HOST_DEVICE static constexpr uint32_t selector(int i) {
+    return kBits == 8 ? pair_of_bytes(2 * i, 2 * i + 1) : pair_of_bytes(i, i);
+  }
+
+  __device__ static uint32_t decode(uint32_t first, uint32_t second, uint32_t selector,
+                                    uint32_t factors, int) {
+    constexpr uint32_t kCodes = low_bits(kBits) | low_bits(kBits) << (16 + kOddShift);
+    uint32_t pair = pick_bytes(first, kBits == 8 ? second : 0, selector) & kCodes;
+    uint32_t offset = P::repeat(factors, 1), unit;
+    if constexpr (P::kIsBFloat16) {
+      unit = P::powers_of_two(133 - kForScales, 133 - kForScales - kOddShift);
     } else {
-      asm("mul.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+      constexpr uint32_t kBases = P::powers_of_two(10, 10 - kOddShift);
+      unit = P::power_of_two(-kForScales);
+      pair |= kBases;
+      offset = P::fma(kBases | P::kSigns, unit, offset);
     }
-    return product;
+    return P::multiply(P::fma(pair, unit, offset), P::repeat(factors, 0));
   }
 };
 
-// The same for weights that are 16-bit floats already, and have no scales.
+// A quarter faster for 4 bits in bfloat16, if a thread takes all pairs of its words. One addition
+// moves four codes so that their zero point is a multiple of 16. That times the scale is exact, so
+// a single fused multiply-add gives the weights.
+struct NibblePairs : IntegerPairs<BFloat16, 4> {
+  using P = Pairs<BFloat16>;
+  static constexpr float kSumFactor = 0x1p48f;
+
+  struct Factors {
+    uint32_t shift, scale, offset;
+  };
+
+  __device__ static Factors factors(const Tiled& work, ScaleType type, StoredScales stored) {
+    const float scale = scale_of(work, type, stored) * 0x1p85f;  // 2^133 / kSumFactor
+    const uint32_t shift = -stored.zero & 15, scales = P::round(scale, scale);
+    const uint32_t zero = (stored.zero + shift) * 0x10001 + P::kSigns;
+    return {shift * 0x01010101, scales, P::multiply(zero, scales)};
+  }
+
+  // The signs of these small bytes give the bytes of zeros.
+  PCO_HOST_DEVICE static constexpr uint32_t selector(int i) { return pair_of_bytes(i, 4 + i); }
+
+  __device__ static uint32_t decode(uint32_t codes, uint32_t, uint32_t selector, Factors factors,
+                                    int) {
+    const uint32_t odd = codes & 0xf0f0f0f0;
+    const uint32_t pair =
+        pick_bytes(codes - odd + factors.shift, (odd >> 4) + factors.shift, selector);
+    return P::fma(pair, factors.scale, factors.offset);
+  }
+};
+
+// For weights that are 16-bit floats already, and have no scales.
 struct PlainPairs {
   static constexpr int kBits = 16;
+  static constexpr bool kIsInteger = false;
   static constexpr float kSumFactor = 1;
 
-  __device__ static uint32_t multipliers(ScaleType, uint32_t) { return 0; }
+  __device__ static uint32_t factors(const Tiled&, ScaleType, StoredScales) { return 0; }
 };
+
+// Calls `function` with the `type` that a decoder's functions take, as a compile-time constant. For
+// integers, kFloat16 stands for both types of that size. Choosing the size at run time would make a
+// load wait for the one that was not chosen.
+#pragma nv_exec_check_disable
+template <typename Decoder, typename Function>
+PCO_HOST_DEVICE void visit_scales(ScaleType type, Function function) {
+  using S = ScaleType;
+  if constexpr (Decoder::kIsInteger) {
+    if (type == S::kFloat32) return function(std::integral_constant<S, S::kFloat32>{});
+    function(std::integral_constant<S, S::kFloat16>{});
+  } else {
+    visit_scale_type(type, [&](auto constant) {
+      if constexpr (formats::scheme_with(Decoder::kBits, decltype(constant)::value).name != nullptr)
+        function(constant);
+    });
+  }
+}
 
 // Calls `function` with a value of the 16-bit type, and the decoder of the product's `b`.
 template <typename Function>
@@ -145,6 +221,10 @@ void visit_decoder(const Product& product, Function function) {
       case Element::kE4M3:
       case Element::kE4M3Full:  // The decoder reads e4m3's NaN as a number anyway.
         return function(T{}, FloatPairs<T, Element::kE4M3>{});
+      case Element::kUInt4:
+        return function(T{}, IntegerPairs<T, 4>{});
+      case Element::kUInt8:
+        return function(T{}, IntegerPairs<T, 8>{});
       default:
         throw DeviceError("tensor cores have no decoder for these codes");
     }

@@ -12,12 +12,14 @@ namespace {
 
 constexpr int kWarps = 4, kWarpColumns = 4, kTileN = kWarps * kWarpColumns;
 
+template <bool kIsInteger>
 __device__ inline float scale_at(ScaleType type, const uint8_t* row, uint32_t group) {
   if (type == ScaleType::kFloat32) return reinterpret_cast<const float*>(row)[group];
-  return decode_scale(type, row[group]);
+  if (!kIsInteger) return decode_scale(type, row[group]);
+  return half_scale(type, reinterpret_cast<const uint16_t*>(row)[group]);
 }
 
-template <typename T, int kBits, int kTileM>
+template <typename T, int kBits, bool kIsInteger, int kTileM>
 __global__ void __launch_bounds__(kWarps* gpu::kWarp)
     fma_kernel(const PCO_GRID_CONSTANT Tiled work, Codec codec) {
   gpu::wait_for_previous_kernel();
@@ -28,14 +30,15 @@ __global__ void __launch_bounds__(kWarps* gpu::kWarp)
 
   const int left = gpu::warp_in_block() * kWarpColumns;
   const Aligned* code_rows[kWarpColumns];
-  const uint8_t* scale_rows[kWarpColumns];
+  const ScaleType scale_type = work.b[0].scale_type;
+  RowScales scale_rows[kWarpColumns];
 #pragma unroll
   for (int i = 0; i < kWarpColumns; ++i) {
     const auto from = work.source(tile, left + i);
     code_rows[i] =
         reinterpret_cast<const Aligned*>(from.b.elements().template of<uint8_t>(tile.expert) +
                                          from.row * (int64_t{work.k} * kBits / 8));
-    scale_rows[i] = work.scales_of(tile, from);
+    scale_rows[i] = work.template scales_of<kIsInteger>(tile, from.b, from.row, scale_type);
   }
   const T* inputs[kTileM];
 #pragma unroll
@@ -46,12 +49,16 @@ __global__ void __launch_bounds__(kWarps* gpu::kWarp)
   for (uint32_t run = gpu::lane(); run < work.k / kRun; run += gpu::kWarp) {
     Aligned codes[kWarpColumns];
     float scales[kWarpColumns], x[kTileM][kRun];
+    uint32_t zeros[kWarpColumns];
     const uint32_t group = work.group_size.divide_small(run * kRun);
 #pragma unroll
     for (int i = 0; i < kWarpColumns; ++i) codes[i] = code_rows[i][run];
 #pragma unroll
-    for (int i = 0; i < kWarpColumns; ++i)
-      scales[i] = scale_at(work.b[0].scale_type, scale_rows[i], group);
+    for (int i = 0; i < kWarpColumns; ++i) {
+      const RowScales& row = scale_rows[i];
+      scales[i] = scale_at<kIsInteger>(scale_type, row.scales, group);
+      zeros[i] = kIsInteger && work.has_zeros() ? row.zeros[group] : 1 << (kBits - 1);
+    }
     constexpr int kSize = gpu::Vector<T>::kSize;
 #pragma unroll
     for (int n = 0; n < kTileM * kRun; n += kSize) {
@@ -64,7 +71,8 @@ __global__ void __launch_bounds__(kWarps* gpu::kWarp)
       float terms[kTileM] = {};
 #pragma unroll
       for (int k = 0; k < kRun; ++k) {
-        const float value = codec.decode<kBits, false>(codes[i].top(k));
+        const float value = kIsInteger ? codes[i].distance(k, zeros[i])
+                                       : codec.decode<kBits, false>(codes[i].top(k));
 #pragma unroll
         for (int j = 0; j < kTileM; ++j) terms[j] += value * x[j][k];
       }
@@ -90,12 +98,14 @@ void multiply_fma(Gpu device, const Product& product, const Plan& plan) {
   const Tiled work(product, plan, kTileN);
   const Codec codec(product.b[0].element);
   visit_up_to_float32(product.type, [&](auto element) {
-    visit_bits(codec.encoding, [&](auto bits) {
+    visit_codes(codec.encoding, [&](auto bits, auto is_integer) {
       using T = decltype(element);
       constexpr int kBits = decltype(bits)::value;
+      constexpr bool kIsInteger = decltype(is_integer)::value;
       gpu::launch(device, {work.n_tile(), kWarps * gpu::kWarp},
-                  plan.tile_m == 1 ? fma_kernel<T, kBits, 1> : fma_kernel<T, kBits, 4>, work,
-                  codec);
+                  plan.tile_m == 1 ? fma_kernel<T, kBits, kIsInteger, 1>
+                                   : fma_kernel<T, kBits, kIsInteger, 4>,
+                  work, codec);
     });
   });
 }

@@ -27,28 +27,34 @@ void read_groups(const PackedProduct& product, int64_t first, int count, float* 
   }
 }
 
-// Those of a tile's rows. They are converted in one go, which keeps that out of the inner loop.
+// Those of a tile's rows. They are converted in one go, which keeps that out of the inner loop. With
+// short rows, so are those of the next tiles.
 template <int kRows, typename Zero = float>
 class IntegerGroups {
  public:
   // Rows from `end` on repeat the last one.
   void read(const PackedProduct& product, int row, int end) {
-    pitch_ = product.b.row_groups;
-    const int n_row = min(kRows, end - row);
-    read_groups(product, row * pitch_, n_row * pitch_, scales_, zeros_);
-    for (int r = n_row; r < kRows; ++r) {
-      read_groups(product, (end - 1) * pitch_, pitch_, scales_ + r * pitch_, zeros_ + r * pitch_);
+    if (row < first_ || row + kRows > end_) {
+      pitch_ = product.b.row_groups;
+      const int n_tile = min<int64_t>(ceil_div(kAtOnce, kRows * pitch_), ceil_div(end - row, kRows));
+      first_ = row, end_ = row + n_tile * kRows;
+      read_groups(product, row * pitch_, (min(end_, end) - row) * pitch_, scales_, zeros_);
+      for (int64_t at = (end - row) * pitch_; at < (end_ - row) * pitch_; at += pitch_) {
+        read_groups(product, (end - 1) * pitch_, pitch_, scales_ + at, zeros_ + at);
+      }
     }
+    start_ = (row - first_) * pitch_;
   }
 
-  const float& scale(int r, int64_t group) const { return scales_[r * pitch_ + group]; }
-  const Zero& zero(int r, int64_t group) const { return zeros_[r * pitch_ + group]; }
+  const float& scale(int r, int64_t group) const { return scales_[start_ + r * pitch_ + group]; }
+  const Zero& zero(int r, int64_t group) const { return zeros_[start_ + r * pitch_ + group]; }
 
  private:
-  static constexpr int kSize = max(kRows * kMaxIntegerGroups, 1);
+  static constexpr int kAtOnce = 256, kSize = max(kRows * kMaxIntegerGroups, 1);
   alignas(64) float scales_[kSize];
   alignas(64) Zero zeros_[kSize];
-  int64_t pitch_;
+  int64_t pitch_, start_;
+  int first_ = 0, end_ = 0;
 };
 
 // A decoder of kernel_cpu.h. Where a vector holds all 16 values of 4-bit codes, it looks them up.

@@ -27,7 +27,7 @@ namespace {
 template <typename Isa, bool kIsExact>
 struct E2M1Decoder {
   static constexpr int kBits = 4;
-  static constexpr bool kIsInteger = false;
+  static constexpr bool kIsInteger = false, kLooksUp = false;
   static constexpr float kFactor = kIsExact ? 1 : Isa::kFp4Factor;  // For the finished sum.
   using Scale = decltype(Isa::fp4_table(1.0f));
 
@@ -48,7 +48,7 @@ struct HalfDecoder {
   static constexpr formats::Encoding kEncoding = formats::encoding_of(kElement);
   static constexpr int kBits = kEncoding.bits(), kExponent = kEncoding.exponent_bits;
   static constexpr float kFactor = 1 << (16 - (1 << (kExponent - 1)));
-  static constexpr bool kIsInteger = false;
+  static constexpr bool kIsInteger = false, kLooksUp = false;
   using Scale = float;
   using Shorts = typename Isa::Shorts;
 
@@ -77,8 +77,8 @@ struct HalfDecoder {
   }
 };
 
-// kGroupRuns is the runs in a group that has a one-byte scale. With 0, it serves any group and
-// scale.
+// kGroupRuns is the runs in a group, whose scale has one byte unless the codes are integers. With 0,
+// it serves any group and scale.
 template <typename Isa, typename Decoder, int kGroupRuns>
 struct Kernel {
   using Floats = typename Isa::Floats;
@@ -125,10 +125,10 @@ struct Kernel {
         typename Decoder::Scale scale[kRows];
 #pragma GCC unroll 16
         for (int r = 0; r < kRows; ++r) {
-          if constexpr (kGroupRuns) {
-            scale[r] = Isa::fp4_table(fp4_tables[scales[r][group]]);
-          } else if constexpr (Decoder::kIsInteger) {
+          if constexpr (Decoder::kIsInteger) {
             scale[r] = Decoder::prepare(kScalesSums ? 1 : scale_of(r), groups.zero(r, group));
+          } else if constexpr (kGroupRuns) {
+            scale[r] = Isa::fp4_table(fp4_tables[scales[r][group]]);
           } else {
             scale[r] = Decoder::prepare(kScalesSums ? 1 : scale_of(r));
           }
@@ -178,7 +178,7 @@ struct Kernel {
         return multiply_up_to<kXRows - 1>(product, first, end, x_row);
       }
     }
-    if constexpr (kGroupRuns == 0) {
+    if constexpr (kGroupRuns == 0 && !Decoder::kLooksUp) {
       if (product.n_row <= kIndependentRows && product.b.group_size >= 4 * kRun) {
         return multiply_tiles<kXRows, true>(product, first, end, x_row);
       }
@@ -239,6 +239,10 @@ void multiply_rows(const PackedProduct& product, int first, int end) {
       }
     } else if constexpr (formats::is_integer(decltype(element)::value)) {
       using Decoder = IntegerDecoder<Isa, formats::kBitsOf<decltype(element)::value>>;
+      if constexpr (Decoder::kLooksUp) {
+        if (product.b.group_size == 2 * kRun && product.k % (2 * kRun) == 0)
+          return Kernel<Isa, Decoder, 2>::multiply(product, first, end);
+      }
       Kernel<Isa, Decoder, 0>::multiply(product, first, end);
     } else {
       Kernel<Isa, HalfDecoder<Isa, decltype(element)::value>, 0>::multiply(product, first, end);

@@ -6,8 +6,8 @@
 // codes, though a fragment expects scattered ones. That only reorders the sum, as long as the
 // thread loads the same columns of `a`. A block's warps split K, and add up their sums in order.
 //
-// Within a model's step on an H100, a ring in shared memory was slower. Fetching weights while the
-// previous kernel runs gained nothing, because it delays that one by as much.
+// Within a model's step on an H100, a ring in shared memory was slower. So is prefetching weights
+// into the L2 cache while the previous kernel runs.
 #include "gemm/quantized/tiles_gpu.cuh"
 
 #ifdef PCO_NVIDIA
@@ -33,7 +33,7 @@ template <typename T>
 __device__ inline gpu::Vector<T> load_codes(const uint8_t* from) {
   gpu::Vector<T> codes;
   auto& [w0, w1, w2, w3] = codes.words;
-  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(w0), "=r"(w1), "=r"(w2), "=r"(w3)
                : "l"(from));
   return codes;
@@ -62,11 +62,12 @@ struct Step {
   static constexpr int kEights = Shape::kRows / 8;
 
   gpu::Vector<T> codes[Shape::kFragments][2], x[kEights][kVectors];
-  uint32_t scales[Shape::kFragments][2];
+  StoredScales scales[Shape::kFragments][2];
 
-  __device__ void multiply(int fragment, float (&sums)[kEights][4]) const {
-    const uint32_t multipliers[] = {Decoder::multipliers(kScale, scales[fragment][0]),
-                                    Decoder::multipliers(kScale, scales[fragment][1])};
+  __device__ void multiply(const Tiled& work, int fragment, float (&sums)[kEights][4]) const {
+    using Factors = decltype(Decoder::factors(work, kScale, {}));
+    const Factors factors[] = {Decoder::factors(work, kScale, scales[fragment][0]),
+                               Decoder::factors(work, kScale, scales[fragment][1])};
 #pragma unroll
     for (int n = 0; n < 2 * kVectors; ++n) {
       const int v = n / 2, pair = n % 2 * 2;
@@ -78,8 +79,7 @@ struct Step {
           a[r] = words[pair + r / 2];
         } else {
           a[r] = Decoder::decode(words[v * kBits / 4], words[v * kBits / 4 | 1],
-                                 Decoder::selector(pair + r / 2),
-                                 Decoder::of_run(multipliers[r % 2], v / 2));
+                                 Decoder::selector(pair + r / 2), factors[r % 2], v / 2);
         }
       }
 #pragma unroll
@@ -101,15 +101,17 @@ __global__ void __launch_bounds__(Shape::kResidentWarps* kWarp, 1)
   if (tile.rows.count == 0) return;
 
   const int quad = gpu::lane() / 4, in_quad = gpu::lane() % 4;
-  const uint8_t *codes[kFragments][2], *scales[kFragments][2];
+  const uint8_t* codes[kFragments][2];
+  RowScales scales[kFragments][2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const auto from = work.source(tile, half * Shape::kColumns / 2 + quad);
+    const auto from = work.source(tile, half * Shape::kColumns / 2);
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) {
-      const uint32_t row = min(from.row + 8 * f, work.n - 1), row_bytes = work.k / 8u * kBits;
+      const uint32_t row = min(from.row + quad + 8 * f, work.n - 1),
+                     row_bytes = work.k / 8u * kBits;
       codes[f][half] = from.b.elements().of<uint8_t>(tile.expert) + uint64_t{row} * row_bytes;
-      scales[f][half] = from.b.scales().of<uint8_t>(tile.expert) + work.scale_offset(kScale, row);
+      scales[f][half] = work.scales_of<Decoder::kIsInteger>(tile, from.b, row, kScale);
     }
   }
 
@@ -122,8 +124,8 @@ __global__ void __launch_bounds__(Shape::kResidentWarps* kWarp, 1)
       if (kBits == 16) step.codes[f][half] = {};
       if (column >= k) continue;
       step.codes[f][half] = load_codes<T>(codes[f][half] + column / 8 * kBits);
-      if (kBits < 16)
-        step.scales[f][half] = load_scales(kScale, scales[f][half], column, work.group_size);
+      if constexpr (kBits < 16)
+        step.scales[f][half] = Decoder::load(work, kScale, scales[f][half], column);
     }
   };
   const auto load_inputs = [&](Own& step, uint32_t column) {
@@ -162,7 +164,7 @@ __global__ void __launch_bounds__(Shape::kResidentWarps* kWarp, 1)
     for (int d = 0; d < kDepth; ++d, column += stride) {
 #pragma unroll
       for (int f = 0; f < kFragments; ++f) {
-        steps[d].multiply(f, sums[f]);
+        steps[d].multiply(work, f, sums[f]);
         load_weights(steps[d], f, column + kDepth * stride);
       }
       load_inputs(steps[d], column + kDepth * stride);
@@ -240,13 +242,11 @@ void multiply_mma(Gpu device, const Product& product, const Plan& plan) {
     return choose(product, plan.tile_m)(device, product, plan);
   }
   visit_decoder(product, [&](auto element, auto decoder) {
-    visit_scale_type(product.b[0].scale_type, [&](auto scale) {
-      using Decoder = decltype(decoder);
-      constexpr ScaleType kScale = decltype(scale)::value;
-      if constexpr (formats::scheme_with(Decoder::kBits, kScale).name != nullptr) {
-        launcher_for<decltype(element), Decoder, kScale>(product, plan.tile_m)(device, product,
-                                                                               plan);
-      }
+    using Decoder = std::conditional_t<std::is_same_v<decltype(decoder), IntegerPairs<BFloat16, 4>>,
+                                       NibblePairs, decltype(decoder)>;
+    visit_scales<Decoder>(product.b[0].scale_type, [&](auto scale) {
+      const auto choose = launcher_for<decltype(element), Decoder, decltype(scale)::value>;
+      choose(product, plan.tile_m)(device, product, plan);
     });
   });
 }

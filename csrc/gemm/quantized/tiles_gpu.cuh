@@ -10,6 +10,11 @@ namespace pco::gemm::quantized {
 
 using formats::Codec;
 
+// Where a row's scales start, and its zero points if it has any.
+struct RowScales {
+  const uint8_t *scales, *zeros;
+};
+
 // A product, cut into tiles of `plan.tile_m` by `tile_n`.
 struct Tiled : Product {
   Plan plan;  // Without groups, it has only its `tile_m`.
@@ -68,15 +73,23 @@ struct Tiled : Product {
     return {b[part], part, row - part_starts[joined]};
   }
 
-  // From the start of an expert's scales to those of a row.
-  __device__ int64_t scale_offset(ScaleType type, int row) const {
-    const uint32_t block = type == ScaleType::kFloat32 ? block_rows.divide_small(row) : row;
-    return uint64_t{block} * static_cast<uint32_t>(b[0].row_groups * size_of(type));
+  template <bool kIsInteger>
+  __device__ RowScales scales_of(const Tile& tile, const Operand& part, uint32_t row,
+                                 ScaleType type) const {
+    const bool has_blocks = !kIsInteger && type == ScaleType::kFloat32;
+    const uint64_t block = has_blocks ? static_cast<uint32_t>(block_rows.divide_small(row)) : row;
+    const uint32_t row_groups = b[0].row_groups;
+    RowScales own{part.scales().of<uint8_t>(tile.expert) + block * (row_groups * size_of(type))};
+    if constexpr (kIsInteger) {
+      own.zeros = part.fields[formats::kZeros].of<uint8_t>(tile.expert) + block * row_groups;
+#if PCO_PTX  // Or the compiler would work both out again in each step along K.
+      asm volatile("" : "+l"(own.scales), "+l"(own.zeros));
+#endif
+    }
+    return own;
   }
 
-  __device__ const uint8_t* scales_of(const Tile& tile, const Source& from) const {
-    return from.b.scales().of<uint8_t>(tile.expert) + scale_offset(b[0].scale_type, from.row);
-  }
+  __device__ bool has_zeros() const { return b[0].fields[formats::kZeros].base; }
 
   // A row that has no token, or lies past the tile's last, reads another one's input.
   template <typename T>

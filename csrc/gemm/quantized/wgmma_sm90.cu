@@ -2,7 +2,7 @@
 // operand, which may come from registers, so each is decoded once for up to 256 rows of `a`.
 //
 // A producer warpgroup fills a ring of stages: `a` and the codes by TMA, and the scales as ready
-// multipliers. Two consumer warpgroups take 64 of the tile's columns each. If there are too few
+// factors. Two consumer warpgroups take 64 of the tile's columns each. If there are too few
 // tiles for the GPU, the blocks of a cluster share a range of K, and add up their sums in order.
 #include "gemm/quantized/decoders_gpu.cuh"
 #include "gemm/quantized/tiles_gpu.cuh"
@@ -30,7 +30,7 @@ struct Shared {
   static constexpr int kTileK = kTileM == 256 ? kBox : 2 * kBox;
   static constexpr int kRowVectors = kTileK * kBits / 128, kScales = kTileK / kScaledColumns;
 
-  struct alignas(4 * kScales) Multipliers {
+  struct alignas(4 * kScales) Factors {
     uint32_t pairs[kScales];
   };
 
@@ -38,7 +38,7 @@ struct Shared {
   struct alignas(1024) Stage {
     uint16_t a[kTileK / kBox][kTileM][kBox];
     uint4 codes[kTileN][kRowVectors];
-    Multipliers multipliers[kTileN];
+    Factors factors[kTileN];
   };
 
   Ring<kMaxStages> ring;
@@ -72,45 +72,56 @@ __device__ inline void produce(const Parameters& given, const Tile& tile,
     }
   };
 
-  // Neighbouring threads convert the scales of one column, which they load a stage ahead.
-  constexpr int kCount = Own::kScales;
-  const int slot = threadIdx.x % kCount;
-  const auto column = [](int i) { return i * (kTileN / kCount) + threadIdx.x / kCount; };
-  const uint8_t* scales[kCount];
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) scales[i] = work.scales_of(tile, work.source(tile, column(i)));
-  gpu::wait_for_previous_kernel();
-  if (threadIdx.x == 0) {
-    for (int step = 0; step < min(n_step, given.n_stage); ++step) copy(step, step);
-  }
-
-  const auto convert_all = [&](auto scale_type) {
+  // `kCount` neighbouring threads convert the scales of a column, which they load a stage ahead.
+  const auto convert_all = [&](auto scale_type, auto count) {
     constexpr ScaleType kScale = decltype(scale_type)::value;
-    uint32_t stored[kCount];
+    constexpr int kCount = decltype(count)::value;
+    const int slot = threadIdx.x % kCount;
+    const auto column = [](int i) -> int { return i * (kTileN / kCount) + threadIdx.x / kCount; };
+    RowScales scales[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const Tiled::Source from = work.source(tile, column(i));
+      scales[i] = work.template scales_of<Decoder::kIsInteger>(tile, from.b, from.row, kScale);
+    }
+    gpu::wait_for_previous_kernel();
+    if (threadIdx.x == 0) {
+      for (int step = 0; step < min(n_step, given.n_stage); ++step) copy(step, step);
+    }
+
+    StoredScales stored[kCount];
     const auto load = [&](int step) {
       const int start = tile.k_range.first + step * Own::kTileK + slot * kScaledColumns;
 #pragma unroll
       for (int i = 0; i < kCount; ++i)
-        stored[i] = load_scales(kScale, scales[i], min(start, work.k - 1), work.group_size);
+        stored[i] = Decoder::load(work, kScale, scales[i], min(start, work.k - 1));
     };
     load(0);
     Cursor at;
     for (int step = 0; step < n_step; ++step, at.advance(given.n_stage)) {
       uint32_t pairs[kCount];
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) pairs[i] = Decoder::multipliers(kScale, stored[i]);
+      for (int i = 0; i < kCount; ++i) pairs[i] = Decoder::factors(work, kScale, stored[i]);
       load(step + 1);
       if (step >= given.n_stage) {
         shared.ring.wait_until_empty(at);
         if (threadIdx.x == 0) copy(step, at.stage);
       }
 #pragma unroll
-      for (int i = 0; i < kCount; ++i)
-        shared.stages[at.stage].multipliers[column(i)].pairs[slot] = pairs[i];
+      for (int i = 0; i < Own::kScales; ++i) {
+        auto& to = shared.stages[at.stage].factors[column(i % kCount)];
+        to.pairs[kCount == 1 ? i : slot] = pairs[i % kCount];
+      }
       shared.ring.full[at.stage].arrive();
     }
   };
-  visit_scale_type(work.b[0].scale_type, convert_all);
+  visit_scales<Decoder>(work.b[0].scale_type, [&](auto scale_type) {
+    if constexpr (size_of(decltype(scale_type)::value) > 1) {
+      if (work.b[0].group_size % Own::kTileK == 0)  // A stage then has one scale for each column.
+        return convert_all(scale_type, std::integral_constant<int, 1>{});
+    }
+    convert_all(scale_type, std::integral_constant<int, Own::kScales>{});
+  });
 }
 
 template <typename T, int kTileM>
@@ -135,8 +146,7 @@ __device__ inline void consume(Shared<Decoder::kBits, kTileM>& shared, int n_ste
     const auto& own = shared.stages[at.stage];
     const uint64_t a = describe<gmma::Major::K>(own.a, 0);
     shared.ring.wait_until_full(at);
-    const typename Own::Multipliers multipliers[] = {own.multipliers[column],
-                                                     own.multipliers[column + 8]};
+    const typename Own::Factors factors[] = {own.factors[column], own.factors[column + 8]};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
@@ -147,7 +157,7 @@ __device__ inline void consume(Shared<Decoder::kBits, kTileM>& shared, int n_ste
             bit_cast<gpu::Vector<T>>(own.codes[column + 8 * lower][word / 4 ^ flips]);
         uint32_t& pair = fragments[half][n / 4][n % 4];
         pair = Decoder::decode(words[word % 4], words[word % 4 | 1], selector,
-                               Decoder::of_run(multipliers[lower].pairs[run / 2], run % 2));
+                               factors[lower].pairs[run / 2], run % 2);
         cute::warpgroup_fence_operand(pair);
       }
       (cute::warpgroup_fence_operand(sums[kIndex]), ...);

@@ -128,14 +128,14 @@ def pack(codes: Array, bits: int) -> Array:
 def add_group_size(path: Path, size: Any, config: Config) -> None:
     if size not in (None, -1):  # -1 stands for a whole row.
         size = _checks.integer(OP, f"group_size in {path}", size, 1)
-        config.settings.setdefault("group_sizes", set()).add(size)
+        config.integers.group_sizes.add(size)
 
 
 def find_group_size(scales: Entry, width: int, n_group: int, config: Config) -> int:
     """Single layers may differ from the config. Then their groups must fill a row."""
     if n_group == 1:
         return width
-    sizes = [g for g in config.settings.get("group_sizes", ()) if -(-width // g) == n_group]
+    sizes = [g for g in config.integers.group_sizes if -(-width // g) == n_group]
     if not sizes and n_group and width % n_group == 0:
         sizes = [width // n_group]
     if len(sizes) != 1 or sizes[0] % 2:

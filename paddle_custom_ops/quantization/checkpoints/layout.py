@@ -20,6 +20,27 @@ _OVERFLOWS = {"float16": 65520.0, "bfloat16": 2.0**128 - 2.0**119, "float32": _c
 
 
 @dataclasses.dataclass
+class IntegerSettings:
+    """What a config says of its integers, from all the files that have any.
+
+    A set has a value for each group of layers that the config describes.
+
+    Attributes:
+        varies: Whether single layers have settings of their own, which are not read.
+        stores_zeros_less_one: As GPTQ's first version does.
+        borrows: Whether that 1 was taken from whole words, as GPTQModel does.
+    """
+
+    bit_widths: set[int] = dataclasses.field(default_factory=set)
+    group_sizes: set[int] = dataclasses.field(default_factory=set)
+    symmetries: set[bool] = dataclasses.field(default_factory=set)
+    reorderings: set[bool] = dataclasses.field(default_factory=set)
+    varies: bool = False
+    stores_zeros_less_one: bool = True
+    borrows: bool = False
+
+
+@dataclasses.dataclass
 class Config:
     """What the tensors cannot tell. Each writer fills in its part.
 
@@ -28,15 +49,14 @@ class Config:
         model_type: Its name in transformers.
         blocks: The (rows, columns) that may share a scale of FP8 codes.
         is_symmetric: Whether the config says that no weight has a zero point.
-        settings: Those of a writer of integers, from all the files that have any.
-        layouts: Of that writer. Others use the same names, so the tensors alone cannot tell.
+        layouts: Of a writer of integers. Others use the same names, so the tensors alone cannot tell.
     """
 
     dtype: str = "float32"
     model_type: str = ""
     blocks: list[tuple[int, int]] = dataclasses.field(default_factory=list)
     is_symmetric: bool = False
-    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    integers: IntegerSettings = dataclasses.field(default_factory=IntegerSettings)
     layouts: Sequence[Layout] = ()
 
     def add_block(self, path: Path, size: Any) -> None:

@@ -56,10 +56,10 @@ def _read_group(path: Path, weights: dict[str, Any], config: Config) -> None:
     if kind.startswith("int"):
         if weights.get("block_structure"):
             raise unsupported(path, "blocks of integers", "groups within rows")
-        config.settings.setdefault("bit_widths", set()).add(bits)
-        config.settings.setdefault("symmetries", set()).add(bool(weights.get("symmetric", True)))
+        config.integers.bit_widths.add(bits)
+        config.integers.symmetries.add(bool(weights.get("symmetric", True)))
         reorders = str(weights.get("actorder")).lower() in ("group", "dynamic", "true")
-        config.settings.setdefault("reorderings", set()).add(reorders)
+        config.integers.reorderings.add(reorders)
         integers.add_group_size(path, weights.get("group_size"), config)
         return
     if not weights.get("symmetric", True):
@@ -95,12 +95,12 @@ def _read_integers(parts: dict[str, Entry], config: Config) -> Stored:
         points = integers.read(zeros, scales.shape).reshape(grid).view(np.uint8) + (1 << bits - 1)
         if points.max() >= 1 << bits:
             raise bad_tensor(zeros, f"must fit into {bits} bits")
-    elif config.settings.get("symmetries") == {False}:
+    elif config.integers.symmetries == {False}:
         raise bad_tensor(scales, "has no zero points beside it, but the scheme is asymmetric")
     groups = parts.get("_g_idx")
     if groups and (integers.read(groups, [width]) == -1).all():
         groups = None  # It was never set.
-    if not groups and grid[1] > 1 and config.settings.get("reorderings") == {True}:
+    if not groups and grid[1] > 1 and config.integers.reorderings == {True}:
         raise bad_tensor(codes, "has no g_idx beside it, but the scheme reorders its groups")
     order = integers.read_order(groups, width, group_size)
     rows = integers.as_bytes(integers.read(codes))
@@ -112,7 +112,7 @@ def _read_integers(parts: dict[str, Entry], config: Config) -> Stored:
 def _packing(codes: Entry, shape: Entry, config: Config) -> tuple[int, int]:
     """The number of columns, and the bits of each. A row's last word may not be full."""
     height, width = map(int, integers.read(shape, [2]))
-    known = config.settings.get("bit_widths") or (4, 8)
+    known = config.integers.bit_widths or (4, 8)
     fitting = [bits for bits in known if codes.shape == [height, -(-width * bits // 32)]]
     if len(fitting) != 1:
         fault = f"is {[height, width]}, which does not fit the words of shape {codes.shape}"

@@ -24,15 +24,16 @@ def read_scheme(path: Path, scheme: dict[str, Any], config: Config) -> None:
         raise unsupported(path, "Marlin's packing", "GPTQ's own")
     if scheme.get("rotation"):
         raise unsupported(path, "a rotation at run time", "plain weights")
+    own = config.integers
     if named := scheme.get("checkpoint_format") or scheme.get("format"):
         check_setting(path, "checkpoint_format", named, ["gptq", "gptq_v2"])
-        config.settings["version"] = 2 if named.lower() == "gptq_v2" else 1
+        own.stores_zeros_less_one = named.lower() == "gptq"
     if "gptqmodel" in str((scheme.get("meta") or {}).get("quantizer")).lower():
-        config.settings["borrows"] = True
-    config.settings["bits"] = int(scheme["bits"])
+        own.borrows = True
+    own.bit_widths = {int(scheme["bits"])}
     if scheme.get("dynamic") or scheme.get("extra_config"):  # Settings for single layers.
-        config.settings["varies"] = True
-    config.settings["reorders"] = scheme.get("desc_act") and not scheme.get("static_groups")
+        own.varies = True
+    own.reorderings = {bool(scheme.get("desc_act") and not scheme.get("static_groups"))}
     integers.add_group_size(path, scheme.get("group_size"), config)
     config.is_symmetric = bool(scheme.get("sym", True))
     config.layouts = [
@@ -48,19 +49,18 @@ def _read(parts: dict[str, Entry], config: Config) -> Stored:
             raise wrong_shape(entry, "[rows, columns], with no size of 0")
     n_group, height = scales.shape[0], codes.shape[1]
     values = integers.read(scales, [n_group, height]).T
-    varies = config.settings.get("varies")
-    bits = zeros.shape[1] * 32 // height if varies else config.settings["bits"]
+    own = config.integers
+    bits = zeros.shape[1] * 32 // height if own.varies else min(own.bit_widths)
     if bits not in (4, 8):
         raise bad_tensor(zeros, f"has the shape of {bits}-bit codes, but only 4 and 8 can be read")
     width = codes.shape[0] * 32 // bits
     group_size = integers.find_group_size(scales, width, n_group, config)
-    if config.settings["reorders"] and not varies and n_group > 1 and ".g_idx" not in parts:
+    if True in own.reorderings and not own.varies and n_group > 1 and ".g_idx" not in parts:
         raise bad_tensor(codes, "has no g_idx beside it, but the scheme reorders its groups")
     order = integers.read_order(parts.get(".g_idx"), width, group_size)
     words = integers.read(zeros, [n_group, -(-height * bits // 32)]).view(np.uint32)
-    # The first version stores each zero point less one. GPTQModel takes that from whole words.
-    offset = config.settings.get("version", 1) == 1
-    if offset and config.settings.get("borrows"):
+    offset = own.stores_zeros_less_one
+    if offset and own.borrows:
         words, offset = words + np.uint32(0x11111111 if bits == 4 else 0x01010101), False
     points = (integers.unpack(integers.as_bytes(words), bits) + np.uint8(offset)) & (1 << bits) - 1
     rows = integers.as_bytes(integers.read(codes).T)
