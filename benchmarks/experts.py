@@ -131,7 +131,7 @@ class Block:
         if not np.linalg.norm(actual - expected) < 0.02 * np.linalg.norm(expected):
             raise SystemExit("a result is wrong, so its time would mean nothing")
 
-    def products(self, n_token: int, trains: bool, n_matrix: int = 2) -> Call:
+    def products(self, n_token: int, trains: bool, n_matrix: int = 2, frozen: bool = False) -> Call:
         """The block's products alone, by `bmm` on even batches."""
         n_expert, n_row = self.model.n_expert, n_token * self.model.k // self.model.n_expert
         calls = []
@@ -141,6 +141,7 @@ class Block:
             if trains:
                 y = calls[-1]()
                 calls.append(partial(paddle.matmul, y, weight, transpose_y=True))
+            if trains and not frozen:
                 calls.append(partial(paddle.matmul, x, y, transpose_x=True))
         return lambda: [call() for call in calls]
 

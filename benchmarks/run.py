@@ -20,6 +20,7 @@ FAMILIES = [
     "accelerated",
     "quantization",
     "products",
+    "training",
     "transformer",
     "attention",
     "penalties",

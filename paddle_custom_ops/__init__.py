@@ -22,6 +22,7 @@ from .penalties import (
 from .sampling import sample
 from .scatter import masked_scatter, masked_scatter_
 from .transformer.attention import append_kv_, attention
+from .transformer.loss import linear_cross_entropy
 from .transformer.norm import rms_norm
 from .transformer.rope import rope
 
@@ -40,6 +41,7 @@ __all__ = [
     "dequantize",
     "get_scales",
     "limit_by_capacity",
+    "linear_cross_entropy",
     "masked_scatter",
     "masked_scatter_",
     "models",

@@ -14,8 +14,12 @@ from typing import Any
 import numpy as np
 import paddle
 from numpy.typing import NDArray
+from paddle import Tensor
 
 import paddle_custom_ops as pco
+
+from ._paddle import tracing
+from .moe.experts import DOWN, GATE_UP, _fused_experts
 
 Array = NDArray[Any]
 
@@ -40,7 +44,7 @@ class Sample:
     differentiable: tuple[Array, ...] = ()
     gradient: Array | None = None
 
-    def bind(self, tensors: dict[int, paddle.Tensor]) -> partial[Any]:
+    def bind(self, tensors: dict[int, Tensor]) -> partial[Any]:
         """The call, on the current device. `tensors` collects each array's tensor, by its id."""
 
         def convert(value: Any) -> Any:
@@ -121,6 +125,9 @@ def _moe() -> dict[str, Sample]:
             np.where((2 * weights < draws[:, None]) & [False, True], -1, ids),
         ),
         "route, plain": route,
+        "combine after a replayed route": round_trip(
+            Sample("moe.route", {"logits": logits, "k": 2, "experts": ids[:, ::-1].copy()}), logits
+        ),
         "assign": assign,
         "dispatch": Sample("moe.dispatch", {"x": _X, "routing": assign}, buffer, "", (_X,)),
         "combine": round_trip(assign, weights, ((weights * fits)[..., None] * _X[:, None]).sum(1)),
@@ -128,6 +135,23 @@ def _moe() -> dict[str, Sample]:
         "combine after route, no capacity": round_trip(tied, tied.arguments["logits"], _X),
         "combine after assign, no capacity": round_trip(dropless, weights),
     }
+
+
+@tracing.traced_inside
+def _adapted_experts(
+    x: Tensor,
+    routing: pco.moe.Routing,
+    gate_up: Tensor,
+    down: Tensor,
+    gate_up_bias: Tensor,
+    adapters: list[list[Tensor]],
+) -> Tensor:
+    """What experts call once `add_lora` has adapted them."""
+    _, weights, _, counts, _, rows, sources = routing
+    (a1, b1), (a2, b2) = adapters
+    own = [(GATE_UP, [a1], [b1], 1.0, 0.0), (DOWN, [a2], [b2], 1.0, 0.0)]
+    rest = gate_up_bias, None, "swiglu", False, own
+    return _fused_experts(x, weights, counts, rows, sources, gate_up, down, *rest)
 
 
 def _experts() -> dict[str, Sample]:
@@ -147,6 +171,11 @@ def _experts() -> dict[str, Sample]:
     down_bias = integers(EXPERTS, HIDDEN)
     gate, up = np.split(np.einsum("th,tjhw->tjw", x, gate_up[ids]) + bias[ids], 2, axis=2)
     outputs = np.einsum("tjw,tjwh->tjh", gate * up, down[ids]) + down_bias[ids]
+    # These add each product's first input to all its outputs.
+    a1, a2 = (np.tile(np.eye(n, 1, dtype=np.float32), (EXPERTS, 1, 1)) for n in (HIDDEN, width))
+    b1, b2 = (np.ones((EXPERTS, 1, n), np.float32) for n in (2 * width, HIDDEN))
+    activations = (gate + x[:, None, :1]) * (up + x[:, None, :1])
+    adapted = np.einsum("tjw,tjwh->tjh", activations, down[ids]) + activations[..., :1]
     routing = Sample("moe.assign", {"experts": ids, "weights": weights, "n_expert": EXPERTS})
     given = {"x": x, "routing": routing, "gate_up": gate_up, "down": down}
     pairs, bias_pairs = (
@@ -166,6 +195,12 @@ def _experts() -> dict[str, Sample]:
             {**given, "gate_up_bias": bias, "down_bias": down_bias},
             (weights[..., None] * outputs).sum(1),
             differentiable=(x, weights, gate_up, down, bias, down_bias),
+        ),
+        "fused_experts, adapters": Sample(
+            "_samples._adapted_experts",
+            {**given, "gate_up_bias": bias, "adapters": [[a1, b1], [a2, b2]]},
+            (weights[..., None] * adapted).sum(1),
+            differentiable=(x, weights, a1, b1, a2, b2),
         ),
         "fused_experts, lists": Sample(
             "moe.fused_experts",
@@ -313,10 +348,27 @@ def _transformer() -> dict[str, Sample]:
     still = {"x": heads, "positions": positions, "frequencies": np.zeros(8, np.float32), "scale": 2}
     turning = {**still, "frequencies": random.random(16, np.float32), "interleaved": True}
     scaled = np.where(np.arange(heads.shape[3]) < 16, 2 * heads, heads)
+
+    # The first word's logit is 200 above the others, so its probability is exactly 1.
+    hidden, head = x.copy(), np.zeros((24, HIDDEN), np.float32)
+    hidden[:, 0], head[0, 0], head[:, 1] = 100, 2, 1
+    labels = np.where(random.permutation(TOKENS) < 1024, np.arange(TOKENS) % 24, -100)
+    by_token = {"x": hidden, "weight": head, "labels": labels, "reduction": "none"}
     return {
         "rms_norm": Sample("rms_norm", norm, normalized, "", (x, weight)),
         "rms_norm, residual": Sample(
             "rms_norm", {**norm, "residual": residual}, differentiable=(x, residual, weight)
+        ),
+        "linear_cross_entropy": Sample(
+            "linear_cross_entropy", by_token, np.float32(200 * (labels > 0)), "", (hidden, head)
+        ),
+        "linear_cross_entropy, mean": Sample(
+            "linear_cross_entropy", {**by_token, "reduction": "mean"}, differentiable=(hidden, head)
+        ),
+        "linear_cross_entropy, quantized": Sample(
+            "linear_cross_entropy",
+            {**by_token, "weight": Sample("quantize", {"x": head, "format": "mxfp4"})},
+            differentiable=(hidden,),
         ),
         "rope": Sample("rope", still, scaled),
         "rope, interleaved": Sample("rope", turning, differentiable=(heads,)),

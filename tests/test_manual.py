@@ -44,7 +44,7 @@ def test_some_test_runs_each_other_block():
 
 def test_some_test_runs_each_example_file():
     files = {path.name for path in manual.ROOT.glob("examples/*.py")}
-    assert set(re.findall(r'run_path\(.*"examples/(\w+\.py)"', TESTS)) == files
+    assert set(re.findall(r'examples\.run\("(\w+\.py)"', TESTS)) == files - {"common.py"}
 
 
 def prose(path):

@@ -19,6 +19,9 @@ bool blas_takes(Gpu device, FloatType type) {
 }
 #endif
 
+// The most that a grouped product dequantizes at a time, unless one expert's weights take more.
+constexpr int64_t kMaxDequantizedBytes = 1'000'000'000;
+
 }  // namespace
 
 template <typename Device>
@@ -77,6 +80,13 @@ Arrays Products<Device>::arrays(const Weight<Tensor>& weight, DataType dtype) {
     op_.check_dtype({weight.name, weight.tensors[i]}, dtype);
   }
   return locate(weight, 0);
+}
+
+template <typename Device>
+Arrays Products<Device>::float32_arrays(const Weight<Tensor>& weight) {
+  Arrays own = arrays(weight, DataType::FLOAT32);
+  use_gpu_table(own);
+  return own;
 }
 
 template <typename Device>
@@ -162,13 +172,32 @@ bool Products<Device>::has_gpu_kernel(const gemm::Product& product) const {
 }
 
 template <typename Device>
-bool Products<Device>::can_gather(WeightProduct product) const {
+const gemm::GpuKernel* Products<Device>::final_kernel(WeightProduct product) const {
   if constexpr (kIsGpu) {
-    if (const auto* kernel = gemm::choose_kernel(device_, product)) return kernel->gathers;
-    product.b[0].element = product.a.element;
-    if (const auto* kernel = gemm::choose_kernel(device_, product)) return kernel->gathers;
+    if (const auto* kernel = gemm::choose_kernel(device_, product)) return kernel;
+    if (!formats::is_code(product.b[0].element)) return nullptr;
+    product.b[0] = product.b[1] = {product.a.element};
+    return gemm::choose_kernel(device_, product);
   }
-  return false;
+  return nullptr;
+}
+
+template <typename Device>
+bool Products<Device>::can_gather(const WeightProduct& product) const {
+  const gemm::GpuKernel* kernel = final_kernel(product);
+  return kernel && kernel->gathers;
+}
+
+template <typename Device>
+bool Products<Device>::can_add_low_rank(const Tensor& a, WeightProduct product) const {
+  product.a.fields[0] = Arrays::at(data_of(a));
+  const gemm::GpuKernel* kernel = final_kernel(product);
+  return kernel && kernel->adds == gemm::Adds::kLowRank;
+}
+
+template <typename Device>
+void Products<Device>::run(const WeightProduct& product) {
+  if (!launch(product)) multiply_each(product);
 }
 
 template <typename Device>
@@ -207,7 +236,7 @@ Tensor Products<Device>::multiply(const Tensor& a, WeightProduct product) {
   }
   Tensor out = new_rows(n_out);
   product.epilogue.out = Arrays::at(out.data());
-  if (!launch(product)) multiply_each(product);
+  run(product);
   return out;
 }
 
@@ -243,29 +272,78 @@ Products<Device> Products<Device>::as_one_group() const {
 
 template <typename Device>
 bool Products<Device>::launch(WeightProduct product) {
+  const gemm::GpuKernel* kernel = final_kernel(product);
+  // Paddle's BLAS is several times as fast in float32, and needs no wait for one known group.
+  if (!kernel || (is_grouped_ && !groups_.counts.data && size_of(type_) > 2)) return false;
   if constexpr (kIsGpu) {
-    Scratch scratch(like_.tensor.place());
-    const gemm::GpuKernel* kernel = gemm::choose_kernel(device_, product);
-    if (!kernel && formats::is_code(product.b[0].element)) {
-      product.b[0] = product.b[1] = {product.a.element};
-      if (!gemm::choose_kernel(device_, product)) return false;
-      for (int part = 0; part < product.n_part; ++part) {
-        product.b[part].fields[0] = dequantize_all(*product.weights[part], scratch);
-      }
-      kernel = gemm::choose_kernel(device_, product);
+    for (int part = 0; part < 2; ++part) {
+      for (Arrays& field : product.b[part].fields) use_gpu_table(field);
+      use_gpu_table(product.epilogue.bias[part]);
     }
-    if (!kernel) return false;
-    use_gpu_tables(product);
+    use_gpu_table(product.epilogue.out);
+    if (!kernel->serves.b.contains(product.b[0].element))
+      return launch_dequantized(product, *kernel), true;
     const gemm::Plan own_plan = plan_for(*kernel, product);
     product.follows_product = std::exchange(follows_product_, true);
     kernel->run(device_, product, own_plan);
   }
-  return kIsGpu;
+  return true;
+}
+
+// A few experts at a time. Their matrices lie where they would in a stack of all.
+template <typename Device>
+void Products<Device>::launch_dequantized(WeightProduct product, const gemm::GpuKernel& kernel) {
+  if constexpr (kIsGpu) {
+    const int n_expert = groups_.n_expert;
+    const int64_t step = int64_t{product.n} * product.k * size_of(type_);
+    const int64_t most =
+        max<int64_t>(kMaxDequantizedBytes / max<int64_t>(step * product.n_part, 1), 1);
+    const int n_at_once = ceil_div(n_expert, ceil_div(n_expert, most));
+    Scratch scratch(like_.tensor.place());
+    const auto take = [&] { return reinterpret_cast<uintptr_t>(scratch.take(n_at_once * step)); };
+    const uintptr_t buffers[] = {take(), product.n_part == 2 ? take() : 0};
+    product.b[0] = product.b[1] = {product.a.element};
+    for (int first = 0; first < n_expert; first += n_at_once) {
+      const int end = min(first + n_at_once, n_expert);
+      for (int part = 0; part < product.n_part; ++part) {
+        Arrays& stack = product.b[part].fields[0];
+        stack = {reinterpret_cast<char*>(buffers[part] - first * step), step, nullptr, end - 1};
+        if (step > 0) dequantize_experts(*product.weights[part], first, end, stack);
+      }
+      if (n_at_once == n_expert) {
+        kernel.run(device_, product, plan_for(kernel, product));
+      } else {
+        gemm::Plan own = scratch.lay_out(
+            [&](Arena& arena) { return gemm::Plan(groups_, kernel.tile_m(product), arena); });
+        own.first_expert = first, own.end_expert = end;
+        gemm::plan(device_, groups_, own, invalid_);
+        kernel.run(device_, product, own);
+      }
+    }
+    follows_product_ = true;
+  }
 }
 
 template <typename Device>
-void Products<Device>::use_gpu_tables(gemm::Product& product) {
+void Products<Device>::dequantize_experts(const Weight<Tensor>& weight, int first, int end,
+                                          const Arrays& to) const {
   if constexpr (kIsGpu) {
+    const bool is_list = weight.size() > 1;
+    for (int expert = first; expert < (is_list ? end : first + 1); ++expert) {
+      const QuantizedTensor q = weight.quantized_at(is_list ? expert : 0);
+      const formats::Layout layout =
+          is_list ? q.layout() : q.layout().rows(first * q.height, (end - first) * q.height);
+      dequantize_transposed(device_, layout, formats::Codec(q.scheme.element), type_,
+                            to.of<char>(expert));
+    }
+  }
+}
+
+// The first that is needed sends all tables in one launch.
+template <typename Device>
+void Products<Device>::use_gpu_table(Arrays& arrays) {
+  if constexpr (kIsGpu) {
+    if (!arrays.index) return;
     std::vector<int64_t> unsent;
     for (const Table& table : tables_) {
       if (!table.on_gpu) unsent.insert(unsent.end(), table.steps.begin(), table.steps.end());
@@ -275,34 +353,9 @@ void Products<Device>::use_gpu_tables(gemm::Product& product) {
     if (!unsent.empty()) follows_product_ = false;
     for (Table& table : tables_) {
       if (!table.on_gpu) table.on_gpu = std::exchange(next, next + table.steps.size());
-    }
-    const auto use = [&](Arrays& arrays) {
-      for (const Table& table : tables_) {
-        if (arrays.index == table.steps.data()) return void(arrays.index = table.on_gpu);
-      }
-    };
-    for (int part = 0; part < 2; ++part) {
-      for (Arrays& field : product.b[part].fields) use(field);
-      use(product.epilogue.bias[part]);
-    }
-    use(product.epilogue.out);
-  }
-}
-
-// All the matrices, as a stacked float weight.
-template <typename Device>
-Arrays Products<Device>::dequantize_all(const Weight<Tensor>& weight, Scratch& scratch) {
-  const int64_t step = count_of(weight.shape) * size_of(type_);
-  char* const base = static_cast<char*>(scratch.take(groups_.n_expert * step));
-  if constexpr (kIsGpu) {
-    for (int64_t i = 0; base && i < weight.size(); ++i) {
-      const QuantizedTensor own = weight.quantized_at(i);
-      dequantize_transposed(device_, own.layout(), formats::Codec(own.scheme.element), type_,
-                            base + i * step);
+      if (arrays.index == table.steps.data()) arrays.index = table.on_gpu;
     }
   }
-  follows_product_ = false;
-  return {base, step, nullptr, groups_.n_expert - 1};
 }
 
 template <typename Device>
@@ -310,7 +363,9 @@ void Products<Device>::multiply_each(const WeightProduct& product) {
   if (is_capturing(device_)) {
     op_.fail("a CUDA graph can capture it only on Ampere and later GPUs, and not in float64");
   }
-  if (rows_.empty()) {
+  if (!groups_.counts.data) {
+    rows_ = {{0, static_cast<int>(groups_.n_row)}};
+  } else if (rows_.empty()) {
     rows_.resize(groups_.n_expert);
     copy_to_host(device_, rows_.data(), any_plan().rows, rows_.size() * sizeof(gemm::Rows));
   }
@@ -318,7 +373,7 @@ void Products<Device>::multiply_each(const WeightProduct& product) {
   Spare spare;
   for (int expert = 0; expert < groups_.n_expert; ++expert) {
     const gemm::Rows rows = rows_[expert];
-    if (rows.count == 0 && is_weight_grad) {
+    if (rows.count == 0 && is_weight_grad && !product.epilogue.accumulates) {
       fill_zero(device_, product.epilogue.out.of<char>(expert),
                 int64_t{product.m} * product.n * size_of(type_));
     }
@@ -445,15 +500,22 @@ Tensor Products<Device>::for_blas(const void* matrix, DataType dtype, int64_t n_
 }
 
 template <typename Device>
-void Products<Device>::weight_grad(const Tensor& a, const void* b, Span<Tensor> grads, int rank) {
-  const int64_t lda = a.shape().back();
-  WeightProduct product =
-      new_product(Form::kWeightGrad, rank == 1 ? 1 : lda, grads[0].shape().back(), groups_.n_row);
-  product.lda = lda;
-  product.a.fields[0] = Arrays::at(data_of(a));
+WeightProduct Products<Device>::transposed_times(const void* a, int64_t a_width, const void* b,
+                                                 int64_t b_width) const {
+  WeightProduct product = new_product(Form::kWeightGrad, a_width, b_width, groups_.n_row);
+  product.lda = a_width;
+  product.a.fields[0] = Arrays::at(a);
   product.b[0].fields[0] = Arrays::at(b);
+  return product;
+}
+
+template <typename Device>
+void Products<Device>::weight_grad(const Tensor& a, const void* b, Span<Tensor> grads, int rank) {
+  WeightProduct product =
+      transposed_times(data_of(a), a.shape().back(), b, grads[0].shape().back());
+  if (rank == 1) product.m = 1;
   product.epilogue.out = arrays({op_, "a gradient", grads});
-  if (!launch(product)) multiply_each(product);
+  run(product);
 }
 
 template <typename Device>

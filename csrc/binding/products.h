@@ -35,13 +35,26 @@ class Products {
   WeightProduct with(gemm::Form, const Weight<Tensor>&, const Weight<Tensor>& second_part = {});
   gemm::Arrays arrays(const Weight<Tensor>& biases);
 
+  // For a kernel of the caller's: the arrays of float32 tensors, with a list's addresses on the
+  // device.
+  gemm::Arrays float32_arrays(const Weight<Tensor>&);
+
   bool has_gpu_kernel(const gemm::Product&) const;
 
   // Whether the product may be given `sources`.
-  bool can_gather(WeightProduct) const;
+  bool can_gather(const WeightProduct&) const;
+  // Whether it may be given a `low_rank`, with this `a`.
+  bool can_add_low_rank(const Tensor& a, WeightProduct) const;
 
   // Returns the epilogue's output. With groups, Paddle's BLAS on a GPU waits for the counts.
   Tensor multiply(const Tensor& a, WeightProduct);
+
+  // The same with groups, for a product whose `a` and `epilogue.out` have been set.
+  void run(const WeightProduct&);
+
+  // The product of `weight_grad`, without its `epilogue.out`. The matrices have these widths.
+  WeightProduct transposed_times(const void* a, int64_t a_width, const void* b,
+                                 int64_t b_width) const;
 
   // Gives each expert the transpose of its rows of `a` times its rows of `b`. If the gradients
   // are of `rank` 1, only the first column of `a` counts.
@@ -79,14 +92,17 @@ class Products {
   const gemm::Plan& any_plan();
   gemm::Plan plan_for(const gemm::GpuKernel&, const gemm::Product&);
 
-  // Launches a GPU kernel if there is one for the product, or for its dequantized weights.
+  // The GPU kernel for the product, or else for its dequantized weights, or null.
+  const gemm::GpuKernel* final_kernel(WeightProduct) const;
+  // Launches that, if there is one.
   bool launch(WeightProduct);
-  void use_gpu_tables(gemm::Product&);
-  gemm::Arrays dequantize_all(const Weight<Tensor>&, Scratch&);
+  void launch_dequantized(WeightProduct, const gemm::GpuKernel&);
+  void dequantize_experts(const Weight<Tensor>&, int first, int end, const gemm::Arrays& to) const;
+  void use_gpu_table(gemm::Arrays&);
+  std::optional<WeightProduct> without_order(const WeightProduct&) const;
 
   // Whether a dequantized product without groups runs as one group, on the dense kernels. Paddle's
   // BLAS is faster in float32, but in 16 bits it rounds partial sums.
-  std::optional<WeightProduct> without_order(const WeightProduct&) const;
   bool has_dense_kernels() const;
   Products as_one_group() const;
 

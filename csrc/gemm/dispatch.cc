@@ -160,15 +160,18 @@ constexpr GpuKernel kGpuKernels[] = {
      /*gathers=*/false, one_or_four},
     {dense::multiply_mma, Arch::kAmpere,
      {kPlain, kUpToFloat32, kUpToFloat32, 8, is_grouped},
-     /*gathers=*/true, [](const Product&) { return dense::kFewRows; }, /*finds_tiles=*/true},
+     /*gathers=*/true, [](const Product&) { return dense::kFewRows; }, /*finds_tiles=*/true,
+     Adds::kAddends},
 #ifdef PCO_WITH_SM90
     {dense::multiply_wgmma, Arch::kHopper,
      {kAllForms, k16Bits, k16Bits, kMaxSize, fits_dense_wgmma},
-     /*gathers=*/true, [](const Product&) { return dense::kManyRows; }},
+     /*gathers=*/true, [](const Product&) { return dense::kManyRows; }, /*finds_tiles=*/false,
+     Adds::kLowRank},
 #endif
     {dense::multiply_mma, Arch::kAmpere,
      {kAllForms, kUpToFloat32, kUpToFloat32, kMaxSize, is_grouped},
-     /*gathers=*/true, [](const Product&) { return dense::kManyRows; }},
+     /*gathers=*/true, [](const Product&) { return dense::kManyRows; }, /*finds_tiles=*/false,
+     Adds::kAddends},
 };
 // clang-format on
 #endif
@@ -197,6 +200,7 @@ const GpuKernel* choose_kernel(Gpu device, const Product& product) {
   const int64_t mean_rows = ceil_div(product.m, max(product.n_expert, 1));
   for (const GpuKernel& kernel : kGpuKernels) {
     if (kernel.arch > arch || (product.sources && !kernel.gathers)) continue;
+    if (product.epilogue.addends[0] && kernel.adds != Adds::kAddends) continue;
     if (is_served(kernel.serves, product, mean_rows)) return &kernel;
   }
   return nullptr;

@@ -13,6 +13,9 @@ struct Serves {
   bool (*fits)(const Product&, int64_t n_row);  // Its demands on sizes, scales and alignment.
 };
 
+// How a kernel takes a second term of the result.
+enum class Adds { kNothing, kAddends, kLowRank };
+
 struct GpuKernel {
   GpuFunction* run;
   Arch arch;  // The oldest.
@@ -20,6 +23,7 @@ struct GpuKernel {
   bool gathers;                   // Whether it takes `Product::sources`.
   int (*tile_m)(const Product&);  // For the plan.
   bool finds_tiles = false;       // Whether it takes a plan that is not written.
+  Adds adds = Adds::kNothing;
 };
 
 struct CpuKernel {

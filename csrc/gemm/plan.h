@@ -71,7 +71,8 @@ struct Plan {
   Groups groups{};
   int tile_m = 0;  // A power of two.
   int64_t max_tiles = 0;
-  int* n_tile = nullptr;  // Even. The last tile may have no rows.
+  int first_expert = 0, end_expert = INT32_MAX;  // Only these get tiles.
+  int* n_tile = nullptr;                         // Even. The last tile may have no rows.
   RowTile* tiles = nullptr;
   Rows* rows = nullptr;  // Each expert's, and then those that follow the last expert's.
 };

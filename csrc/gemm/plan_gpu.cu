@@ -6,22 +6,7 @@
 namespace pco::gemm {
 namespace {
 
-constexpr int kThreads = 256, kWarps = kThreads / gpu::kWarp;
-
-// An exclusive prefix sum over the block's threads. `total` carries it from one call to the next.
-__device__ inline int64_t sum_before(int64_t value, int64_t& total) {
-  __shared__ int64_t warp_sums[kWarps];
-  const int64_t inclusive = gpu::warp_inclusive_sum(value);
-  if (gpu::lane() == gpu::kWarp - 1) warp_sums[gpu::warp_in_block()] = inclusive;
-  __syncthreads();
-  int64_t before = 0;
-  for (int warp = 0; warp < kWarps; ++warp) {
-    if (warp == gpu::warp_in_block()) before = total;
-    total += warp_sums[warp];
-  }
-  __syncthreads();
-  return before + inclusive - value;
-}
+constexpr int kThreads = 256;
 
 __global__ void __launch_bounds__(kThreads)
     plan_kernel(Groups groups, Plan plan, FirstInvalid invalid) {
@@ -31,17 +16,19 @@ __global__ void __launch_bounds__(kThreads)
     const int expert = first + threadIdx.x;
     const bool exists = expert < groups.n_expert;
     const int64_t count = exists ? groups.count(expert) : 0;
-    const Rows rows =
-        groups.rows(exists ? expert : 0, count, sum_before(groups.cut(count), n_used));
+    const Rows rows = groups.rows(exists ? expert : 0, count,
+                                  gpu::sum_before<kThreads>(groups.cut(count), n_used));
     if (rows.count != count) invalid.report(expert);
     if (exists) plan.rows[expert] = rows;
-    RowTile* tile = plan.tiles + sum_before((rows.count + plan.tile_m - 1) / plan.tile_m, n_tile);
-    for (int done = 0; done < rows.count; done += plan.tile_m) {
+    const int n_tiled = expert >= plan.first_expert && expert < plan.end_expert ? rows.count : 0;
+    RowTile* tile =
+        plan.tiles + gpu::sum_before<kThreads>((n_tiled + plan.tile_m - 1) / plan.tile_m, n_tile);
+    for (int done = 0; done < n_tiled; done += plan.tile_m) {
       *tile++ = {expert, {rows.first + done, min(plan.tile_m, rows.count - done)}};
     }
   }
   if (threadIdx.x > 0) return;
-  if (n_tile % 2) plan.tiles[n_tile++] = {};
+  if (n_tile % 2) plan.tiles[n_tile++] = {plan.first_expert};  // Its weights may be read.
   *plan.n_tile = n_tile;
   plan.rows[groups.n_expert] = groups.rest(n_used);
 }

@@ -53,6 +53,21 @@ struct Epilogue {
   // Of the projections: the length of a row, and the distance from its gate to its up columns.
   int pitch;
   int64_t up_offset;
+
+  // If not null, [M, N] that are added to the result first: one for each part of kPlain, or else
+  // one.
+  const void* addends[2] = {};
+  // Whether the result is added to `out`. That needs one group, and no gate or bias. A 16-bit `out`
+  // comes with `low_bits`: see accumulate.h.
+  bool accumulates = false;
+  int16_t* low_bits = nullptr;
+};
+
+// A second product with a short K, whose sums join those of the first. Its `b` is stacked, and has
+// the same form. kTransposed has only one part of it.
+struct LowRank {
+  int k = 0;  // A multiple of 8, or 0 for none.
+  const void *a, *b[2];
 };
 
 struct Product {
@@ -76,6 +91,7 @@ struct Product {
   // Whether another product has been launched since the plan and `b` were written. Then both may be
   // read while that one still runs.
   bool follows_product = false;
+  LowRank low_rank;
 
   PCO_HOST_DEVICE bool activates() const { return form != Form::kTransposed && epilogue.gated; }
   PCO_HOST_DEVICE bool is_joined() const { return n_part == kMaxParts; }
@@ -110,7 +126,7 @@ struct Finish {
   Product product;
   int expert;
   Rows rows;
-  const void* results[2];
+  const void* results[2];  // The CPU adds the addends into them.
 };
 
 void finish(Cpu, const Finish&);

@@ -118,18 +118,19 @@ void launch(Gpu device, Grid grid, void (*kernel)(Parameters...), const Argument
   check(cudaGetLastError());
 }
 
-// Raises a kernel's limit of dynamic shared memory as far as still lets two blocks share a
-// multiprocessor, and returns the limit.
+// Raises a kernel's limit of dynamic shared memory as far as still lets `n_block` blocks share a
+// multiprocessor, and returns the limit. `n_static` is what it declares itself.
 template <typename... Parameters>
-int raise_shared_memory_limit([[maybe_unused]] void (*kernel)(Parameters...)) {
+int raise_shared_memory_limit([[maybe_unused]] void (*kernel)(Parameters...),
+                              [[maybe_unused]] int n_block = 2, int n_static = 0) {
 #ifdef PCO_NVIDIA
   const int all = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
-  if (const int bytes = all / 2 - kReservedSharedBytes; bytes > kSharedBytes) {
+  if (const int bytes = all / n_block - kReservedSharedBytes - n_static; bytes > kSharedBytes) {
     allow_shared_memory(kernel, bytes);
     return bytes;
   }
 #endif
-  return kSharedBytes;
+  return kSharedBytes - n_static;
 }
 
 __device__ inline int lane() { return threadIdx.x % kWarp; }

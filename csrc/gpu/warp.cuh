@@ -86,4 +86,20 @@ __device__ inline T warp_sum(T value) {
   }
 }
 
+// An exclusive prefix sum over a block's threads. `total` carries it from one call to the next.
+template <int kThreads>
+__device__ inline int64_t sum_before(int64_t value, int64_t& total) {
+  __shared__ int64_t warp_sums[kThreads / kWarp];
+  const int64_t inclusive = warp_inclusive_sum(value);
+  if (lane() == kWarp - 1) warp_sums[warp_in_block()] = inclusive;
+  __syncthreads();
+  int64_t before = 0;
+  for (int warp = 0; warp < kThreads / kWarp; ++warp) {
+    if (warp == warp_in_block()) before = total;
+    total += warp_sums[warp];
+  }
+  __syncthreads();
+  return before + inclusive - value;
+}
+
 }  // namespace pco::gpu

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/for_each.h"
+#include "core/random.h"
 #include "formats/layout.h"
-#include "quantization/random.h"
 
 namespace pco::quantization {
 

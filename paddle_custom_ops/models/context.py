@@ -38,6 +38,9 @@ class Context:
         """From the layer's input to `[batch, tokens, heads, size]`."""
         raise NotImplementedError
 
+    def run(self, block: Any, x: Tensor, residual: Tensor | None) -> Any:
+        return block(x, residual, self)
+
     def needed(self, layer: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         """The tokens that the rest of the pass needs, after this layer's attention."""
         return x, residual

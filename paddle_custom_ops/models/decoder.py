@@ -17,7 +17,7 @@ from .. import _checks
 from .._paddle import dtypes, tracing
 from ..moe.gated import GatedExperts
 from ..moe.routing import route
-from . import ops
+from . import ops, training
 from .context import Context, WholeSequences
 from .layers import Embedding, Linear, Precision, RMSNorm, blank, replayable, together
 from .settings import Mixture, Settings
@@ -131,12 +131,12 @@ class Body(nn.Layer):
         x = ops.scale(self.embed_tokens(ids, context.dtype, context.validates), self._scale)
         residual = None
         for block in self.layers:
-            x, residual = block(x, residual, context)
+            x, residual = context.run(block, x, residual)
         return self.norm(x, residual)[0]
 
 
 class Decoder(nn.Layer):
-    """What `load` returns. `model(ids)` gives the logits, and is differentiable.
+    """What `load` returns. `model(ids)` gives the logits, and with `labels` the loss.
 
     Attributes:
         config: The contents of config.json. Changing it does not change the model.
@@ -150,10 +150,12 @@ class Decoder(nn.Layer):
     generation_config: dict[str, Any]
     folder: Path
     _tokenizer_files: dict[str, bytes]
+    _peft_settings: dict[str, str]  # For `save_adapter`.
 
     def __init__(self, s: Settings, precision: Precision) -> None:
         super().__init__()
         self._settings = s
+        self._renamed_parts = dict(s.architecture.renamed)  # For `load_adapter`.
         self.model = Body(s, precision)
         self.lm_head = _linear("lm_head", s.hidden, s.n_word, s, precision)
         if s.is_tied:
@@ -189,16 +191,38 @@ class Decoder(nn.Layer):
     def _logits(self, hidden: Tensor) -> Tensor:
         return ops.scale(self.lm_head(hidden), self._settings.logit_scale)
 
-    def forward(self, ids: Tensor) -> Tensor:
-        """From `[batch, tokens]` to `[batch, tokens, vocabulary]`. Pad sequences on the right."""
-        return _pass(self, ids)
+    def forward(
+        self,
+        ids: Tensor,
+        labels: Tensor | None = None,
+        reduction: str = "mean",
+        recompute: bool = False,
+    ) -> Tensor:
+        """The logits, `[batch, tokens, vocabulary]`, or the loss. Both are differentiable.
+
+        Args:
+            ids: `[batch, tokens]`. Pad sequences on the right.
+            labels: `[batch, tokens]`, often the ids themselves. As in transformers, each position
+                is scored on the next one's label, and -100 does not count.
+            reduction: As in `linear_cross_entropy`. With "none", a position's loss is that of the
+                next one's label, and the last is 0.
+            recompute: Whether to keep only each block's input, and run the block again in the
+                backward pass. That needs dygraph.
+        """
+        return _pass(self, ids, labels, reduction, recompute)
 
 
 @tracing.untraced  # SOT fails on the context, so under it the model runs in dygraph.
-def _pass(model: Decoder, ids: Tensor) -> Tensor:
+def _pass(
+    model: Decoder, ids: Tensor, labels: Tensor | None, reduction: str, recompute: bool
+) -> Tensor:
     _check_ids(ids, model._settings.rope.max_tokens)
-    context = WholeSequences(model._settings, model._precision().activations, ids)
-    return model._logits(model.model(ids, context))
+    targets = None if labels is None else training.next_labels(ids, labels, reduction)
+    kind = training.Recomputed if _checks.flag("model", "recompute", recompute) else WholeSequences
+    hidden = model.model(ids, kind(model._settings, model._precision().activations, ids))
+    if targets is None:
+        return model._logits(hidden)
+    return training.loss(model.lm_head, hidden, model._settings.logit_scale, targets, reduction)
 
 
 @tracing.traced_whole

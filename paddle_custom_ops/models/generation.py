@@ -11,6 +11,7 @@ import paddle
 from .. import _checks
 from .._paddle import graphs, modes
 from .._paddle.reading import Reader
+from ..quantization.adapters import Adapter
 from .batch import Batch
 from .decoder import Decoder
 from .layers import is_replayable
@@ -116,7 +117,9 @@ def _inference(place: Any) -> Iterator[None]:
 
 
 def _can_replay(model: Decoder) -> bool:
-    return all(map(is_replayable, model.sublayers()))
+    layers = model.sublayers()
+    drops = any(isinstance(own, Adapter) and own.training and own._dropout for own in layers)
+    return not drops and all(map(is_replayable, layers))
 
 
 def _decode(op: str, model: Decoder, requests: list[Request]) -> Iterator[tuple[Request, int]]:

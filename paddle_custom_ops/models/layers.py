@@ -15,13 +15,21 @@ from ..formats.functions import selective_dequantize
 from ..formats.layers import QuantizedEmbedding, QuantizedLinear
 from ..moe.gated import GatedExperts, InterleavedExperts, QuantizedExperts
 from ..quantization import rules
+from ..quantization.adapters import ExpertsAdapter, LoRALinear
 from ..transformer.norm import rms_norm
 from . import ops
 
 _Class = TypeVar("_Class", bound=type[nn.Layer])
 _FORWARDS = {
     cls: cls.forward
-    for cls in (nn.LayerList, QuantizedLinear, GatedExperts, QuantizedExperts, InterleavedExperts)
+    for cls in (
+        nn.LayerList,
+        QuantizedLinear,
+        GatedExperts,
+        QuantizedExperts,
+        InterleavedExperts,
+        ExpertsAdapter,
+    )
 }
 
 
@@ -80,6 +88,28 @@ class Linear(nn.Layer):
         return ops.linear(x, self.weight, self.bias)
 
 
+@replayable
+class AdaptedLinear(LoRALinear):
+    """What a `LoRALinear` becomes in the decoder, so that a step can be replayed from a graph."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        is_dropping = self.training and self._dropout
+        if is_dropping or not ops.infers(x, self.lora_A, self.lora_B):
+            return LoRALinear.forward(self, x)
+        y, update = self.base(x), ops.cast(x, "float32")
+        for matrix in self.lora_A, self.lora_B:
+            update = ops.linear(update, ops.convert(matrix, "float32", transposes=True), None)
+        return ops.add(ops.cast(ops.scale(update, self._scale), dtypes.of(y)), y)
+
+
+def _adapt(model: nn.Layer) -> None:
+    for layer in model.sublayers(include_self=True):
+        is_of_decoder = type(layer).__module__.startswith(f"{__package__}.")
+        for child in layer.children() if is_of_decoder else ():
+            if type(child) is LoRALinear:
+                child.__class__ = AdaptedLinear
+
+
 def together(x: Tensor, *layers: nn.Layer) -> Tensor:
     """The SwiGLU of two linear layers, or three side by side, in one op if they allow it."""
     y = _in_one_op(x, layers)
@@ -91,7 +121,7 @@ def together(x: Tensor, *layers: nn.Layer) -> Tensor:
 
 @tracing.traced_whole
 def _in_one_op(x: Tensor, layers: Sequence[nn.Layer]) -> Tensor | None:
-    if not (modes.in_dynamic_mode() and all(map(_is_plain_linear, layers))):
+    if not (modes.in_dynamic_mode() and all(map(is_plain_linear, layers))):
         return None
     weights = list(map(_weight_of, layers))
     biases = [layer.bias for layer in layers if layer.bias is not None]
@@ -100,7 +130,7 @@ def _in_one_op(x: Tensor, layers: Sequence[nn.Layer]) -> Tensor | None:
     return ops.linears(x, weights, biases) if fits else None
 
 
-def _is_plain_linear(layer: nn.Layer) -> bool:
+def is_plain_linear(layer: nn.Layer) -> bool:
     return type(layer) in (Linear, QuantizedLinear) and is_replayable(layer)
 
 
@@ -154,4 +184,4 @@ _RULES = {
     Linear: rules.Rule(Linear, QuantizedLinear, {"weight": "weight"}, False, ("bias",)),
     Embedding: rules.Rule(Embedding, QuantizedTable, {"weight": "weight"}, False),
 }
-rules.register(lambda layer: _RULES.get(type(layer)), lambda model: None)
+rules.register(lambda layer: _RULES.get(type(layer)), _adapt)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
+import paddle
 from paddle import Tensor
 
 from .. import _checks
@@ -25,6 +26,12 @@ from .permute import _check_routing
 from .routing import Routing
 
 _ACTIVATIONS = ("swiglu", "geglu", "geglu_tanh", "clamped_swiglu")
+
+# The products that may have a low-rank adapter, in the op's order. With separate gate and up
+# matrices, the first is the gate's.
+GATE_UP, UP, DOWN = range(3)
+# One of those, then A and B, each stacked or for each expert, the scale and the dropout.
+Adapter = tuple[int, list[Tensor], list[Tensor], float, float]
 
 
 def _in_one_dtype(op: str, names: Sequence[str], roles: list[list[Tensor]]) -> list[list[Tensor]]:
@@ -132,7 +139,7 @@ def fused_experts(
     _, weights, _, counts, _, rows, sources = routing
     gate_up, down = without_objects(gate_up), without_objects(down)
     rest = gate_up_bias, down_bias, activation, interleaved
-    return _fused_experts(x, weights, counts, rows, sources, gate_up, down, *rest)
+    return _fused_experts(x, weights, counts, rows, sources, gate_up, down, *rest, [])
 
 
 @tracing.traced_whole
@@ -148,6 +155,7 @@ def _fused_experts(
     down_bias: Stack | None,
     activation: str,
     interleaved: bool,
+    adapters: Sequence[Adapter],
 ) -> Tensor:
     op = "fused_experts"
     matrices = [*read_gate_and_up(op, "gate_up", gate_up), read(op, "down", down)]
@@ -168,7 +176,8 @@ def _fused_experts(
     if interleaved and has_pairs:
         raise ValueError(f"{op}: interleaved must be False when gate_up holds (gate, up) pairs")
     routing = weights, counts, rows, sources
-    return call_experts(x, routing, matrices, [b.floats for b in biases], activation, interleaved)
+    floats = [bias.floats for bias in biases]
+    return call_experts(x, routing, matrices, floats, activation, adapters, interleaved)
 
 
 def call_experts(
@@ -177,6 +186,7 @@ def call_experts(
     matrices: Sequence[Weight],
     biases: Sequence[list[Tensor]],
     activation: str,
+    adapters: Sequence[Adapter],
     interleaved: bool,
 ) -> Tensor:
     """`fused_experts`, once the types of all but `x` have been checked.
@@ -192,17 +202,29 @@ def call_experts(
     names = ("x", "gate_up", "gate_up", "down", "gate_up_bias", "gate_up_bias", "down_bias")
     roles = _in_one_dtype(op, names, [[x], *[weight.floats for weight in matrices], *biases])
     roles.insert(1, [weights])  # The order is that of csrc/moe/experts/experts_inputs.h.
+    if adapters:
+        pairs = {product: [a, b] for product, a, b, _, _ in adapters}
+        roles += chain(*[pairs.get(product, [[], []]) for product in (GATE_UP, UP, DOWN)])
     floats = list(chain(*roles))
     sizes = list(map(len, roles))
     sizes[2:5] = [len(weight.tensors) for weight in matrices]
     wanted = ops.may_need_gradients(roles)
     keep = any(wanted) and ops.needs_gradient(floats)
-    rest = *indices, sizes, wanted, activation, interleaved, keep
-    if is_quantized:
+    rest = sizes, wanted, activation, interleaved, keep
+    if is_quantized or adapters:
         fields = list(chain(*[weight.tensors for weight in matrices if weight.description]))
-        name, descriptions = "pco_moe_quantized_experts", (gate.description, down.description)
-        out, projections = ops.call(name, floats, fields, *rest, *descriptions)
+        descriptions = gate.description, down.description
+    if adapters:
+        scales, dropouts = [0.0] * 3, [0.0] * 2
+        for product, _, _, scale, dropout in adapters:
+            scales[product], dropouts[product == DOWN] = scale, dropout
+        seed = paddle.randint(0, 2**31 - 1, [1]) if any(dropouts) else indices[0]
+        name, fixed = "pco_moe_adapted_experts", [*indices, seed, *fields]
+        out, projections = ops.call(name, floats, fixed, *rest, *descriptions, scales, dropouts)
+    elif is_quantized:
+        name = "pco_moe_quantized_experts"
+        out, projections = ops.call(name, floats, fields, *indices, *rest, *descriptions)
     else:
-        out, projections = ops.call("pco_moe_fused_experts", floats, *rest)
+        out, projections = ops.call("pco_moe_fused_experts", floats, *indices, *rest)
     projections.stop_gradient = True
     return out

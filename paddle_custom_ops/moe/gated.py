@@ -14,7 +14,7 @@ from ..formats.quantized_layer import ByRole, QuantizedLayer, as_bias
 from ..formats.stacking import as_planar, stack
 from ..formats.tensor import QuantizedTensor
 from ._weights import quantized
-from .experts import _ACTIVATIONS, _fused_experts
+from .experts import _ACTIVATIONS, Adapter, _fused_experts
 from .permute import _check_routing
 from .routing import MAX_GATE_EXPERTS, Routing
 
@@ -23,7 +23,19 @@ _MAX_SIZE = 2**29
 _Quantized = Union[QuantizedTensor, Sequence[QuantizedTensor]]
 
 
-class GatedExperts(nn.Layer):
+class StackedLayer(nn.Layer):
+    """Experts whose weights are stacked, and to which `add_lora` may add sublayers."""
+
+    _adapter_names: tuple[str, ...] = ()
+
+    def _adapters(self) -> list[Adapter]:
+        adapters = []
+        for name in self._adapter_names:
+            adapters.append(getattr(self, name).operands())
+        return adapters
+
+
+class GatedExperts(StackedLayer):
     """The stacked weights of `n_expert` gated MLPs. `experts(x, routing)` calls `fused_experts`.
 
     Attributes:
@@ -118,7 +130,7 @@ class GatedExperts(nn.Layer):
         _check_routing("fused_experts", routing)
         _, weights, _, counts, _, rows, sources = routing
         gate_up, down = self.gate_up_proj, self.down_proj
-        rest = self.gate_up_bias, self.down_bias, self._activation, False
+        rest = self.gate_up_bias, self.down_bias, self._activation, False, self._adapters()
         return _fused_experts(x, weights, counts, rows, sources, gate_up, down, *rest)
 
 
@@ -178,7 +190,8 @@ class QuantizedExperts(QuantizedLayer, GatedExperts):
         role = self._gate_up_role
         gate_up, down = quantized(self._flat(role)), quantized(self._flat("down_proj"))
         rest = self._stored_bias(), self.down_bias, self._activation, role == "gate_up_interleaved"
-        return _fused_experts(x, weights, counts, rows, sources, gate_up, down, *rest)
+        adapters = self._adapters()
+        return _fused_experts(x, weights, counts, rows, sources, gate_up, down, *rest, adapters)
 
     def _stored_bias(self) -> Tensor | None:
         return self.gate_up_bias

@@ -28,7 +28,7 @@ from .routing import (
     _route,
 )
 from .runner import run_experts
-from .tokens import as_rows, flat_mask, mask_or_stand_in, shaped_like
+from .tokens import as_rows, choices_like, flat_choices, flat_mask, mask_or_stand_in, shaped_like
 
 _OP = "MoELayer"
 _MAX_TOKENS = 2**31
@@ -41,6 +41,9 @@ class MoELayer(nn.Layer):
     `[..., width]`, the gate's loss, and the load, which is each expert's number of choices before
     any was dropped. Where the bool `mask`, of shape `[...]`, is False, a token is padding: it gets
     zeros, and reaches no other result and no gradient.
+
+    With `return_experts=True` a fourth result, `[..., k]`, holds the experts that each token chose.
+    Pass it as `experts=` to replay that choice, as in `route`.
 
     Args:
         gate: Maps `[tokens, hidden]` to the logits of all experts, `[tokens, n_expert]`.
@@ -124,7 +127,13 @@ class MoELayer(nn.Layer):
         self._mark_experts()
 
     @tracing.traced_forward
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        experts: Tensor | None = None,
+        return_experts: bool = False,
+    ) -> tuple[Tensor, ...]:
         on_ranks = self._group is not None
         tokens = as_rows(x, on_ranks)
         if not tracing.is_none(mask):
@@ -134,7 +143,8 @@ class MoELayer(nn.Layer):
         logits = self._logits(tokens)
         options = (self._n_expert, self._k, self._score, *self._choice_options)
         bias = self.selection_bias if self._has_bias else None
-        routing = _choose(x, tokens, logits, bias, mask, *options)
+        routing = _choose(x, tokens, logits, bias, mask, experts, return_experts, *options)
+        chosen = routing[0]
         if on_ranks:
             y, load = self._run_on_ranks(tokens, routing)
         else:
@@ -144,6 +154,8 @@ class MoELayer(nn.Layer):
         if self._has_shared:
             y = _add_shared(y, self.shared_expert(tokens), mask)
         loss = _loss(x, logits, load, mask, self._k, self._score, *self._loss_weights)
+        if return_experts:
+            return shaped_like(x, y, on_ranks), loss, load, choices_like(x, chosen)
         return shaped_like(x, y, on_ranks), loss, load
 
     def update_bias(self, load: Tensor, rate: float = 0.001, *, group: Group | None = None) -> None:
@@ -311,6 +323,8 @@ def _choose(
     logits: Tensor,
     bias: Tensor | None,
     mask: Tensor | None,
+    experts: Tensor | None,
+    return_experts: bool,
     n_expert: int,
     k: int,
     score: str,
@@ -321,9 +335,11 @@ def _choose(
     scale: float,
 ) -> list[Tensor]:
     """The fields of a `Routing` without a capacity."""
+    _checks.flag(_OP, "return_experts", return_experts)
     _check_logits(logits, tokens, n_expert)
     selection = (bias, n_group, topk_group, group_score, scale, mask_or_stand_in(x, mask))
-    return _route(logits, k, None, score, normalize, "token", *selection)
+    replayed = None if experts is None else flat_choices(x, experts, k)
+    return _route(logits, k, None, score, normalize, "token", *selection, replayed, True)
 
 
 @tracing.traced_whole

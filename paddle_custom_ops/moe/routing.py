@@ -90,6 +90,8 @@ def route(
     group_score: str = "top2",
     scale: float = 1.0,
     mask: Tensor | None = None,
+    experts: Tensor | None = None,
+    validate: bool = True,
 ) -> Routing:
     """Send each token to the `k` experts with its highest logits. Ties go to the lower expert.
 
@@ -113,6 +115,10 @@ def route(
         scale: Multiplies the weights, after normalizing. It is rounded to float32.
         mask: `[tokens]`, bool, and False for padding. Such a token gets no expert, whatever its
             logits are, and is not counted.
+        experts: `[tokens, k]`, int64 or int32. Those of an earlier routing without a capacity, to
+            be replayed: they are taken as given, and weighed by these logits. -1 is no choice.
+        validate: Whether any other id in `experts` that is out of range, or that a token has
+            twice, raises `ValueError`, which waits for the device. If not, it counts as -1.
 
     Example:
         >>> logits = paddle.to_tensor([[2.0, 0.0], [1.0, 0.0], [0.0, 3.0]])
@@ -120,7 +126,7 @@ def route(
         [[0], [-1], [1]]
     """
     options = (score, normalize, priority, bias, n_group, topk_group, group_score, scale, mask)
-    return Routing(*_route(logits, k, capacity, *options))
+    return Routing(*_route(logits, k, capacity, *options, experts, validate))
 
 
 # SOT passes only plain containers to and from a function that it takes whole.
@@ -138,6 +144,8 @@ def _route(
     group_score: str,
     scale: float,
     mask: Tensor | None,
+    experts: Tensor | None,
+    validate: bool,
 ) -> list[Tensor]:
     op = "route"
     _checks.tensor(op, "logits", logits, dtypes.FLOAT)
@@ -153,8 +161,14 @@ def _route(
     _checks.one_of(op, "group_score", group_score, GROUP_SCORES)
     scale = _checks.float32(op, "scale", scale, _checks.FLOAT32_TINY)
     check_mask(op, mask, logits)
-    options = (k, limit, score, normalize, priority, n_group, n_kept, group_score, scale)
-    outputs = ops.call("pco_moe_route", logits, bias, mask, *options)
+    validate = _checks.flag(op, "validate", validate)
+    options = (k, limit, score, normalize, priority)
+    if experts is None:
+        selection = n_group, n_kept, group_score
+        outputs = ops.call("pco_moe_route", logits, bias, mask, *options, *selection, scale)
+    else:
+        _checks.tensor(op, "experts", experts, dtypes.INDEX)
+        outputs = ops.call("pco_moe_replay", logits, experts, mask, *options, scale, validate)
     outputs[-1].stop_gradient = True  # Only the backward pass reads it.
     return _in_order(outputs)
 

@@ -43,6 +43,9 @@ def _names_rank(key: str) -> bool:
 def _gather_stacked(own: dict[str, Tensor], _: nn.Layer, group: Group) -> Iterator[tuple[str, Any]]:
     for name, tensor in own.items():
         array = tensor.numpy()
+        if marks.setting_in(name):
+            yield name, array
+            continue
         parts = [parallel.broadcast(array, rank, group) for rank in range(group.nranks)]
         yield name, np.concatenate(parts)
 
@@ -76,7 +79,7 @@ def set_full_state_dict(model: nn.Layer, state: Mapping[str, Any]) -> tuple[list
     full_names = {}
     for prefix, layer, group in spread_experts(model):
         if isinstance(layer, GatedExperts):
-            for key in (name for name in own if name.startswith(prefix)):
+            for key in (n for n in own if n.startswith(prefix) and not marks.setting_in(n)):
                 rest[key] = _own_part(rest.get(key), key, own[key].shape[0], group)
             continue
         n_local = len(layer)

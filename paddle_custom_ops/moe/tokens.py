@@ -71,3 +71,20 @@ def flat_mask(x: Tensor, mask: Tensor) -> Tensor:
             f"but has {list(mask.shape)}"
         )
     return _reshaped(mask_or_stand_in(x, mask), [-1], False)
+
+
+def flat_choices(x: Tensor, experts: Tensor, k: int) -> Tensor | None:
+    _checks.tensor(_OP, "experts", experts, dtypes.INDEX)
+    if not modes.may_equal(experts.shape, [*x.shape[:-1], k]):
+        raise ValueError(
+            f"{_OP}: experts must have shape {[*x.shape[:-1], k]}, k for each token of x, "
+            f"but has {list(experts.shape)}"
+        )
+    return None if _is_empty(x) else _reshaped(experts, [-1, k], False)
+
+
+@tracing.traced_whole
+def choices_like(x: Tensor, experts: Tensor) -> Tensor:
+    if _is_empty(x):
+        return paddle.zeros([*x.shape[:-1], experts.shape[1]], "int64")
+    return shaped_like(x, experts, False)

@@ -19,7 +19,7 @@ from ..moe.gated import GatedExperts
 from ..moe.layer import MoELayer
 from . import lora
 from ._saved_folder import Rank, SavedModel
-from .lora import LoRALinear
+from .adapters import EXPERT_ADAPTERS, Adapter, ExpertsAdapter, LoRALinear, Options
 
 _CHOICE_OPTIONS = ("normalize", "n_group", "topk_group", "group_score", "scale")
 _n_saves: collections.Counter[tuple[Path, int, int]] = collections.Counter()
@@ -27,8 +27,8 @@ _n_saves: collections.Counter[tuple[Path, int, int]] = collections.Counter()
 
 def settings_of(layer: nn.Layer) -> dict[str, Any]:
     """The settings that the tensors were trained for. Not the capacity, which serving changes."""
-    if isinstance(layer, LoRALinear):
-        return {"rank": layer.lora_A.shape[1], "alpha": layer._alpha}
+    if isinstance(layer, Adapter):
+        return layer._options()._asdict()
     if isinstance(layer, GatedExperts):
         return {"activation": layer._activation}
     if isinstance(layer, MoELayer):
@@ -40,7 +40,7 @@ def settings_of(layer: nn.Layer) -> dict[str, Any]:
 def check(op: str, saved: SavedModel, layers: Mapping[str, nn.Layer]) -> None:
     for name in saved.settings.keys() & layers.keys():
         for key, value in settings_of(layers[name]).items():
-            if saved.settings[name].get(key) != value:
+            if saved.settings[name].get(key) != value and key != "dropout":  # It may be tuned.
                 raise ValueError(
                     f"{op}: model's layer {name!r} has {key}={value!r}, but the saved one had "
                     f"{key}={saved.settings[name].get(key)!r}. Build it with that."
@@ -49,12 +49,16 @@ def check(op: str, saved: SavedModel, layers: Mapping[str, nn.Layer]) -> None:
 
 def missing_adapters(
     op: str, saved: SavedModel, layers: Mapping[str, nn.Layer]
-) -> dict[str, LoRALinear]:
-    """New adapters, by name, around copies of the layers that had one when they were saved."""
-    made: dict[int, LoRALinear] = {}
+) -> dict[str, Adapter]:
+    """New adapters, by name, where the saved model had one. They wrap copies of linear layers."""
+    roles = {name: role for role, name in EXPERT_ADAPTERS.items()}
+    made: dict[tuple[int, str], Adapter] = {}
+    found = {}
     for name, settings in saved.settings.items():
-        layer = layers.get(name) if name and "alpha" in settings else None
-        if layer is None or isinstance(layer, LoRALinear) or id(layer) in made:
+        holder, _, key = name.rpartition(".")
+        role = roles.get(key, "") if name not in layers else ""
+        layer = layers.get(holder if role else name) if name and "alpha" in settings else None
+        if layer is None or isinstance(layer, Adapter):
             continue
         if all(map(memory.holds_data, layers[""].parameters())):
             # An optimizer or other code may hold it, and would know nothing of new parameters.
@@ -63,13 +67,24 @@ def missing_adapters(
                 f"or first call add_lora with {settings}."
             )
         try:
-            (n_in, _), (_, n_out) = (saved.entries[f"{name}.lora_{x}"].shape for x in "AB")
-            options = lora.checked(op, settings["rank"], settings["alpha"])
+            options = Options.checked(
+                op, settings["rank"], settings["alpha"], settings.get("dropout", 0)
+            )
+            if role:
+                shape = lora.expert_shapes(layer)[role]
+            else:
+                (n_in, _), (_, n_out) = (saved.entries[f"{name}.lora_{x}"].shape for x in "AB")
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{op}: {name!r} in {saved.path} is damaged ({error!r})") from None
         with paddle.LazyGuard():
-            made[id(layer)] = LoRALinear(copy.copy(layer), n_in, n_out, *options)
-    return {name: made[id(layer)] for name, layer in layers.items() if id(layer) in made}
+            if role:
+                adapter: Adapter = ExpertsAdapter(role, shape, options, layer.training)
+            else:
+                adapter = LoRALinear(copy.copy(layer), n_in, n_out, options)
+        found[name] = made.setdefault((id(layer), role), adapter)
+    return found | {
+        name: made[id(own), ""] for name, own in layers.items() if (id(own), "") in made
+    }
 
 
 def rank_of(layers: Mapping[str, nn.Layer]) -> Rank:

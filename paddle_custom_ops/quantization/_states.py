@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
+import paddle
 from paddle import Tensor, nn
 
 from .._paddle import dtypes, marks, patches
@@ -19,10 +20,10 @@ from ..moe.gated import GatedExperts
 from ..moe.layer import MoELayer
 from ..moe.state import spread_experts
 from . import sublayers
-from .lora import LoRALinear
+from .adapters import EXPERT_ADAPTERS, Adapter
 
 _OP = "set_state_dict"
-_OUR_LAYERS = (QuantizedLayer, LoRALinear, GatedExperts, MoELayer)
+_OUR_LAYERS = (QuantizedLayer, Adapter, GatedExperts, MoELayer)
 _QUANTIZED = re.compile(r"\w+_v\d+_\w+_g[\dx]+_(codes|scales)")  # See `QuantizedLayer._hold`.
 _QUANTIZE_ALIKE = (
     "Load a float state before quantizing. For a quantized state, quantize the model as the saved "
@@ -60,10 +61,24 @@ def _set_state_dict(
             )
         return stock(model, state_dict, False)
     own = model._state_dict_impl(use_hook=False)
+    state_dict = _with_float32_adapters(layers, state_dict)
     _check(layers, own, state_dict)
     # Only a mark's name counts, and the states of earlier releases have none.
     own_marks = {key: own[key] for key in own if marks.setting_in(key)}
     return stock(model, {**state_dict, **own_marks} if own_marks else state_dict)
+
+
+def _with_float32_adapters(
+    layers: dict[str, nn.Layer], state: Mapping[str, Any]
+) -> Mapping[str, Any]:
+    """In the states of earlier releases, `Layer.to` may have cast them."""
+    widened = {}
+    for name, layer in layers.items():
+        for key in (f"{name}.lora_A", f"{name}.lora_B") if isinstance(layer, Adapter) else ():
+            value = state.get(key.removeprefix("."))
+            if isinstance(value, (Tensor, np.ndarray)) and _dtype_of(value) != "float32":
+                widened[key.removeprefix(".")] = paddle.to_tensor(value).astype("float32")
+    return {**state, **widened} if widened else state
 
 
 def _check(layers: dict[str, nn.Layer], own: Mapping[str, Any], state: Mapping[str, Any]) -> None:
@@ -96,7 +111,8 @@ def _advice(layer: nn.Layer, is_spread: bool, name: str) -> str | None:
         return _SPREAD_ALIKE
     is_quantized = isinstance(layer, QuantizedLayer)
     is_in_adapter = name.startswith("base.") and isinstance(layer, (nn.Linear, QuantizedLayer))
-    if isinstance(layer, LoRALinear) or setting or is_in_adapter:
+    is_in_adapter = is_in_adapter or name.partition(".")[0] in EXPERT_ADAPTERS.values()
+    if isinstance(layer, Adapter) or setting or is_in_adapter:
         return _ADAPT_ALIKE
     if is_quantized and name.startswith("lora_"):
         return _ADAPT_ALIKE

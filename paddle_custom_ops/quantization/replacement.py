@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from paddle import nn
@@ -39,10 +39,26 @@ def replacements(
     return {name: made[id(layer)] for name, layer in layers.items() if id(layer) in made}
 
 
-def install(model: nn.Layer, layers: Mapping[str, nn.Layer], op: str | None = None) -> None:
+def attach(experts: nn.Layer, name: str, adapter: nn.Layer | None) -> None:
+    """Give stacked experts an adapter, or with None take it away. Call `install` afterwards."""
+    others = tuple(own for own in rules.adapter_names(experts) if own != name)
+    experts._adapter_names = others if adapter is None else (*others, name)
+    if adapter is None:
+        del experts._sub_layers[name]
+    else:
+        experts.add_sublayer(name, adapter)
+
+
+def install(
+    model: nn.Layer,
+    layers: Mapping[str, nn.Layer],
+    op: str | None = None,
+    changed: Sequence[nn.Layer] = (),
+) -> None:
     """Put layers into the model under these full names. This cannot fail.
 
     With an `op`, the old layers raise from now on. Leave it out if the new ones hold and call them.
+    `changed` are other layers that compute something else than they did.
     """
     slots = [slot for slot in sublayers.slots(model) if slot.name in layers]
     successors = {id(slot.layer): layers[slot.name] for slot in slots}
@@ -52,11 +68,12 @@ def install(model: nn.Layer, layers: Mapping[str, nn.Layer], op: str | None = No
                 vars(layer)[key] = _redirected(value, successors)
     for name, parent, key, layer in slots:
         parent.add_sublayer(key, layers[name])
+        for adapter in rules.adapter_names(layer):
+            attach(layers[name], adapter, layer._sub_layers[adapter])
         if op:
             layer.forward = functools.partial(_refuse_call, op, name)
-    tracing.forget_programs(
-        [t for slot in slots for t in (*slot.layer.parameters(), *slot.layer.buffers())]
-    )
+    stale = [*(slot.layer for slot in slots), *changed]
+    tracing.forget_programs([t for own in stale for t in (*own.parameters(), *own.buffers())])
     for layer in model.sublayers(include_self=True):
         if isinstance(layer, MoELayer):
             layer._mark_experts()

@@ -74,6 +74,11 @@ def rule_for(layer: nn.Layer) -> Rule | None:
     return next(filter(None, (own_rule_for(layer) for own_rule_for, _ in _integrations)), None)
 
 
+def adapter_names(layer: nn.Layer) -> tuple[str, ...]:
+    """The sublayers that `add_lora` has given stacked experts."""
+    return tuple(vars(layer).get("_adapter_names", ()))
+
+
 def obstacle(layer: nn.Layer, rule: Rule) -> str | None:
     """Why the replacement might compute something else than `layer` does, or None."""
     added = [cls for cls in type(layer).__mro__ if cls not in rule.original.__mro__]
@@ -88,7 +93,7 @@ def obstacle(layer: nn.Layer, rule: Rule) -> str | None:
     if layer._forward_pre_hooks or layer._forward_post_hooks:
         return "it has forward hooks"
     parameters = set(layer._parameters) - set(rule.kept)
-    sublayers = set(layer._sub_layers) - set(rule.sublayers)
+    sublayers = set(layer._sub_layers) - {*rule.sublayers, *adapter_names(layer)}
     if parameters != set(rule.roles) or sublayers or layer._buffers:
         return "it has other parameters, buffers or sublayers than usual"
     return rule.obstacle

@@ -98,7 +98,7 @@ def _fill(op: str, model: nn.Layer, saved: SavedModel) -> list[tuple[Any, Any, s
     layers = sublayers.by_name(model)
     adapters = _settings.missing_adapters(op, saved, layers)
     for name, adapter in adapters.items():
-        layers |= {name: adapter, f"{name}.base": adapter.base}
+        layers |= {name: adapter, **{f"{name}.{key}": own for key, own in adapter.named_children()}}
     _settings.check(op, saved, layers)
     entries = dict(saved.entries)
     weights = _take_weights(op, saved, entries, layers)

@@ -106,6 +106,7 @@ TOKEN_PENALTIES = {
     "prompt_lengths": shapes((), (0,), (1,), (3,)),
 }
 FOR_EACH_ROW = [(0,), (3,), (N, 2), (1, N)]
+REPLAYED = shapes((), (0,), (2 * N,), (N, 3), (3, 2))(tensor(ones((N, 2), np.int64))).optional()
 PARTICULAR = {
     "masked_scatter": scatter(),
     "masked_scatter_": scatter((4, N, HIDDEN), (1, N, HIDDEN)),
@@ -135,6 +136,7 @@ PARTICULAR = {
         "topk_group": bounds(1, 2, *MISTYPED),
         "scale": also(0, 1e-60),
         "mask": shapes((), (0,), (3,), (N, 1)),
+        "experts": lambda _: REPLAYED._replace(good=None),
     },
     "gate_loss": {
         "logits": shapes((), (5,), (5, 0), (1, 2049)),
@@ -199,6 +201,12 @@ PARTICULAR = {
         "x": up_to_float32((), (N, 1, HIDDEN), (N, 1, 1, 4098)),
         "positions": shapes((), (N,), (N, 2), (1, N)),
         "frequencies": up_to_float32((), (0,), (17,), (1, 8)),
+    },
+    "linear_cross_entropy": {
+        "x": up_to_float32((), (N, 3)),
+        "weight": up_to_float32((), (HIDDEN,), (0, HIDDEN), (1, 24, HIDDEN)),
+        "labels": shapes((), (0,), (3,), (N, 1)),
+        "ignore_index": lambda index: index._replace(value_errors=[2**63, -(2**63), HUGE]),
     },
     "attention": {
         "q": up_to_float32((), (N, 2, 8), (N, 1, 0, 8), (N, 1, 2, 0), (N, 1, 2, 257)),
@@ -323,6 +331,8 @@ MOE_LAYER = {
 TOKENS = {
     "x": tensor(ones((5, 2)))._replace(value_errors=[ones(()), ones((5, 0))]),
     "mask": shapes((), (0,), (4,), (5, 1))(tensor(ones(5, bool))).optional(),
+    "experts": shapes((), (0,), (10,), (5, 1))(tensor(np.tile([0, 1], (5, 1)))).optional(),
+    "return_experts": flag(True),
 }
 BIAS_UPDATE = {
     "load": shapes((), (0,), (3,), (1, 2), dtypes=[np.int32])(tensor(ones(2, np.int64))),
@@ -389,6 +399,20 @@ def saved_folder():
     return SCRATCH.name
 
 
+def adapted():
+    model = nn.Sequential(LINEAR())
+    pco.quantization.add_lora(model, ["0"])
+    return model
+
+
+ADAPTED_MODEL = LAYER._replace(good=partial(adapted)).also(holding(LINEAR))
+
+
+def adapter_folder():
+    pco.quantization.save_adapter(adapted(), SCRATCH.name)
+    return SCRATCH.name
+
+
 def process(input_ids, logits, **fields):
     return TokenPenaltyProcessor(**fields)(input_ids, logits)
 
@@ -425,7 +449,7 @@ ENTRIES = {
         "fused_experts",
     ),
     "MoELayer": Entry(pco.moe.MoELayer, MOE_LAYER),
-    "MoELayer.forward": Entry(lambda x, mask: moe_layer()(x, mask), TOKENS, "MoELayer"),
+    "MoELayer.forward": Entry(lambda **given: moe_layer()(**given), TOKENS, "MoELayer"),
     "MoELayer.update_bias": Entry(
         lambda **given: moe_layer().update_bias(**given) is None, BIAS_UPDATE, static=False
     ),
@@ -528,7 +552,26 @@ ENTRIES = {
             "targets": Argument(["0"], [None, -1, "0", [0], LINEAR], [[], ["other"]]),
             "rank": bounds(1, 2**16)(integer(2)),
             "alpha": number(2.0).also(0),
+            "dropout": number(0.5).also(1),
         },
+        static=False,
+    ),
+    "save_adapter": Entry(
+        lambda **given: pco.quantization.save_adapter(**given) is None,
+        {"model": ADAPTED_MODEL, "folder": FOLDER},
+        static=False,
+    ),
+    "load_adapter": Entry(
+        pco.quantization.load_adapter,
+        {
+            "model": LAYER._replace(good=holding(LINEAR)),
+            "folder": FOLDER._replace(good=partial(adapter_folder)),
+        },
+        static=False,
+    ),
+    "merge_lora": Entry(
+        lambda model: pco.quantization.merge_lora(model) is None,
+        {"model": ADAPTED_MODEL},
         static=False,
     ),
     "TokenPenaltyProcessor": Entry(process, PROCESSOR, "apply_token_penalties"),

@@ -99,3 +99,15 @@ def write(folder, config, tensors, generation_config=None):
     stored = {name: np.ascontiguousarray(array) for name, array in tensors.items()}
     save_file(stored, folder / "model.safetensors", metadata={"format": "pt"})
     return folder
+
+
+def write_with_words(folder, case):
+    """With a tokenizer, whose words are w0, w1 and so on."""
+    write(folder, short_config(case), tensors(case))
+    words = {f"w{i}": i for i in range(N_WORD)}
+    model = {"type": "WordLevel", "vocab": words, "unk_token": "w0"}
+    described = {"version": "1.0", "pre_tokenizer": {"type": "Whitespace"}, "model": model}
+    # As after training. It must not cut prompts short.
+    described["truncation"] = {"max_length": 2, "strategy": "LongestFirst", "stride": 0}
+    (folder / "tokenizer.json").write_text(json.dumps(described))
+    return folder

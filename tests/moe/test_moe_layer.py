@@ -3,8 +3,6 @@
 import itertools
 import json
 import re
-import runpy
-import sys
 
 import numpy as np
 import paddle
@@ -15,8 +13,7 @@ import paddle_custom_ops as pco
 import support
 from layer_cases import HIDDEN, N_EXPERT, WIDTH, Dense, assert_close, data, parts, step
 from paddle_custom_ops.moe import MoELayer
-from support import numpy, tensor
-from support.checkout import ROOT
+from support import examples, numpy, tensor
 from support.programs import counting_sot_graphs
 
 
@@ -267,10 +264,9 @@ def test_to_static_converts_the_experts_own_branches():
 
 
 @pytest.mark.parametrize("options", [[], ["--static"]], ids=["dygraph", "to_static"])
-def test_the_example_learns(options, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["train_moe.py", *options])
-    runpy.run_path(str(ROOT / "examples/train_moe.py"), run_name="__main__")
-    lines = re.findall(r"loss (\S+) .* load (.*)", capsys.readouterr().out)
+def test_the_example_learns(options, capsys):
+    out = examples.run("train_moe.py", capsys, *options).out
+    lines = re.findall(r"loss (\S+) .* load (.*)", out)
     assert float(lines[-1][0]) < float(lines[0][0]) / 10
     load = json.loads(lines[-1][1])
     assert sum(load) == 256 * 2

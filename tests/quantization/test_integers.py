@@ -68,7 +68,7 @@ def test_stochastic_rounding_gives_the_cpus_codes(gpu, rng, format, group_size):
     x = tensor(rng.standard_normal((9, 300)), bfloat16)
     options = {"stochastic_rounding": True, "seed": 5}
     codes = [pco.quantize(own, format, group_size, **options).codes for own in (x, x.cpu())]
-    assert_same_bits(*codes)
+    assert_same_bits(codes[0], numpy(codes[1]))
 
 
 def test_stochastic_rounding_has_no_bias(device):

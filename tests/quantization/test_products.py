@@ -185,7 +185,8 @@ def test_a_weight_that_the_previous_kernel_has_just_written(gpu, rng, format, n_
     with support.captured(product) as replay:
         for other in others:
             weight.copy_(other, True)
-            assert_same_bits(replay(), pco.quantized_matmul(x, pco.quantize(other, format)))
+            expected = pco.quantized_matmul(x, pco.quantize(other, format))
+            assert_same_bits(replay(), numpy(expected))
 
 
 @pytest.mark.parametrize("format", [*TUNED, "uint4", "int8"])

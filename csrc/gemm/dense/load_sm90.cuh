@@ -27,14 +27,14 @@ class Gather {
     const uint4* from = product.a_data<uint4>() + done_ + v;
     auto* to = reinterpret_cast<uint4(*)[8]>(shared.stages[stage].a);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
+    for (int i = 0; i < 4 && done_ < n_vector; ++i) {  // TMA copies the low-rank product's rows.
       const bool exists = done_ + v < n_vector && starts_[i] != kNoToken;
       cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(from[starts_[i]],
                                                          to[row(i)][v ^ row(i) % 8], exists);
     }
     cutlass::arch::cpasync_barrier_arrive_noinc(
         reinterpret_cast<uint64_t*>(&shared.ring.full[stage]));
-    if ((done_ += 8) >= n_vector) done_ = 0, index_ += gridDim.x;
+    if ((done_ += 8) >= n_vector + 8 * low_rank_steps(product)) done_ = 0, index_ += gridDim.x;
   }
 
  private:
@@ -67,29 +67,37 @@ __device__ inline void produce(const Parameters& given, Shared& shared) {
     const bool shares = given.schedule.at(index ^ 1, n_row_tile).expert == tile.expert;
     const int matrices[2] = {static_cast<int>(product.b[0].elements().index_of(tile.expert)),
                              static_cast<int>(product.b[1].elements().index_of(tile.expert))};
-    for (int part = 0; part < parts_summed<kForm>(product); ++part) {
-      for (int step = 0; step < steps_in(tile); ++step, at.advance(kStages)) {
+    // The low-rank product is one more part of the sum.
+    const int n_part = parts_summed<kForm>(product);
+    for (int part = 0; part < n_part + (product.low_rank.k > 0); ++part) {
+      const bool is_low_rank = kForm != Form::kWeightGrad && part == n_part;
+      const bool loads_a = !gathers || is_low_rank;
+      const int n_step = is_low_rank ? low_rank_steps(product) : steps_in(tile);
+      const int summed = is_low_rank ? 0 : part;
+      const CUtensorMap& a = is_low_rank ? given.low_rank_a : given.a;
+      const CUtensorMap* b = is_low_rank ? given.low_rank_b : given.b;
+      for (int step = 0; step < n_step; ++step, at.advance(kStages)) {
         Stage& stage = shared.stages[at.stage];
         shared.ring.wait_until_empty(at);
-        shared.ring.full[at.stage].arrive_and_expect_tx(gathers ? sizeof(stage.b) : sizeof(stage));
+        shared.ring.full[at.stage].arrive_and_expect_tx(loads_a ? sizeof(stage) : sizeof(stage.b));
 #pragma unroll
         for (int i = 0; i < kWeightBoxes; ++i) {
           auto [own_part, column] = weight_column(product, tile, kTileN, i * kBox);
-          if (kForm == Form::kTransposed) own_part = part;
-          const int matrix = own_part ? matrices[1] : matrices[0];
+          if (kForm == Form::kTransposed) own_part = summed;
+          const int matrix = is_low_rank ? tile.expert : own_part ? matrices[1] : matrices[0];
           const BoxAt box = kForm == Form::kPlain        ? BoxAt{column, step * kBox, matrix}
                             : kForm == Form::kTransposed ? BoxAt{step * kBox, column, matrix}
                                                          : window(tile.k_range, step, column);
           if (!shares) {
-            shared.ring.load(at.stage, given.b[own_part], box, &stage.b[i]);
+            shared.ring.load(at.stage, b[own_part], box, &stage.b[i]);
           } else if (i / 2 == index % 2) {
-            shared.ring.load(at.stage, given.b[own_part], box, &stage.b[i], /*blocks=*/0b11);
+            shared.ring.load(at.stage, b[own_part], box, &stage.b[i], /*blocks=*/0b11);
           }
         }
 #pragma unroll
-        for (int i = 0; i < kConsumers && !gathers; ++i) {
-          const BoxAt box = box_of_a<kForm>(product, tile, part, step, i);
-          shared.ring.load(at.stage, given.a, box, &stage.a[i]);
+        for (int i = 0; i < kConsumers && loads_a; ++i) {
+          shared.ring.load(at.stage, a, box_of_a<kForm>(product, tile, summed, step, i),
+                           &stage.a[i]);
         }
       }
     }

@@ -144,6 +144,28 @@ class Loader {
   int a_rows_[A::kCopies] = {}, b_column_, done_ = 0, part_ = 0;
 };
 
+// A pass of its own, so that its loads need not wait behind the epilogue's stores.
+template <typename T, typename Own>
+__device__ inline void add_addends(const Product& product, const Tile& tile,
+                                   typename Own::ResultRow* result) {
+  constexpr int kSize = gpu::Vector<T>::kSize, kVectors = Own::kTileN / kSize;
+  constexpr int kStep = Own::kThreads / kVectors, kBatch = min(Own::kTileM / kStep, 8);
+  const int v = threadIdx.x % kVectors;
+#pragma unroll 1
+  for (int top = threadIdx.x / kVectors; top < tile.rows.count; top += kBatch * kStep) {
+    gpu::Vector<T> addends[kBatch];
+    gpu::load<false>(addends, [&](int i) {
+      return span_in<T>(product.epilogue.addends, product, tile, Own::kTileN, tile.rows.first,
+                        top + i * kStep, v);
+    });
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      T* const own = result[top + i * kStep] + v * kSize;
+      gpu::store_aligned(own, add(gpu::load_aligned(own), addends[i]));
+    }
+  }
+}
+
 template <typename T, Form kForm, typename Shape, typename Own = Block<T, kForm, Shape>>
 __global__ void __launch_bounds__(Own::kThreads)
     product_kernel(Product product, Schedule schedule, bool aligned, int n_stage) {
@@ -237,6 +259,10 @@ __global__ void __launch_bounds__(Own::kThreads)
     store_sums(sums[i][j], result, top + 16 * i, left + 16 * j);
   }
   __syncthreads();
+  if (kForm != Form::kWeightGrad && product.epilogue.addends[0]) {
+    add_addends<T, Own>(product, tile, result);
+    __syncthreads();
+  }
   const TileEpilogue<T, Shape::kTileN, Own::kThreads, false> epilogue(product.epilogue, tile,
                                                                       threadIdx.x);
   epilogue.template run<kForm>(

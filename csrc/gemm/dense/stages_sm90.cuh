@@ -32,7 +32,7 @@ struct alignas(1024) Shared {
 };
 
 struct Parameters {
-  CUtensorMap a, b[2];
+  CUtensorMap a, b[2], low_rank_a, low_rank_b[2];
   Product product;
   Schedule schedule;
 };
@@ -40,6 +40,11 @@ struct Parameters {
 __device__ inline int stage_before(Cursor at) { return (at.stage + kStages - 1) % kStages; }
 
 __device__ inline int steps_in(const Tile& tile) { return (tile.k_range.count + kBox - 1) / kBox; }
+
+// They follow a tile's other steps.
+__device__ inline int low_rank_steps(const Product& product) {
+  return (product.low_rank.k + kBox - 1) / kBox;
+}
 
 template <Form kForm>
 __device__ inline int parts_summed(const Product& product) {

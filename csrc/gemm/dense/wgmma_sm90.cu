@@ -108,7 +108,7 @@ __device__ inline void consume(const Parameters& given, Shared& shared) {
   const auto look_up = [&](int index) {
     if (index >= n_tile) return;
     const Tile tile = given.schedule.at(index, n_row_tile);
-    n_step = steps_in(tile) * parts_summed<kForm>(given.product);
+    n_step = steps_in(tile) * parts_summed<kForm>(given.product) + low_rank_steps(given.product);
     n_row = tile.rows.count;
   };
   look_up(blockIdx.x);
@@ -206,7 +206,7 @@ __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kCluster)
 }
 
 Parameters parameters_for(const Product& product, const Plan& plan) {
-  Parameters given{{}, {}, product, Schedule(product, plan, kTileN)};
+  Parameters given{{}, {}, {}, {}, product, Schedule(product, plan, kTileN)};
   if (product.form == Form::kWeightGrad) {
     given.a = map_windows(product.a_data<char>(), product.k, product.lda);
   } else if (!product.sources) {
@@ -219,6 +219,16 @@ Parameters parameters_for(const Product& product, const Plan& plan) {
     given.b[part] = product.form == Form::kPlain        ? map_matrices(b, product.k, product.n)
                     : product.form == Form::kTransposed ? map_matrices(b, product.n, product.k)
                                                         : map_windows(b.base, product.k, product.n);
+  }
+  if (const LowRank& own = product.low_rank; own.k > 0) {
+    given.low_rank_a =
+        map_slices(static_cast<const char*>(own.a), 1, gpu::kVectorBytes, product.m, own.k);
+    for (int part = 0; part < 2 && own.b[part]; ++part) {
+      const Arrays b{Arrays::at(own.b[part]).base, int64_t{2} * own.k * product.n, nullptr,
+                     product.n_expert - 1};
+      given.low_rank_b[part] = product.form == Form::kPlain ? map_matrices(b, own.k, product.n)
+                                                            : map_matrices(b, product.n, own.k);
+    }
   }
   return given;
 }

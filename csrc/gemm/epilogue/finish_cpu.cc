@@ -1,6 +1,7 @@
 // The epilogue on the CPU. It takes a few columns of a row at a time, converted to the type of the
 // sums, so that the activations are compiled once for all 16-bit and 32-bit types.
 #include "cpu/threads.h"
+#include "gemm/epilogue/accumulate.h"
 #include "gemm/product.h"
 
 namespace pco::gemm {
@@ -27,6 +28,13 @@ PCO_CPU_CLONES void store(const Sum* sums, int n, T* to, int step = 1) {
   } else {
     for (int i = 0; i < n; ++i) to[2 * i] = static_cast<T>(sums[i]);
   }
+}
+
+template <typename T, typename Sum>
+PCO_CPU_CLONES void add_to_out(const Sum* terms, int n, T* out, int16_t* low_bits) {
+  int16_t unused;
+  for (int i = 0; i < n; ++i)
+    out[i] = accumulate(out[i], sizeof(T) == 2 ? low_bits[i] : unused, terms[i]);
 }
 
 template <typename Sum>
@@ -69,11 +77,20 @@ class RowEpilogue {
       : work_(work), given_(work.product.epilogue), i_(i), row_(work.rows.first + i) {}
 
   void run() const {
+    const int64_t width = work_.product.n;
+    for (int part = 0; part < 2 && given_.addends[part]; ++part) {
+      const T* addend = static_cast<const T*>(given_.addends[part]) + row_ * width;
+      add_from(addend, 1, width, const_cast<Sum*>(result(part)));
+    }
     Sum dot = 0;
     for (int column = 0; column < given_.n_out; column += kColumns) {
       const int n = min(kColumns, given_.n_out - column);
       T* out = given_.out.of<T>(work_.expert) + row_ * given_.n_out + column;
-      if (!given_.gated) {
+      if (given_.accumulates) {
+        int16_t* low_bits =
+            sizeof(T) == 2 ? given_.low_bits + row_ * given_.n_out + column : nullptr;
+        add_to_out(result(0) + column, n, out, low_bits);
+      } else if (!given_.gated) {
         write(column, n, out);
       } else if (work_.product.activates()) {
         activate(column, n, out);

@@ -12,18 +12,21 @@ __global__ void __launch_bounds__(kThreads) finish_kernel(Finish work, int n_col
   gpu::wait_for_previous_kernel();
   constexpr int kColumns = kWarpColumns<T>;
   const Product& product = work.product;
-  const int top = blockIdx.x / n_column * kRows, n = product.n;
+  const int top = blockIdx.x / n_column * kRows;
   const Tile tile{work.expert,
                   {work.rows.first + top, min(work.rows.count - top, int{kRows})},
                   static_cast<int>(blockIdx.x % n_column)};
   const TileEpilogue<T, kColumns, kThreads, false> epilogue(product.epilogue, tile, threadIdx.x);
   epilogue.template run<kForm>([&](int row, int v) {
-    const auto [part, column] = weight_column(product, tile, kColumns, v * gpu::Vector<T>::kSize);
-    const T* result = static_cast<const T*>(part ? work.results[1] : work.results[0]);
-    const gpu::Span<T> span{result + int64_t{top + row} * n + column, n - column};
-    gpu::Vector<T> vector[1];
-    gpu::load<false>(vector, [&](int) { return span; });
-    return vector[0];
+    const auto load = [&](const void* const(&parts)[2], int first) {
+      gpu::Vector<T> vector[1];
+      gpu::load<false>(
+          vector, [&](int) { return span_in<T>(parts, product, tile, kColumns, first, row, v); });
+      return vector[0];
+    };
+    const auto& addends = product.epilogue.addends;
+    const gpu::Vector<T> result = load(work.results, top);
+    return addends[0] ? add(result, load(addends, tile.rows.first)) : result;
   });
 }
 

@@ -2,11 +2,32 @@
 // keeps to one vector of columns and goes down the rows, so all accesses are coalesced.
 #pragma once
 
+#include "gemm/epilogue/accumulate.h"
 #include "gemm/schedule_gpu.cuh"
 #include "gpu/vector_access.cuh"
 #include "gpu/warp.cuh"
 
 namespace pco::gemm {
+
+template <typename T>
+__device__ inline gpu::Vector<T> add(const gpu::Vector<T>& a, const gpu::Vector<T>& b) {
+  using Sum = Accumulator<T>;
+  Sum sums[gpu::Vector<T>::kSize];
+#pragma unroll
+  for (int i = 0; i < a.kSize; ++i)
+    sums[i] = static_cast<Sum>(a.get(i)) + static_cast<Sum>(b.get(i));
+  return gpu::round_to<T>(sums);
+}
+
+// Where vector v of a tile's row lies in a result of one or two parts, whose rows start at `top`.
+template <typename T>
+__device__ inline gpu::Span<T> span_in(const void* const (&parts)[2], const Product& product,
+                                       const Tile& tile, int tile_n, int top, int row, int v) {
+  const auto [part, column] = weight_column(product, tile, tile_n, v * gpu::Vector<T>::kSize);
+  const T* matrix = static_cast<const T*>(part ? parts[1] : parts[0]);
+  return {matrix + int64_t{top + row} * product.n + column,
+          row < tile.rows.count ? product.n - column : 0};
+}
 
 // `source(row, v)` is vector v of the tile's row. `thread` is from 0 to `kThreads - 1`.
 template <typename T, int kColumns, int kThreads, bool kAligned>
@@ -23,10 +44,14 @@ class TileEpilogue {
   // The source is ready once `wait()` has returned.
   template <Form kForm, typename Source, typename Wait>
   __device__ void run(Source source, Wait wait) const {
+    if (kForm != Form::kTransposed && work_.accumulates) {
+      const bool is_idle = kForm == Form::kWeightGrad && tile_.k_range.count == 0;
+      return is_idle ? wait() : add_to_out(source, wait);
+    }
     if (kForm == Form::kWeightGrad || !work_.gated) return wait(), store(source);
     if (kForm == Form::kPlain) wait();
     visit_activation(work_.activation, [&](auto kind) {
-      constexpr Activation kKind = decltype(kind)::value;
+      [[maybe_unused]] constexpr Activation kKind = decltype(kind)::value;
       if constexpr (kForm == Form::kPlain) activate_rows<kKind>(source);
       if constexpr (kForm == Form::kTransposed) differentiate_rows<kKind>(source, wait);
     });
@@ -73,13 +98,6 @@ class TileEpilogue {
 
   __device__ static Sum get(const Vector& vector, int i) { return static_cast<Sum>(vector.get(i)); }
 
-  __device__ static Vector add(const Vector& a, const Vector& b) {
-    Sum sums[kSize];
-#pragma unroll
-    for (int i = 0; i < kSize; ++i) sums[i] = get(a, i) + get(b, i);
-    return gpu::round_to<T>(sums);
-  }
-
   __device__ Vector load_bias(const Arrays& bias, int64_t offset, int64_t count) const {
     Vector vector[1] = {};
     if (!bias.base) return vector[0];
@@ -104,6 +122,50 @@ class TileEpilogue {
       const Vector result = source(row, v);
       gpu::store<kAligned>(row_of(out, row, work_.n_out),
                            work_.bias[0].base ? add(result, bias) : result, count);
+    }
+  }
+
+  // On Hopper only three warps run this, so each has the loads of several rows in flight.
+  template <typename Source, typename Wait>
+  __device__ void add_to_out(Source source, Wait wait) const {
+    constexpr int kBatch = 4, kStep = kThreads / kVectors;
+    const int v = thread_ % kVectors, left = tile_.column * kColumns;
+    const int n_column = min(work_.n_out - left, int{kColumns});
+    const auto offset = [&](int row) {
+      return int64_t{tile_.rows.first + row} * work_.n_out + left;
+    };
+    T* const out = work_.out.template of<T>(0);
+    if (kAligned && thread_ < tile_.rows.count) {
+      gpu::prefetch(out + offset(thread_), n_column * sizeof(T));
+      gpu::prefetch(work_.low_bits + offset(thread_), n_column * sizeof(T));
+    }
+    wait();
+#pragma unroll 1
+    for (int top = thread_ / kVectors; top < tile_.rows.count; top += kBatch * kStep) {
+      const auto at = [&](int i) { return offset(top + i * kStep) + v * kSize; };
+      const auto count = [&](int i) {
+        return top + i * kStep < tile_.rows.count ? n_column - v * kSize : 0;
+      };
+      Vector sums[kBatch];
+      gpu::Vector<int16_t> lows[kBatch] = {};
+      gpu::load<kAligned>(sums, [&](int i) { return gpu::Span<T>{out + at(i), count(i)}; });
+      if constexpr (sizeof(T) == 2) {
+        gpu::load<kAligned>(
+            lows, [&](int i) { return gpu::Span<int16_t>{work_.low_bits + at(i), count(i)}; });
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (count(i) <= 0) break;
+        const Vector terms = source(top + i * kStep, v);
+#pragma unroll
+        for (int j = 0; j < kSize; ++j) {
+          int16_t low = lows[i].get(j);
+          sums[i].set(j, accumulate(sums[i].get(j), low, get(terms, j)));
+          lows[i].set(j, low);
+        }
+        gpu::store<kAligned>(out + at(i), sums[i], count(i));
+        if (sizeof(T) == 2) gpu::store<kAligned>(work_.low_bits + at(i), lows[i], count(i));
+      }
     }
   }
 

@@ -27,8 +27,8 @@ void read_groups(const PackedProduct& product, int64_t first, int count, float* 
   }
 }
 
-// Those of a tile's rows. They are converted in one go, which keeps that out of the inner loop. With
-// short rows, so are those of the next tiles.
+// Those of a tile's rows. They are converted in one go, which keeps that out of the inner loop.
+// With short rows, so are those of the next tiles.
 template <int kRows, typename Zero = float>
 class IntegerGroups {
  public:
@@ -36,7 +36,8 @@ class IntegerGroups {
   void read(const PackedProduct& product, int row, int end) {
     if (row < first_ || row + kRows > end_) {
       pitch_ = product.b.row_groups;
-      const int n_tile = min<int64_t>(ceil_div(kAtOnce, kRows * pitch_), ceil_div(end - row, kRows));
+      const int n_tile =
+          min<int64_t>(ceil_div(kAtOnce, kRows * pitch_), ceil_div(end - row, kRows));
       first_ = row, end_ = row + n_tile * kRows;
       read_groups(product, row * pitch_, (min(end_, end) - row) * pitch_, scales_, zeros_);
       for (int64_t at = (end - row) * pitch_; at < (end_ - row) * pitch_; at += pitch_) {

@@ -77,8 +77,8 @@ struct HalfDecoder {
   }
 };
 
-// kGroupRuns is the runs in a group, whose scale has one byte unless the codes are integers. With 0,
-// it serves any group and scale.
+// kGroupRuns is the runs in a group, whose scale has one byte unless the codes are integers. With
+// 0, it serves any group and scale.
 template <typename Isa, typename Decoder, int kGroupRuns>
 struct Kernel {
   using Floats = typename Isa::Floats;

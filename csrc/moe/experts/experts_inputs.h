@@ -10,11 +10,30 @@ namespace pco::moe {
 
 inline constexpr Op kExperts("fused_experts");
 
-// The order in the list. If kUp is given, kGateUp and kGateUpBias hold only the gate's part.
-enum Role { kX, kWeights, kGateUp, kUp, kDown, kGateUpBias, kUpBias, kDownBias, kRoleCount };
+// The order in the list. If kUp is given, kGateUp and kGateUpBias hold only the gate's part, and
+// so does its adapter.
+enum Role {
+  kX,
+  kWeights,
+  kGateUp,
+  kUp,
+  kDown,
+  kGateUpBias,
+  kUpBias,
+  kDownBias,
+  kGateUpA,
+  kGateUpB,
+  kUpA,
+  kUpB,
+  kDownA,
+  kDownB,
+  kRoleCount
+};
 
-// A number for each role.
+// A number for each role. It may end before those of the adapters.
 using ByRole = std::vector<int>;
+
+inline bool is_wanted(const Tensors& grads) { return !grads.empty() && grads[0].numel() > 0; }
 
 // The list, cut into its roles. T is Tensor, or Shape for shape inference.
 template <typename T>
@@ -29,10 +48,10 @@ class ExpertInputs {
       : gate_up_(gate_up), down_(down) {
     Span<T> floats = list;
     const int64_t n_tensor = floats.size + fields.size;
-    bool fits = sizes.size() == kRoleCount && sizes[kX] == 1 && sizes[kWeights] == 1 &&
-                sizes[kGateUp] && sizes[kDown] &&
+    bool fits = (sizes.size() == kGateUpA || sizes.size() == kRoleCount) && sizes[kX] == 1 &&
+                sizes[kWeights] == 1 && sizes[kGateUp] && sizes[kDown] &&
                 (sizes[kUpBias] > 0) == (sizes[kUp] && sizes[kGateUpBias]);
-    for (int role = 0; fits && role < kRoleCount; ++role) {
+    for (int role = 0; fits && role < static_cast<int>(sizes.size()); ++role) {
       Span<T>& rest = is_quantized(role) ? fields : floats;
       fits = sizes[role] >= 0 && sizes[role] <= rest.size;
       if (fits) roles_[role] = rest.first(sizes[role]), rest = rest.after(sizes[role]);
@@ -62,6 +81,29 @@ class ExpertInputs {
   Span<T> roles_[kRoleCount];
 };
 
+// The two float32 matrices of an adapter, for each expert.
+template <typename T>
+struct AdapterPair {
+  AdapterPair(const ExpertInputs<T>& inputs, Role first)
+      : a(inputs.weight(first, "lora_A")), b(inputs.weight(Role(first + 1), "lora_B")) {}
+
+  explicit operator bool() const { return a || b; }
+  int64_t rank() const { return a.shape[1]; }
+
+  void check(int64_t n_expert, int64_t n_in, int64_t n_out) {
+    if (!*this) return;
+    if (!a || !b) kExperts.fail("an adapter must have both lora_A and lora_B");
+    a.check(n_expert, {n_in, kUnknown}, {"in", "rank"});
+    b.check(n_expert, {rank(), n_out}, {"rank", "out"});
+    for (const Shape& shape : {a.shape, b.shape}) {
+      if (n_expert != 0 && count_of(shape) != 0 && count_of(shape) <= gemm::kMaxSize / 2) continue;
+      kExperts.fail("an adapter's matrices must have 1 to 2^29 elements, but have shape ", shape);
+    }
+  }
+
+  Weight<T> a, b;
+};
+
 // The experts' weights and the sizes of the block, after all shapes have been checked.
 template <typename T>
 struct CheckedExperts {
@@ -69,6 +111,7 @@ struct CheckedExperts {
                  const Shape& sources);
 
   Weight<T> gate_up, up, down, gate_up_bias, up_bias, down_bias;
+  AdapterPair<T> adapters[3];  // Of `gate_up`, `up` and `down`.
   int64_t n_token, n_row, hidden, width, out;
 };
 
@@ -80,7 +123,8 @@ CheckedExperts<T>::CheckedExperts(const ExpertInputs<T>& inputs, const Shape& co
       down(inputs.weight(kDown, "down")),
       gate_up_bias(inputs.weight(kGateUpBias, "gate_up_bias")),
       up_bias(inputs.weight(kUpBias, "gate_up_bias")),
-      down_bias(inputs.weight(kDownBias, "down_bias")) {
+      down_bias(inputs.weight(kDownBias, "down_bias")),
+      adapters{{inputs, kGateUpA}, {inputs, kUpA}, {inputs, kDownA}} {
   if (rows.size() != 2 || rows[1] > kMaxChoices || counts.size() != 1 ||
       counts[0] > kMaxCountedExperts ||
       !(sources.size() == 1 || (sources.size() == 2 && may_equal(sources[0], counts[0])))) {
@@ -110,6 +154,10 @@ CheckedExperts<T>::CheckedExperts(const ExpertInputs<T>& inputs, const Shape& co
   gate_up_bias.check(n_expert, {n_column}, {columns});
   up_bias.check(n_expert, {n_column}, {"width"});
   down_bias.check(n_expert, {out}, {"out"});
+  if (adapters[1] && !up) kExperts.fail("up can have an adapter only if gate_up holds pairs");
+  adapters[0].check(n_expert, hidden, n_column);
+  adapters[1].check(n_expert, hidden, n_column);
+  adapters[2].check(n_expert, width, out);
   kExperts.check_size("each buffer for this routing, gate_up and down",
                       {max(n_row, n_token), std::max({hidden, 2 * width, out})});
 }

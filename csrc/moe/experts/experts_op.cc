@@ -1,4 +1,4 @@
-// Registers fused_experts, for float and for quantized matrices.
+// Registers fused_experts, for float and for quantized matrices, and with adapters.
 #include "binding/register.h"
 #include "moe/experts/experts_passes.h"
 
@@ -76,11 +76,75 @@ Tensors backward(const Tensors& operands, const Tensor& counts, const Tensor& ro
                             activation, interleaved, false, "", "");
 }
 
+// The op with adapters takes all that has no gradient in one list: these, and then the fields of
+// the quantized matrices. The seed counts only with dropout.
+enum { kCounts, kRows, kSources, kSeed, kFields };
+
+template <typename T>
+Span<T> fields_in(const std::vector<T>& fixed) {
+  if (fixed.size() < kFields) kExperts.fail("the routing and the seed must be given");
+  return Span(fixed).after(kFields);
+}
+
+Shapes adapted_shapes(const Shapes& operands, const Shapes& fixed, const ByRole& sizes,
+                      const ByRole&, const std::string&, bool, bool keep,
+                      const std::string& gate_up, const std::string& down,
+                      const std::vector<float>&, const std::vector<float>&) {
+  const ExpertInputs<Shape> inputs(operands, sizes, fields_in(fixed), gate_up, down);
+  return shapes_for({inputs, fixed[kCounts], fixed[kRows], fixed[kSources]}, keep);
+}
+
+Dtypes adapted_dtypes(const Dtypes& operands, const Dtypes&) { return Dtypes(2, operands.at(0)); }
+
+Call adapted_call(const ExpertInputs<Tensor>& inputs, const Tensors& fixed,
+                  const std::string& activation, bool interleaved, const std::vector<float>& scales,
+                  const std::vector<float>& dropouts) {
+  Call call{inputs, fixed[kCounts], fixed[kRows], fixed[kSources], activation, interleaved};
+  kExperts.check_shape("scales", {static_cast<int64_t>(scales.size())}, {3});
+  std::copy(scales.begin(), scales.end(), call.adapter_scales.begin());
+  kExperts.check_shape("dropouts", {static_cast<int64_t>(dropouts.size())}, {2});
+  for (const float share : dropouts) {
+    if (!(share >= 0 && share <= 1)) kExperts.fail("dropout must be from 0 to 1");
+  }
+  if (dropouts[0] == 0 && dropouts[1] == 0) return call;
+  const Argument seed{"the seed", fixed[kSeed]};
+  kExperts.check_placement({{"x", inputs.x()}, seed});
+  kExperts.check_dtype(seed, DataType::INT64);
+  kExperts.check_shape(seed.name, seed.tensor.shape(), {1});
+  for (int i = 0; i < 2; ++i) call.dropouts[i] = {dropouts[i], int64s(seed.tensor), i};
+  return call;
+}
+
+Tensors adapted_forward(const Tensors& operands, const Tensors& fixed, const ByRole& sizes,
+                        const ByRole&, const std::string& activation, bool interleaved, bool keep,
+                        const std::string& gate_up, const std::string& down,
+                        const std::vector<float>& scales, const std::vector<float>& dropouts) {
+  const Call call = adapted_call({operands, sizes, fields_in(fixed), gate_up, down}, fixed,
+                                 activation, interleaved, scales, dropouts);
+  return run(call, [&](auto&& experts) { return experts.forward(keep); });
+}
+
+Tensors adapted_backward(const Tensors& operands, const Tensors& fixed, const Tensor& projections,
+                         const Tensor& grad, const ByRole& sizes, const ByRole& wanted,
+                         const std::string& activation, bool interleaved, bool,
+                         const std::string& gate_up, const std::string& down,
+                         const std::vector<float>& scales, const std::vector<float>& dropouts) {
+  const Call call = adapted_call({operands, sizes, fields_in(fixed), gate_up, down}, fixed,
+                                 activation, interleaved, scales, dropouts);
+  return run(call, [&](auto&& experts) { return experts.backward(projections, grad, wanted); });
+}
+
 // `wanted` says which roles get a gradient, and `keep` whether the projections are kept for that.
 std::vector<std::string> attributes(bool is_quantized = false) {
   std::vector<std::string> all = {"sizes: std::vector<int>", "wanted: std::vector<int>",
                                   "activation: std::string", "interleaved: bool", "keep: bool"};
   if (is_quantized) all.insert(all.end(), {"gate_up: std::string", "down: std::string"});
+  return all;
+}
+
+std::vector<std::string> adapted_attributes() {
+  std::vector<std::string> all = attributes(true);
+  all.insert(all.end(), {"scales: std::vector<float>", "dropouts: std::vector<float>"});
   return all;
 }
 
@@ -123,3 +187,19 @@ PD_BUILD_GRAD_OP(pco_moe_quantized_experts)
     .SetKernelFn(PCO_KERNEL(kExperts, quantized_backward));
 
 PCO_REFUSE_DOUBLE_GRAD_OF_LIST(pco_moe_quantized_experts, kExperts);
+
+PD_BUILD_OP(pco_moe_adapted_experts)
+    .Inputs({Vec("Operands"), Vec("Fixed")})
+    .Attrs(adapted_attributes())
+    .Outputs({"Out", "Projections"})
+    .SetKernelFn(PCO_KERNEL(kExperts, adapted_forward))
+    .SetInferShapeFn(PCO_INFER_SHAPES(adapted_shapes, 2))
+    .SetInferDtypeFn(PD_INFER_DTYPE(adapted_dtypes));
+
+PD_BUILD_GRAD_OP(pco_moe_adapted_experts)
+    .Inputs({Vec("Operands"), Vec("Fixed"), "Projections", Grad("Out")})
+    .Attrs(adapted_attributes())
+    .Outputs({Grad(Vec("Operands"))})
+    .SetKernelFn(PCO_KERNEL(kExperts, adapted_backward));
+
+PCO_REFUSE_DOUBLE_GRAD_OF_LIST(pco_moe_adapted_experts, kExperts);

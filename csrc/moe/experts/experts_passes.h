@@ -3,8 +3,8 @@
 // weight's gradient is the dot product of the activation and the activation's gradient.
 #pragma once
 
+#include "moe/experts/adapter_passes.h"
 #include "moe/experts/experts.h"
-#include "moe/experts/experts_inputs.h"
 
 namespace pco::moe {
 
@@ -16,6 +16,8 @@ struct Call {
   const Tensor &counts, &rows, &sources;
   const std::string& activation;
   bool interleaved;
+  std::array<float, 3> adapter_scales = {};     // In the order of `CheckedExperts::adapters`.
+  std::array<DropoutOptions, 2> dropouts = {};  // Before each of the two products.
 };
 
 // What both passes need.
@@ -27,7 +29,9 @@ class Experts {
         call_(call),
         block_(call.inputs, call.counts.shape(), call.rows.shape(), call.sources.shape()),
         routing_(describe_routing()),
-        products_(kExperts, device, {"x", x()}, groups()) {}
+        products_(kExperts, device, {"x", x()}, groups()),
+        gate_up_adapter_(adapter(0, n_part())),
+        down_adapter_(adapter(2, 1)) {}
 
   // Returns the output and the projections, which are empty unless `keep`.
   Tensors forward(bool keep) {
@@ -35,7 +39,7 @@ class Experts {
         allocate({keep ? block_.n_row : 0, 2 * block_.width}, x().dtype(), x().place());
     WeightProduct down = of_choices(block_.down);
     down.epilogue.bias[0] = products_.arrays(block_.down_bias);
-    const Tensor outputs = products_.multiply(activate(projections), down);
+    const Tensor outputs = down_adapter_.forward(activate(projections), down);
     Tensor out = allocate({block_.n_token, block_.out}, x().dtype(), x().place());
     sum_by_token(outputs, routing_.weights, out);
     return {out, projections};
@@ -45,11 +49,11 @@ class Experts {
   Tensors backward(Tensor projections, const Tensor& grad, const ByRole& wanted) {
     kExperts.check_gradient(grad, {block_.n_token, block_.out}, x().dtype());
     kExperts.check_placement({{"x", x()}, {"the output gradient", grad}});
-    kExperts.check_shape("wanted", {static_cast<int64_t>(wanted.size())}, {kRoleCount});
     Tensors grads[kRoleCount], all;
     for (int role = 0; role < kRoleCount; ++role) {
       if (call_.inputs.is_quantized(role)) continue;
       for (const Tensor& input : call_.inputs[role]) {
+        if (role >= static_cast<int>(wanted.size())) kExperts.fail("wanted is too short");
         all.push_back(
             allocate(wanted[role] ? input.shape() : Shape{0}, input.dtype(), x().place()));
         grads[role].push_back(all.back());
@@ -71,9 +75,19 @@ class Experts {
 
   const Tensor& x() const { return call_.inputs.x(); }
   int n_part() const { return block_.up ? 2 : 1; }
-  static bool is_wanted(const Tensors& grads) { return !grads.empty() && grads[0].numel() > 0; }
   static Floats floats(const Tensor& tensor) {
     return kExperts.floats({"routing.weights", tensor});
+  }
+
+  Adapter<Device> adapter(int first, int count) {
+    return {device_,
+            products_,
+            x(),
+            groups(),
+            {{block_.adapters + first, count},
+             &call_.adapter_scales[first],
+             first == 0 && call_.interleaved,
+             call_.dropouts[first > 0]}};
   }
 
   Permute describe_routing() const {
@@ -130,11 +144,11 @@ class Experts {
     make_gated(work, projections);
     work.epilogue.bias[0] = products_.arrays(block_.gate_up_bias);
     work.epilogue.bias[1] = products_.arrays(block_.up_bias);
-    if (x().numel() == 0 || !products_.can_gather(work)) {
-      return products_.multiply(dispatch(x()), work);
+    if (x().numel() == 0 || !products_.can_gather(work) || gate_up_adapter_.drops()) {
+      return gate_up_adapter_.forward(dispatch(x()), work);
     }
     work.sources = routing_.sources;
-    return products_.multiply(x(), work);
+    return gate_up_adapter_.forward(x(), work);
   }
 
   // Returns the gradient of the projections.
@@ -155,8 +169,10 @@ class Experts {
     work.epilogue.row_weights = data_of(row_weights);
     work.epilogue.dots = data_of(dots);
     work.epilogue.n_dot = n_dot;
-    const Tensor weighted = products_.multiply(outputs_grad, work);
+    const Tensor weighted = down_adapter_.backward(outputs_grad, work);
 
+    if (is_wanted(grads[kDownA]) || is_wanted(grads[kDownB]))
+      down_adapter_.find_gradients(weighted, outputs_grad, grads + kDownA);
     if (is_wanted(grads[kDown]))
       products_.weight_grad(weighted, data_of(outputs_grad), grads[kDown]);
     if (is_wanted(grads[kDownBias]))
@@ -177,10 +193,12 @@ class Experts {
   void through_gate_up(const Tensor& projections_grad, const Tensor& ones, const Grads& grads) {
     if (is_wanted(grads[kX])) {
       const WeightProduct work = products_.with(Form::kTransposed, block_.gate_up, block_.up);
-      sum_by_token(products_.multiply(projections_grad, work), {}, grads[kX][0]);
+      sum_by_token(gate_up_adapter_.backward(projections_grad, work), {}, grads[kX][0]);
     }
+    const bool adapts = std::any_of(grads + kGateUpA, grads + kDownA, is_wanted);
     const Tensor inputs =
-        is_wanted(grads[kGateUp]) || is_wanted(grads[kUp]) ? dispatch(x()) : Tensor();
+        adapts || is_wanted(grads[kGateUp]) || is_wanted(grads[kUp]) ? dispatch(x()) : Tensor();
+    if (adapts) gate_up_adapter_.find_gradients(inputs, projections_grad, grads + kGateUpA);
     for (int part = 0; part < n_part(); ++part) {
       const char* own = static_cast<const char*>(data_of(projections_grad)) +
                         part * bytes_of(projections_grad) / 2;
@@ -196,6 +214,7 @@ class Experts {
   CheckedExperts<Tensor> block_;
   Permute routing_;
   Products<Device> products_;
+  Adapter<Device> gate_up_adapter_, down_adapter_;
 };
 
 }  // namespace pco::moe

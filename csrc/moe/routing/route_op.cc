@@ -1,4 +1,5 @@
-// route: the kernels of top_k.h and then those of assign.h, in one call.
+// route: the kernels of top_k.h and then those of assign.h, in one call. With given experts, it is
+// an op of its own.
 #include "moe/routing/routing_op.h"
 
 namespace pco::moe {
@@ -47,43 +48,101 @@ Dtypes route_dtypes(DataType logits, const MaybeDtype&, const MaybeDtype&) {
   return dtypes;
 }
 
+// `choose(TopK, Assign, Priority)` fills the first, and returns whether it has done the second too.
+template <typename Device, typename Choose>
+Tensors route(Device device, const Gate& gate, const Shapes& shapes, const Tensor& logits,
+              int64_t capacity, const std::string& priority_name, Choose choose) {
+  const Priority priority = choose_priority(kRoute, priority_name);
+  Tensors out =
+      allocate(shapes, route_dtypes(logits.dtype(), paddle::none, paddle::none), logits.place());
+  Scratch scratch(logits.place());
+  const Floats scores{scratch.take(priority == Priority::kScore ? bytes_of(out[kWeights]) : 0),
+                      kRoute.float_type({"weights", out[kWeights]})};
+  const TopK choices{
+      gate,       {}, int64s(out[kChosen]), data_of(out[kChosenWeights]), data_of(out[kWeights]),
+      scores.data};
+  Assign work = describe_assign(kRoute.integers({"experts", out[kChosen]}), capacity, out);
+  if (gate.n_token > 0 && choose(choices, work, priority)) return out;
+  rank_choices(device, work, out, priority, scores, FirstInvalid{}, scratch);
+  if (capacity != kNoCapacity)
+    zero_dropped(kRoute, device, out[kRows], out[kWeights], out[kWeights]);
+  return out;
+}
+
 Tensors forward(const Tensor& logits, const MaybeTensor& bias, const MaybeTensor& mask, int64_t k,
                 int64_t capacity, const std::string& score, bool normalize,
                 const std::string& priority_name, int64_t n_group, int64_t topk_group,
                 const std::string& group_score, float scale) {
   Tensors out;
-  const auto route = [&](auto device) {
-    const Priority priority = choose_priority(kRoute, priority_name);
-    out = allocate(
+  const auto run = [&](auto device) {
+    const Shapes shapes =
         route_shapes(logits.shape(), shape_if_given(bias), shape_if_given(mask), k, capacity, score,
-                     normalize, priority_name, n_group, topk_group, group_score, scale),
-        route_dtypes(logits.dtype(), paddle::none, paddle::none), logits.place());
+                     normalize, priority_name, n_group, topk_group, group_score, scale);
     const Gate gate = describe_gate(kRoute, logits, k, score, normalize, scale, mask);
     const Selection selection{optional_data<float>(kRoute, "bias", bias, DataType::FLOAT32),
                               static_cast<int>(n_group), static_cast<int>(topk_group),
                               static_cast<int>(gate.n_expert / n_group),
                               kRoute.choose("group_score", group_score, {"max", "top2"}) == 1};
-    Scratch scratch(logits.place());
-    const Floats scores{scratch.take(priority == Priority::kScore ? bytes_of(out[kWeights]) : 0),
-                        kRoute.float_type({"weights", out[kWeights]})};
-    const TopK choose{gate,
-                      selection,
-                      int64s(out[kChosen]),
-                      data_of(out[kChosenWeights]),
-                      data_of(out[kWeights]),
-                      scores.data};
-    Assign work = describe_assign(kRoute.integers({"experts", out[kChosen]}), capacity, out);
-    if (gate.n_token > 0) {
-      if (priority == Priority::kToken && route_few(device, choose, work)) return;
-      top_k(device, choose);
-    }
-    rank_choices(device, work, out, priority, scores, FirstInvalid{}, scratch);
-    if (capacity == kNoCapacity) return;
-    zero_dropped(kRoute, device, out[kRows], out[kWeights], out[kWeights]);
+    const auto choose = [&](TopK choices, const Assign& work, Priority priority) {
+      choices.selection = selection;
+      if (priority == Priority::kToken && route_few(device, choices, work)) return true;
+      return top_k(device, choices), false;
+    };
+    out = route(device, gate, shapes, logits, capacity, priority_name, choose);
   };
   kRoute.run({{"logits", logits}, {"bias", bias ? *bias : logits}, {"mask", mask ? *mask : logits}},
-             route);
+             run);
   return out;
+}
+
+Shapes replay_shapes(const Shape& logits, const Shape& experts, const MaybeShape& mask, int64_t k,
+                     int64_t capacity, const std::string&, bool, const std::string&, float, bool) {
+  const Shapes shapes =
+      route_shapes(logits, paddle::none, mask, k, capacity, "", false, "", 1, 1, "", 1);
+  kRoute.check_shape("experts", experts, shapes[kChosen]);
+  return shapes;
+}
+
+Dtypes replay_dtypes(DataType logits, DataType, const MaybeDtype&) {
+  return route_dtypes(logits, paddle::none, paddle::none);
+}
+
+Tensors replay_forward(const Tensor& logits, const Tensor& experts, const MaybeTensor& mask,
+                       int64_t k, int64_t capacity, const std::string& score, bool normalize,
+                       const std::string& priority, float scale, bool validate) {
+  Tensors out;
+  const Argument ids{"experts", experts};
+  kRoute.run({{"logits", logits}, ids, {"mask", mask ? *mask : logits}}, [&](auto device) {
+    const Shapes shapes = replay_shapes(logits.shape(), experts.shape(), shape_if_given(mask), k,
+                                        capacity, score, normalize, priority, scale, validate);
+    const Gate gate = describe_gate(kRoute, logits, k, score, normalize, scale, mask);
+    const int64_t bad =
+        kRoute.find_invalid(device, validate, logits.place(), [&](FirstInvalid invalid) {
+          const auto choose = [&](const TopK& choices, const Assign&, Priority) {
+            return replay(device, {choices, kRoute.integers(ids), invalid}), false;
+          };
+          out = route(device, gate, shapes, logits, capacity, priority, choose);
+        });
+    if (bad < 0) return;
+    kRoute.fail("experts must hold ids from -1 to ", gate.n_expert - 1,
+                ", with no expert twice for a token, but element ", bad, " is ",
+                fetch(device, kRoute.integers(ids), bad));
+  });
+  return out;
+}
+
+Tensors replay_backward(const Tensor& logits, const Tensor& chosen, const Tensor& weights,
+                        const Tensor& rows, const Tensor& grad, int64_t k, int64_t,
+                        const std::string& score, bool normalize, const std::string&, float scale,
+                        bool) {
+  return {gate_gradient(kRoute, logits, chosen, weights, int64s(rows), grad, k, score, normalize,
+                        scale)};
+}
+
+std::vector<std::string> replay_attributes() {
+  return {"k: int64_t",      "capacity: int64_t",     "score: std::string",
+          "normalize: bool", "priority: std::string", "scale: float",
+          "validate: bool"};
 }
 
 // A static program passes it all the forward op's attributes, whichever it declares.
@@ -129,3 +188,21 @@ PD_BUILD_GRAD_OP(pco_moe_route)
     .SetInferShapeFn(PD_INFER_SHAPE(backward_shapes));
 
 PCO_REFUSE_DOUBLE_GRAD(pco_moe_route, kRoute, "Logits", "Weights");
+
+PD_BUILD_OP(pco_moe_replay)
+    .Inputs({"Logits", "Given", paddle::Optional("Mask")})
+    .Attrs(replay_attributes())
+    .Outputs({"Weights", "Experts", "Slots", "Counts", "Requested", "Rows", "Sources", "Chosen",
+              "ChosenWeights"})
+    .SetKernelFn(PCO_KERNEL(kRoute, replay_forward))
+    .SetInferShapeFn(PCO_INFER_SHAPES(replay_shapes, kRouteOutputs))
+    .SetInferDtypeFn(PD_INFER_DTYPE(replay_dtypes));
+
+PD_BUILD_GRAD_OP(pco_moe_replay)
+    .Inputs({"Logits", "Chosen", "ChosenWeights", "Rows", Grad("Weights")})
+    .Attrs(replay_attributes())
+    .Outputs({Grad("Logits")})
+    .SetKernelFn(PCO_KERNEL(kRoute, replay_backward))
+    .SetInferShapeFn(PD_INFER_SHAPE(backward_shapes));
+
+PCO_REFUSE_DOUBLE_GRAD(pco_moe_replay, kRoute, "Logits", "Weights");

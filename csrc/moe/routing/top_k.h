@@ -98,6 +98,28 @@ struct TopK : Gate {
 void top_k(Cpu, const TopK&);
 void top_k(Gpu, const TopK&);
 
+// The weights that `top_k` would give these experts, had it chosen them. It ignores the selection.
+struct Replay : TopK {
+  Integers given;        // [n_token, k]. With -1, a token has one choice fewer.
+  FirstInvalid invalid;  // Gets each other choice that is out of range, or repeats an expert.
+
+  // The expert of a choice, or -1.
+  PCO_HOST_DEVICE int expert(int64_t token, int j) const {
+    if (is_padding(token)) return -1;
+    const int64_t id = given[token * k + j];
+    bool is_valid = id >= 0 && id < n_expert;
+    for (int i = 0; i < j; ++i) is_valid &= given[token * k + i] != id;
+    if (!is_valid && id != -1) invalid.report(token * k + j);
+    return is_valid ? id : -1;
+  }
+
+  // Whether the scores need the sum over all experts. Normalizing cancels it.
+  PCO_HOST_DEVICE bool needs_all() const { return softmax && (!normalize || scores); }
+};
+
+void replay(Cpu, const Replay&);
+void replay(Gpu, const Replay&);
+
 struct TopKGrad : Gate {
   const int64_t* experts;  // As `top_k` wrote them. They also tell which tokens are padding.
   const void* weights;
@@ -123,10 +145,10 @@ class TokenGrad {
     if (!work.softmax && !work.normalize) return;
     for (int j = 0; j < work.k; ++j) shared_ += grad(j) * weights_[j];
     // Normalizing cancels softmax's sum over the experts that were not chosen.
-    reaches_all_ = !work.normalize && experts_[0] >= 0;
-    if (!reaches_all_) return;
+    if (work.normalize) return;
     int heaviest = 0;
     for (int j = 1; j < work.k; ++j) heaviest = weights_[j] > weights_[heaviest] ? j : heaviest;
+    reaches_all_ = experts_[heaviest] >= 0;
     known_score_ = weights_[heaviest];
     known_logit_ = make_finite(work.logit<T>(token, chosen(heaviest)));
   }

@@ -105,6 +105,33 @@ PCO_CPU_CLONES void top_k_tokens(const TopK& work, int64_t first, int64_t end) {
 }
 
 template <typename Logit>
+PCO_CPU_CLONES void replay_token(const Replay& work, int64_t token) {
+  using T = Accumulator<Logit>;
+  const Logit* logits = static_cast<const Logit*>(work.logits.data) + token * work.n_expert;
+  const auto logit = [=](int expert) { return make_finite(static_cast<T>(logits[expert])); };
+  const int n = work.needs_all() ? work.n_expert : 0;
+  T best = make_finite<T>(-INFINITY), best_chosen = best, chosen_terms = 0;
+  for (int e = 0; e < n; ++e) best = max(best, logit(e));
+  TermSum<T> sum;
+  for (int e = 0; e < n; ++e) sum.add(exp_of_negative(logit(e) - best));
+
+  int experts[kMaxChoices];
+  T terms[kMaxChoices];
+  for (int j = 0; j < work.k; ++j) {
+    experts[j] = work.expert(token, j);
+    if (experts[j] >= 0) best_chosen = max(best_chosen, logit(experts[j]));
+  }
+  for (int j = 0; j < work.k; ++j)
+    chosen_terms += terms[j] = experts[j] < 0 ? 0 : work.term(logit(experts[j]), best_chosen);
+  for (int j = 0; j < work.k; ++j) {
+    const bool has_score = experts[j] >= 0 && (n > 0 || !work.softmax);
+    const T score =
+        has_score ? score_of_logit(work.softmax, logit(experts[j]), best, sum.value()) : 0;
+    work.write(token * work.k + j, experts[j], score, terms[j], chosen_terms);
+  }
+}
+
+template <typename Logit>
 PCO_CPU_CLONES void top_k_grad_tokens(const TopKGrad& work, int64_t first, int64_t end) {
   using T = Accumulator<Logit>;
   const int n = work.n_expert;
@@ -128,6 +155,14 @@ void top_k(Cpu, const TopK& work) {
     cpu::parallel_for(work.n_token, work.n_expert * kLogitBytes, [&](int64_t first, int64_t end) {
       work.selection.is_by_score() ? top_k_tokens<decltype(logit), true>(work, first, end)
                                    : top_k_tokens<decltype(logit), false>(work, first, end);
+    });
+  });
+}
+
+void replay(Cpu, const Replay& work) {
+  visit_float(work.logits.type, [&](auto logit) {
+    cpu::parallel_for(work.n_token, work.n_expert * kLogitBytes, [&](int64_t first, int64_t end) {
+      for (int64_t token = first; token < end; ++token) replay_token<decltype(logit)>(work, token);
     });
   });
 }

@@ -193,6 +193,34 @@ __global__ void __launch_bounds__(kThreads) top_k_kernel(TopK work, Assign assig
 }
 
 template <typename T>
+__global__ void __launch_bounds__(kThreads) replay_kernel(Replay work) {
+  gpu::wait_for_previous_kernel();
+  const int64_t token = gpu::warp_in_grid();
+  if (token >= work.n_token) return;
+  const auto logit = [&](int expert) { return make_finite(work.logit<T>(token, expert)); };
+  const auto largest = [](T own) { return from_order_key<T>(gpu::warp_max(order_key(own))); };
+  const T lowest = make_finite<T>(-INFINITY);
+  T best = lowest;
+  TermSum<T> sum;
+  if (work.needs_all()) {
+    for (int e = gpu::lane(); e < work.n_expert; e += kWarp) best = max(best, logit(e));
+    best = largest(best);
+    for (int e = gpu::lane(); e < work.n_expert; e += kWarp)
+      sum.add(exp_of_negative(logit(e) - best));
+    sum = {gpu::warp_sum(sum.high), gpu::warp_sum(sum.low)};
+  }
+  const int expert = gpu::lane() < work.k ? work.expert(token, gpu::lane()) : -1;
+  const T own = expert < 0 ? lowest : logit(expert), best_chosen = largest(own);
+  const T term = expert < 0 ? 0 : work.term(own, best_chosen);
+  T chosen_terms = 0;
+  for (int j = 0; j < work.k; ++j) chosen_terms += gpu::shuffle(term, j);
+  const bool has_score = expert >= 0 && (work.needs_all() || !work.softmax);
+  const T score = has_score ? score_of_logit(work.softmax, own, best, sum.value()) : 0;
+  if (gpu::lane() < work.k)
+    work.write(token * work.k + gpu::lane(), expert, score, term, chosen_terms);
+}
+
+template <typename T>
 __global__ void __launch_bounds__(kThreads) top_k_grad_kernel(TopKGrad work) {
   gpu::wait_for_previous_kernel();
   const int64_t token = gpu::warp_in_grid();
@@ -236,6 +264,13 @@ bool route_few(Gpu device, const TopK& work, const Assign& assign) {
   const int most = work.logits.type == FloatType::kFloat64 ? kWarps<double> : kWarps<float>;
   if (work.n_token > most || assign.capacity != kNoCapacity) return false;
   return launch(device, work, assign), true;
+}
+
+void replay(Gpu device, const Replay& work) {
+  visit_precision(work, [&](auto number) {
+    using T = decltype(number);
+    gpu::launch(device, grid_for<T>(work), replay_kernel<T>, work);
+  });
 }
 
 void top_k_grad(Gpu device, const TopKGrad& work) {

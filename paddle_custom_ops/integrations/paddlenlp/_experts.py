@@ -16,8 +16,9 @@ from ..._paddle.library import NATIVE
 from ...formats.arguments import Weight, description_of
 from ...formats.layers import QuantizedLinear
 from ...moe._weights import OMITTED
-from ...moe.experts import call_experts
+from ...moe.experts import DOWN, GATE_UP, UP, Adapter, call_experts
 from ...moe.runner import run_experts
+from ...quantization.adapters import LoRALinear
 from ._fingerprints import design_of
 
 # By the name of the class, which is Paddle's or one of the two packages'.
@@ -49,16 +50,24 @@ def run(experts: nn.LayerList, tokens: Tensor, routing: Sequence[Tensor], run_id
             return call_experts(tokens, (weights, counts, rows, sources), *found, False)
         except (TypeError, ValueError):
             # The op compares the experts faster than Python can, so they are looked at only now.
-            if _are_alike(tokens, len(layers), *found[:2]):
+            if _are_alike(tokens, len(layers), *found[:2], found[3]):
                 raise
     return run_experts("accelerate", experts, tokens, routing, run_idle)
 
 
 def _are_alike(
-    x: Tensor, n_expert: int, matrices: list[Weight], biases: list[list[Tensor]]
+    x: Tensor,
+    n_expert: int,
+    matrices: list[Weight],
+    biases: list[list[Tensor]],
+    adapters: list[Adapter],
 ) -> bool:
     """Whether all experts have the first one's shapes and dtypes, and their floats that of `x`."""
-    for tensors in [*(weight.tensors for weight in matrices), *biases]:
+    for tensors in [
+        *(weight.tensors for weight in matrices),
+        *biases,
+        *(own[1] for own in adapters),
+    ]:
         forms = [(tensor.shape, tensor.dtype) for tensor in tensors]
         if forms != forms[: len(forms) // n_expert] * n_expert:
             return False
@@ -88,8 +97,10 @@ def _projections(expert: nn.Layer) -> tuple[str, ...] | None:
     return None
 
 
-def _weights_of(experts: list[nn.Layer]) -> tuple[list[Weight], list[list[Tensor]], str] | None:
-    """The matrices, biases and activation for `call_experts`, or None if it does not serve."""
+def _weights_of(
+    experts: list[nn.Layer],
+) -> tuple[list[Weight], list[list[Tensor]], str, list[Adapter]] | None:
+    """The matrices, biases, activation and adapters for `call_experts`, if that serves."""
     first = experts[0]
     if design_of(type(first).forward) != "gated mlp" or vars(first).get("moe_dropout_prob"):
         return None
@@ -101,16 +112,29 @@ def _weights_of(experts: list[nn.Layer]) -> tuple[list[Weight], list[list[Tensor
     }
     if None in members.values() or _settings_differ(experts, children.get("act_fn", [first])):
         return None
+    adapters: list[Adapter] = []
+    for name, product in zip(names, (GATE_UP, UP, DOWN) if len(names) == 3 else (GATE_UP, DOWN)):
+        if type(children[name][0]) is LoRALinear:
+            kinds = {(own._scale, own._dropout * own.training) for own in children[name]}
+            adapters.append(
+                (product, members[name]["lora_A"], members[name]["lora_B"], *min(kinds))
+            )
+            children[name] = members[name]["base"]
+            members[name] = _columns(children[name])
+            if len(kinds) > 1 or members[name] is None:
+                return None
+    if len({dropout for product, *_, dropout in adapters if product != DOWN}) > 1:
+        return None
     matrices = [_matrices(children[name][0], members[name]) for name in names]
     biases = [members[name].get("bias", []) for name in names]
     if not all(weight.tensors for weight in matrices):
         return None
     if len(names) == 2:
-        return [matrices[0], OMITTED, matrices[1]], [biases[0], [], biases[1]], activation
+        return [matrices[0], OMITTED, matrices[1]], [biases[0], [], biases[1]], activation, adapters
     are_paired = (
         len(biases[0]) == len(biases[1]) and matrices[0].description == matrices[1].description
     )
-    return (matrices, biases, activation) if are_paired else None
+    return (matrices, biases, activation, adapters) if are_paired else None
 
 
 def _settings_differ(*columns: list[Any]) -> bool:

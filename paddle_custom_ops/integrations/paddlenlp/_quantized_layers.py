@@ -12,11 +12,11 @@ from ..._paddle import tracing
 from ...formats.layers import QuantizedEmbedding, QuantizedLinear
 from ...formats.quantized_layer import ByRole
 from ...formats.tensor import DTYPES, dtype_name
-from ...moe.gated import QuantizedExperts
+from ...moe.gated import QuantizedExperts, StackedLayer
 from ...moe.routing import assign
 from ...moe.tokens import as_rows, shaped_like
-from ...quantization.rules import Rule
-from . import _refusal, _stacked, _stock
+from ...quantization.rules import Rule, adapter_names
+from . import _accelerate, _refusal, _stacked, _stock
 from ._experts import activation_of
 from ._fingerprints import design_of
 
@@ -35,6 +35,7 @@ _HEADS: dict[str, Callable[[nn.Layer], bool]] = {
 }
 _GPT_OSS = "paddleformers.transformers.gpt_oss.modeling.GptOssExperts"
 _STACKED = "paddleformers.nn.experts.MoeExperts"
+_STAND_INS = {_GPT_OSS: _stacked.GptOssExperts, _STACKED: _stacked.StackedExperts}
 # With any of these, a head exchanges tensors between processes or hands its weight to the loss.
 _HEAD_OPTIONS = (
     "sequence_parallel",
@@ -133,6 +134,10 @@ def _rule_for_experts(layer: nn.Layer, base: type, obstacle: str | None) -> Rule
 def adapt(model: nn.Layer) -> None:
     """Called whenever a model has got quantized layers or adapters."""
     for layer in model.sublayers(include_self=True):
+        if adapter_names(layer) and not isinstance(layer, StackedLayer):  # Stock code ignores them.
+            stock = _stock.find_base(layer, list(_STAND_INS))
+            if stock:
+                _accelerate._apply([(layer, stock, _STAND_INS[_stock.full_name(stock)])])
         if base := _stock.find_base(layer, _stock.PRETRAINED):
             _refusal.install(layer)
             embedding = layer._sub_layers.get("embed_tokens")

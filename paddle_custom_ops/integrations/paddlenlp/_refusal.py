@@ -17,7 +17,7 @@ from paddle import nn
 
 from ..._paddle import patches
 from ...formats.quantized_layer import QuantizedLayer
-from ...quantization.lora import LoRALinear
+from ...quantization.adapters import Adapter
 
 _REASON = (
     "a model that paddle_custom_ops has quantized or adapted. Use save_quantized and "
@@ -41,7 +41,7 @@ def _save_config(
     # The config is a copy, so only the caller knows the model.
     callers = (frame.f_locals.get("model_to_save") for frame, _ in traceback.walk_stack(None))
     model = next((value for value in callers if isinstance(value, nn.Layer)), nn.Layer())
-    if any(isinstance(layer, (QuantizedLayer, LoRALinear)) for layer in model.sublayers()):
+    if any(isinstance(layer, (QuantizedLayer, Adapter)) for layer in model.sublayers()):
         warnings.warn(f"save_pretrained: from_pretrained will refuse {_REASON}", stacklevel=4)
         path = Path(save_directory, "config.json")
         marked = json.loads(path.read_text()) | {"quantization_config": MARK}

@@ -7,6 +7,8 @@ from typing import Any
 from paddle import Tensor, nn
 
 from ... import moe
+from ...moe.experts import _fused_experts
+from ...moe.gated import StackedLayer
 from ...moe.tokens import as_rows, shaped_like
 from ._experts import activation_of
 
@@ -27,32 +29,28 @@ def gpt_oss_routing(chosen: Tensor, scores: Tensor) -> moe.Routing:
     return moe.assign(chosen, weights, scores.shape[1], validate=False)
 
 
-class StackedExperts(nn.Layer):
+class StackedExperts(StackedLayer):
     """`MoeExperts` of paddleformers 1."""
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         routing = moe.assign(top_k_index, top_k_weights, self.num_experts, validate=False)
-        activation: Any = activation_of(self)
-        result = moe.fused_experts(
-            hidden_states, routing, self.gate_up_proj, self.down_proj, activation=activation
-        )
+        result = _run(self, hidden_states, routing, None, None, activation_of(self), False)
         return result.astype(hidden_states.dtype)
 
 
-class GptOssExperts(nn.Layer):
+class GptOssExperts(StackedLayer):
     """The class of this name in paddleformers, as it computes in training mode."""
 
     def forward(
         self, hidden_states: Tensor, router_indices: Tensor, routing_weights: Tensor
     ) -> Tensor:
-        result = moe.fused_experts(
-            as_rows(hidden_states, False),
-            gpt_oss_routing(router_indices, routing_weights),
-            self.gate_up_proj,
-            self.down_proj,
-            activation="clamped_swiglu",
-            gate_up_bias=self.gate_up_proj_bias,
-            down_bias=self.down_proj_bias,
-            interleaved=True,
-        )
+        routing = gpt_oss_routing(router_indices, routing_weights)
+        biases = self.gate_up_proj_bias, self.down_proj_bias
+        result = _run(self, as_rows(hidden_states, False), routing, *biases, "clamped_swiglu", True)
         return shaped_like(hidden_states, result, False).astype(hidden_states.dtype)
+
+
+def _run(layer: StackedLayer, x: Tensor, routing: moe.Routing, *rest: Any) -> Tensor:
+    _, weights, _, counts, _, rows, sources = routing
+    matrices = layer.gate_up_proj, layer.down_proj
+    return _fused_experts(x, weights, counts, rows, sources, *matrices, *rest, layer._adapters())

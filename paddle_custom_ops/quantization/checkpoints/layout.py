@@ -49,7 +49,7 @@ class Config:
         model_type: Its name in transformers.
         blocks: The (rows, columns) that may share a scale of FP8 codes.
         is_symmetric: Whether the config says that no weight has a zero point.
-        layouts: Of a writer of integers. Others use the same names, so the tensors alone cannot tell.
+        layouts: Of a writer of integers. Others use the same names, so the tensors cannot tell.
     """
 
     dtype: str = "float32"

@@ -1,16 +1,16 @@
-// The random bits of stochastic rounding.
+// The random bits of stochastic rounding and of dropout.
 #pragma once
 
 #include "core/base.h"
 
-namespace pco::quantization {
+namespace pco {
 
 // Counter-based: an element's bits depend on the seed, on where its group starts and on its place
 // there. The seed goes through SplitMix64, and the index of a pair of elements through two rounds
 // of keyed multiply-xorshift.
 class RandomBits {
  public:
-  explicit RandomBits(uint64_t seed) {
+  PCO_HOST_DEVICE explicit RandomBits(uint64_t seed) {
     seed += 0x9e3779b97f4a7c15;
     seed = (seed ^ seed >> 30) * 0xbf58476d1ce4e5b9;
     seed = (seed ^ seed >> 27) * 0x94d049bb133111eb;
@@ -31,4 +31,4 @@ class RandomBits {
   uint32_t keys_[2];
 };
 
-}  // namespace pco::quantization
+}  // namespace pco

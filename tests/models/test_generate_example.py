@@ -2,7 +2,6 @@
 
 import json
 import re
-import runpy
 import sys
 from types import SimpleNamespace
 
@@ -10,10 +9,10 @@ import pytest
 
 import paddle_custom_ops as pco
 import tiny
-from support import threads
-from support.checkout import ROOT
+import tuning
+from support import examples
 
-example = SimpleNamespace(**runpy.run_path(str(ROOT / "examples/generate.py")))
+example = examples.load("generate.py")
 
 PROMPT, IDS = "w3 w17 w0", [3, 17, 0]
 TEMPLATE = """{{ bos_token }}
@@ -30,40 +29,17 @@ def text(ids):
 
 @pytest.fixture
 def folder(tmp_path):
-    tiny.write(tmp_path, tiny.short_config("mixtral"), tiny.tensors("mixtral"))
-    words = {f"w{i}": i for i in range(tiny.N_WORD)}
-    model = {"type": "WordLevel", "vocab": words, "unk_token": "w0"}
-    described = {"version": "1.0", "pre_tokenizer": {"type": "Whitespace"}, "model": model}
-    # As after training. It must not cut prompts short.
-    described["truncation"] = {"max_length": 2, "strategy": "LongestFirst", "stride": 0}
-    (tmp_path / "tokenizer.json").write_text(json.dumps(described))
-    return tmp_path
+    return tiny.write_with_words(tmp_path, "mixtral")
 
 
 @pytest.fixture
-def run(folder, monkeypatch, capsys):
-    """Runs the command, and returns what it printed."""
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["generate.py", "--model", str(folder), *arguments])
-        with threads(1):  # It puts the number back afterwards.
-            example.main()
-        return capsys.readouterr()
-
-    return run
+def run(folder, capsys):
+    return lambda *arguments: examples.run("generate.py", capsys, "--model", folder, *arguments)
 
 
 @pytest.fixture
-def refusal(run, capsys):
-    """The message of a command that must fail."""
-
-    def refusal(*arguments):
-        with pytest.raises(SystemExit) as caught:
-            run(*arguments)
-        assert caught.value.code
-        return f"{capsys.readouterr().err}{caught.value.code}"
-
-    return refusal
+def refusal(folder, capsys):
+    return lambda *rest: examples.refusal("generate.py", capsys, "--model", folder, *rest)
 
 
 @pytest.mark.parametrize(
@@ -86,6 +62,14 @@ def test_it_prints_the_text_and_then_its_cost(run, folder, flags, formats, optio
     assert re.search(r"New tokens: 16, .* [\d.]+ a second\. Peak memory: [\d.]+ GB", err)
 
 
+def test_an_adapter(run, folder):
+    model, adapter = pco.models.load(folder), tuning.RECORDS / "listed"
+    pco.quantization.load_adapter(model, adapter)
+    out = run(PROMPT, "--max-new-tokens", "16", "--adapter", adapter).out
+    assert out == text([*IDS, *pco.models.stream(model, IDS, max_new_tokens=16)]) + "\n"
+    assert out != run(PROMPT, "--max-new-tokens", "16").out
+
+
 def test_it_stops_at_any_end_token(run, folder):
     first = next(pco.models.stream(pco.models.load(folder), IDS, max_new_tokens=1))
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [99, first]}))
@@ -101,7 +85,7 @@ def test_the_chat_template(run, folder, where):
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     if where == "file":
         (folder / "chat_template.jinja").write_text(TEMPLATE)
-    assert example.as_chat(folder, PROMPT) == f"w5\n{PROMPT}\nw9"
+    assert example.as_chat(folder, [{"role": "user", "content": PROMPT}]) == f"w5\n{PROMPT}\nw9"
     new = pco.models.stream(pco.models.load(folder), [5, *IDS, 9], max_new_tokens=6)
     assert run(PROMPT, "--chat", "--max-new-tokens", "6").out == text(new) + "\n"
 
@@ -135,6 +119,7 @@ def test_streaming_keeps_characters_whole():
         ([PROMPT, "--format", "int3"], "nvfp4.*int3"),
         ([PROMPT, "--temperature", "-1"], "temperature must"),
         ([PROMPT, "--max-new-tokens", "0"], "at least 1"),
+        ([PROMPT, "--adapter", "./missing"], "load_adapter: .*missing"),
         ([PROMPT, "--model", "./missing"], "must be a folder, or a name on the Hub"),
         ([PROMPT, "--model", "some/name"], "pip install huggingface_hub"),
     ],
