@@ -55,13 +55,15 @@ def _torch_experts(block: Block, tokens: Array, logits: Array) -> Call:
 
 def _adapted(block: Block, format: str | None) -> tuple[nn.Layer, list[Tensor]]:
     _, hidden, width, n_expert, _ = block.model
-    with paddle.LazyGuard():
-        model = nn.Sequential(moe.GatedExperts(n_expert, hidden, width))
-    for name, weight in zip(("gate_up_proj", "down_proj"), block.weights):
-        setattr(model[0], name, type(model[0].down_proj).from_tensor(weight.detach()))
-    if format:
-        pco.quantization.quantize_model(model, format)
-    return model[0], list(pco.quantization.add_lora(model, ["0"], RANK, RANK).values())
+    weights = [weight.detach() for weight in block.weights]
+    if format:  # Their values are random, so they need not be transposed.
+        stored = [own.reshape([n_expert, *own.shape[:0:-1]]) for own in weights]
+        layer = moe.GatedExperts.from_quantized(*(pco.quantize(own, format) for own in stored))
+    else:
+        with paddle.LazyGuard():
+            layer = moe.GatedExperts(n_expert, hidden, width)
+        layer.gate_up_proj, layer.down_proj = map(type(layer.down_proj).from_tensor, weights)
+    return layer, list(pco.quantization.add_lora(nn.Sequential(layer), ["0"], RANK, RANK).values())
 
 
 def _experts(block: Block, counts: list[int]) -> Iterator[Work]:

@@ -1,6 +1,7 @@
 """Each guide's program runs and does what the guide says. The programs also check themselves."""
 
 import re
+import shutil
 
 import paddle
 import pytest
@@ -44,3 +45,12 @@ def test_generating(tmp_path):
     output = guides.run("generate.md", tmp_path)
     assert "Greedy:  the capital of the country.\n" in output  # As transformers continues it.
     assert "Quantized:  the capital of" in output
+
+
+@pytest.mark.hub
+def test_tuning(tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    commands = "".join(["set -e\n", *guides.blocks("finetune.md", "sh")])
+    output = guides.run("finetune.md", tmp_path, commands)
+    assert len(guides.losses(output)) == 12
+    assert output.endswith("Answer: A heron named Quill.\n")

@@ -71,6 +71,11 @@ constexpr EnumSet<E> kAllCodes = kSmallFloats.with(E::kUInt4).with(E::kUInt8);
 // The dense kernels need groups. binding/products.cc runs a dequantized product as one group.
 bool is_grouped(const Product& product, int64_t) { return product.n_expert > 0; }
 
+bool has_few_columns(const Product& product, int64_t) {
+  return product.n_expert > 0 && product.n <= 2 * dense::kFewColumns && !product.epilogue.gated &&
+         !product.epilogue.accumulates;
+}
+
 bool fits_quantized_mma(const Product& product, int64_t = 0) {
   const Operand& b = product.b[0];
   return has_whole_runs(product) && product.k % quantized::kScaledColumns == 0 &&
@@ -162,6 +167,9 @@ constexpr GpuKernel kGpuKernels[] = {
      {kPlain, kUpToFloat32, kUpToFloat32, 8, is_grouped},
      /*gathers=*/true, [](const Product&) { return dense::kFewRows; }, /*finds_tiles=*/true,
      Adds::kAddends},
+    {dense::multiply_few_columns, Arch::kAmpere,
+     {kAllForms, k16Bits, k16Bits, kMaxSize, has_few_columns},
+     /*gathers=*/true, [](const Product&) { return dense::kManyRows; }},
 #ifdef PCO_WITH_SM90
     {dense::multiply_wgmma, Arch::kHopper,
      {kAllForms, k16Bits, k16Bits, kMaxSize, fits_dense_wgmma},

@@ -62,11 +62,12 @@ inline bool has_few_tokens(const Product& product) {
 namespace dense {
 
 constexpr int kManyRows = 128, kFewRows = 16;  // The values of `Plan::tile_m`.
+constexpr int kFewColumns = 32;                // Of a tile of `multiply_few_columns`.
 
 // Whether all rows of the operands start at multiples of 16 bytes.
 bool has_aligned_rows(const Product&);
 
-GpuFunction multiply_dots, multiply_mma, multiply_wgmma;
+GpuFunction multiply_dots, multiply_few_columns, multiply_mma, multiply_wgmma;
 CpuFunction multiply_few_rows, multiply_dots, multiply_float32;
 
 // Whether `multiply_float32` is faster than Paddle's BLAS on this CPU.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from pathlib import Path
 from typing import Any
 
 import paddle
@@ -178,6 +179,8 @@ def _has_fused_attention(q: Tensor) -> bool:
 @functools.cache
 def _runs_flash_attention(dtype: str) -> bool:
     """That depends on Paddle's build and on the GPU, and Paddle has no way to ask."""
+    if not any(Path(paddle.sysconfig.get_lib()).glob("libflashattn*")):
+        return False  # Paddle 2.6 would abort.
     x = paddle.zeros([1, 1, 1, 8], dtype)
     try:
         functional.scaled_dot_product_attention(x, x, x, is_causal=True)

@@ -10,7 +10,7 @@ from paddle import nn
 
 from paddle_custom_ops import moe
 from paddle_custom_ops.integrations.paddlenlp import _experts, _fingerprints, accelerate
-from paddle_custom_ops.quantization import quantize_model
+from paddle_custom_ops.quantization import add_lora, quantize_model
 from support import tensor
 
 HIDDEN, WIDTH, N_EXPERT, N_TOKEN = 32, 16, 3, 6
@@ -70,6 +70,11 @@ def approximate_one_gelu(experts):
     experts[1].act_fn = nn.GELU(approximate=True)
 
 
+def adapt(experts, *targets, **options):
+    for parameter in add_lora(experts, targets, **options).values():
+        parameter.set_value(paddle.randn(parameter.shape) / 8)
+
+
 def down(experts):
     return experts[1].down_proj
 
@@ -84,6 +89,9 @@ STILL_FUSED = {
     "another activation": use_gelu,
     "quantization": lambda e: quantize_model(e, "fp8_e4m3"),
     "integers": lambda e: quantize_model(e, "uint4", 16),
+    "adapters": lambda e: adapt(e, "*_proj"),
+    "adapters of up alone": lambda e: adapt(e, "*.up_proj", rank=3),
+    "quantization and adapters": lambda e: (quantize_model(e, "mxfp4"), adapt(e, "*_proj")),
 }
 NO_LONGER_FUSED = {
     "a hook": lambda e: down(e).register_forward_post_hook(lambda _, __, y: 2 * y),
@@ -92,6 +100,8 @@ NO_LONGER_FUSED = {
     "another class": lambda e: setattr(down(e), "__class__", Doubling),
     "one approximate GELU": approximate_one_gelu,
     "one bias": lambda e: setattr(down(e), "bias", ones(HIDDEN)),
+    "one adapter": lambda e: adapt(e, "1.down_proj"),
+    "two alphas": lambda e: (adapt(e, "0.up_proj", alpha=2), adapt(e, "[12].up_proj")),
     "weight_norm": lambda e: nn.utils.weight_norm(down(e)),
 }
 
@@ -125,6 +135,21 @@ def test_gradients_follow_the_mode_and_each_flag(experts):
     experts[0].up_proj.weight.stop_gradient = True
     check(experts).sum().backward()
     assert [p.grad is None for p in experts.parameters()] == [False, True] + [False] * 7
+
+
+@pytest.mark.parametrize("format", [None, "nvfp4"])
+def test_the_gradients_of_adapters(experts, format):
+    if format:
+        quantize_model(experts, format)
+    adapt(experts, "*.gate_proj", rank=5, alpha=3)
+    adapt(experts, "*.up_proj", "*.down_proj", rank=2)
+    trained = [parameter for parameter in experts.parameters() if not parameter.stop_gradient]
+    x = tensor(np.random.default_rng(0).standard_normal((N_TOKEN, HIDDEN)), "float32")
+    plain = sum(expert(x) for expert in experts) / N_EXPERT
+    found, expected = (paddle.grad(y.square().sum(), trained) for y in (check(experts), plain))
+    assert len(found) == 6 * N_EXPERT
+    for own, right in zip(found, expected):
+        np.testing.assert_allclose(own.numpy(), right.numpy(), atol=2e-5, rtol=1e-5)
 
 
 def test_only_experts_that_differ_take_the_loop(experts, monkeypatch):

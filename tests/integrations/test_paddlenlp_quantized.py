@@ -3,6 +3,7 @@
 import importlib
 import re
 import warnings
+from fnmatch import fnmatch
 
 import numpy as np
 import paddle
@@ -22,7 +23,7 @@ from stock_models import (
     stock,
     token_ids,
 )
-from support import assert_same_bits, manual, numpy, tensor
+from support import assert_same_bits, experts, manual, numpy, tensor
 
 TIED = {"tie_word_embeddings": True}
 DENSE = {
@@ -37,6 +38,7 @@ DENSE = {
 if not FORMERS_1:  # There it is a model of paddlefleet.
     DENSE["paddleformers.qwen3_tied"] = "Qwen3", dict(TIED, head_dim=8)
 MOE = [name for name in moe_models.MODELS if not re.search("deepseek_v2|ernie|stacked", name)]
+STACKED = ["paddleformers.gpt_oss", *(name for name in moe_models.MODELS if "stacked" in name)]
 
 
 def each_of(names):
@@ -241,6 +243,29 @@ def test_adapters_train(name):
     losses = losses_of(model, list(adapters.values()))
     assert losses[-1] < losses[0] / 2
     assert all(numpy(parameter).any() for parameter in adapters.values())
+
+
+@each_of([*MOE, *STACKED])
+@pytest.mark.parametrize("format", [None, "fp12_e4m7"])
+def test_adapters_run_inside_the_fused_experts(name, format, rng, tmp_path):
+    """The reference is the stock model, with the adapters merged into its weights."""
+    model, reference = (moe_models.build(name) for _ in "12")
+    if format:
+        quantize_model(model, format, skip=["*embed_tokens", "lm_head"])
+    if name not in STACKED:
+        accelerate(model)
+    before = logits(reference)
+    targets = ["*.experts"] if name in STACKED else ["*.experts.?.*_proj", "*.experts.?.w?"]
+    found = [key for key, _ in model.named_sublayers() if any(fnmatch(key, own) for own in targets)]
+    for parameter in add_lora(model, found, rank=2).values():
+        parameter.set_value(rng.normal(0, 0.05, parameter.shape).astype(np.float32))
+    pco.quantization.save_adapter(model, tmp_path)
+    pco.quantization.load_adapter(reference, tmp_path)
+    pco.quantization.merge_lora(reference)
+    assert moe_models.called_ops(lambda: logits(model)).count("pco_moe_adapted_experts") == 2
+    errors = [experts.error(logits(model), own) for own in (logits(reference), before)]
+    assert errors[0] < (0.03 if format else 1e-5)
+    assert errors[1] > 3 * errors[0]
 
 
 @needs("paddlenlp")

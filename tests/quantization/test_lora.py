@@ -4,8 +4,10 @@ import numpy as np
 import paddle
 import pytest
 from paddle import nn
+from paddle.amp.auto_cast import amp_initialize
 from paddle.distributed.fleet.utils import recompute
 
+from paddle_custom_ops.moe import GatedExperts
 from paddle_custom_ops.quantization import add_lora, quantize_model
 from support import assert_same_bits, bfloat16, numpy, tensor
 from test_quantized_linear import assert_close, linear_of, normal, rounded
@@ -97,3 +99,50 @@ def test_a_16_bit_model_trains(builtins, dtype, cast_after):
     assert_same_bits(y, np.full((1, 1), 9, dtype))
     y.backward()
     assert [numpy(parameter.grad).item() for parameter in adapters.values()] == [6] * 4
+
+
+@pytest.mark.parametrize("cast", ["to", "decorate"])
+def test_adapters_stay_float32(cast):
+    model = nn.Sequential(nn.Linear(8, 8), GatedExperts(2, 8, 4))
+    adapters = add_lora(model, ["0", "1"])
+    before = {name: numpy(parameter) for name, parameter in adapters.items()}
+    if cast == "to":
+        model.to(dtype="float16")
+    else:
+        amp_initialize([model], "float16", None)  # All that `decorate` does, but only on a GPU.
+    for name, parameter in model.named_parameters():
+        assert parameter.dtype == (paddle.float32 if name in adapters else paddle.float16)
+    for name, parameter in adapters.items():
+        assert_same_bits(parameter, before[name])
+
+
+def test_a_state_whose_adapters_an_earlier_release_had_cast():
+    model = nn.Sequential(nn.Linear(8, 8))
+    adapters = add_lora(model, ["0"])
+    state = {name: tensor(np.full(own.shape, 1.5), bfloat16) for name, own in adapters.items()}
+    model.set_state_dict(state)
+    assert_same_bits(adapters["0.lora_B"], np.full((8, 8), 1.5, np.float32))
+
+
+def test_an_adapted_layer_shows_the_attributes_of_its_base():
+    model = nn.Sequential(nn.Linear(8, 4), nn.Linear(4, 2))
+    quantize_model(model, skip=["1"])
+    weight = model[1].weight
+    add_lora(model, ["*"])
+    assert (model[0].in_features, model[0].format) == (8, "fp8_e4m3")
+    assert model[1].weight is weight
+    model[1].bias = None
+    assert model[1].base.bias is None
+    assert not hasattr(model[1], "missing")
+
+
+def test_dropout_reaches_only_the_adapter_and_only_in_training(builtins):
+    model = nn.Sequential(linear_of(np.ones((1, 1), np.float32)))
+    for parameter in add_lora(model, ["0"], rank=1, alpha=3, dropout=0.25).values():
+        parameter.set_value(np.ones((1, 1), np.float32))
+    x = tensor(np.ones((4000, 1), np.float32))
+    values, counts = np.unique(numpy(model(x)).round(4), return_counts=True)
+    assert values.tolist() == [1, 5]
+    assert 850 < counts[0] < 1150
+    model.eval()
+    assert (numpy(model(x)) == 4).all()

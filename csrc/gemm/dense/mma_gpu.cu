@@ -1,6 +1,7 @@
-// Grouped products with mma.sync, for Ampere and later, in two shapes of tile. With many rows the
+// Grouped products with mma.sync, for Ampere and later, in three shapes of tile. With many rows the
 // tensor cores are the limit. With few, as in decoding, memory is: the tiles are then narrow, so
 // that even one token's experts keep every multiprocessor reading. Idle experts are never read.
+// With few columns, as in an adapter, reading `a` is the limit.
 //
 // A block takes one tile. All its threads copy the operands through a ring of stages with cp.async,
 // and then run the epilogue from the same shared memory.
@@ -26,6 +27,12 @@ template <typename T>
 struct FewRows {
   static constexpr int kTileM = kFewRows, kTileN = 128, kTileK = 128 / sizeof(T);
   static constexpr int kWarpsDown = 1, kWarpsAcross = 4, kStages = 5, kFewerStages = 3;
+};
+
+template <typename T>
+struct FewColumns {
+  static constexpr int kTileM = kManyRows, kTileN = kFewColumns, kTileK = 128 / sizeof(T);
+  static constexpr int kWarpsDown = 4, kWarpsAcross = 1, kStages = 4, kFewerStages = 3;
 };
 
 template <typename T, Form kForm, typename Shape>
@@ -259,14 +266,20 @@ __global__ void __launch_bounds__(Own::kThreads)
     store_sums(sums[i][j], result, top + 16 * i, left + 16 * j);
   }
   __syncthreads();
-  if (kForm != Form::kWeightGrad && product.epilogue.addends[0]) {
-    add_addends<T, Own>(product, tile, result);
-    __syncthreads();
-  }
   const TileEpilogue<T, Shape::kTileN, Own::kThreads, false> epilogue(product.epilogue, tile,
                                                                       threadIdx.x);
-  epilogue.template run<kForm>(
-      [&](int row, int v) { return gpu::load_aligned(result[row] + v * gpu::Vector<T>::kSize); });
+  const auto source = [&](int row, int v) {
+    return gpu::load_aligned(result[row] + v * gpu::Vector<T>::kSize);
+  };
+  if constexpr (Shape::kTileN == kFewColumns) {
+    epilogue.store(source);
+  } else {
+    if (kForm != Form::kWeightGrad && product.epilogue.addends[0]) {
+      add_addends<T, Own>(product, tile, result);
+      __syncthreads();
+    }
+    epilogue.template run<kForm>(source);
+  }
 #endif
 }
 
@@ -300,6 +313,15 @@ void multiply_mma(Gpu device, const Product& product, const Plan& plan) {
   });
 }
 
+void multiply_few_columns(Gpu device, const Product& product, const Plan& plan) {
+  visit_bool(product.type == FloatType::kBFloat16, [&](auto is_bfloat16) {
+    using T = std::conditional_t<decltype(is_bfloat16)::value, BFloat16, Float16>;
+    visit_form(product.form, [&](auto form) {
+      launch<T, decltype(form)::value, FewColumns<T>>(device, product, plan);
+    });
+  });
+}
+
 }  // namespace pco::gemm::dense
 
 pco::gemm::Arch pco::gemm::current_arch(Gpu) {
@@ -314,6 +336,10 @@ pco::gemm::Arch pco::gemm::current_arch(Gpu) { return Arch::kPortable; }
 
 void pco::gemm::dense::multiply_mma(Gpu, const Product&, const Plan&) {
   throw DeviceError("this build has no tensor-core kernels");
+}
+
+void pco::gemm::dense::multiply_few_columns(Gpu device, const Product& product, const Plan& plan) {
+  multiply_mma(device, product, plan);
 }
 
 #endif

@@ -57,6 +57,22 @@ class TileEpilogue {
     });
   }
 
+  // `run`, for an epilogue that adds at most a bias.
+  template <typename Source>
+  __device__ void store(Source source) const {
+    const int v = thread_ % kVectors, column = tile_.column * kColumns + v * kSize;
+    const int count = work_.n_out - column;
+    if (count <= 0) return;
+    const Vector bias = load_bias(work_.bias[0], column, count);
+    T* out = work_.out.template of<T>(tile_.expert) + column;
+#pragma unroll 4
+    for (int row = thread_ / kVectors; row < tile_.rows.count; row += kThreads / kVectors) {
+      const Vector result = source(row, v);
+      gpu::store<kAligned>(row_of(out, row, work_.n_out),
+                           work_.bias[0].base ? add(result, bias) : result, count);
+    }
+  }
+
  private:
   using Vector = gpu::Vector<T>;
   using Sum = Accumulator<T>;
@@ -108,21 +124,6 @@ class TileEpilogue {
 
   __device__ T* row_of(void* matrix, int row, int pitch) const {
     return static_cast<T*>(matrix) + int64_t{tile_.rows.first + row} * pitch;
-  }
-
-  template <typename Source>
-  __device__ void store(Source source) const {
-    const int v = thread_ % kVectors, column = tile_.column * kColumns + v * kSize;
-    const int count = work_.n_out - column;
-    if (count <= 0) return;
-    const Vector bias = load_bias(work_.bias[0], column, count);
-    T* out = work_.out.template of<T>(tile_.expert) + column;
-#pragma unroll 4
-    for (int row = thread_ / kVectors; row < tile_.rows.count; row += kThreads / kVectors) {
-      const Vector result = source(row, v);
-      gpu::store<kAligned>(row_of(out, row, work_.n_out),
-                           work_.bias[0].base ? add(result, bias) : result, count);
-    }
   }
 
   // On Hopper only three warps run this, so each has the loads of several rows in flight.

@@ -56,7 +56,12 @@ class Adapter {
   explicit operator bool() const { return stacks_[0].defined(); }
   bool drops() const { return *this && given_.dropout.share > 0; }
 
-  // `Products::multiply`, with the adapter's term. With dropout, the product must not gather.
+  bool can_gather() {
+    return !*this ||
+           (!drops() && products_.can_gather(products_.with(gemm::Form::kPlain, packed_[0])));
+  }
+
+  // `Products::multiply`, with the adapter's term.
   Tensor forward(const Tensor& rows, const WeightProduct& product) {
     if (!*this) return products_.multiply(rows, product);
     WeightProduct narrow = products_.with(gemm::Form::kPlain, packed_[0]);

@@ -144,7 +144,7 @@ class Experts {
     make_gated(work, projections);
     work.epilogue.bias[0] = products_.arrays(block_.gate_up_bias);
     work.epilogue.bias[1] = products_.arrays(block_.up_bias);
-    if (x().numel() == 0 || !products_.can_gather(work) || gate_up_adapter_.drops()) {
+    if (x().numel() == 0 || !products_.can_gather(work) || !gate_up_adapter_.can_gather()) {
       return gate_up_adapter_.forward(dispatch(x()), work);
     }
     work.sources = routing_.sources;
