@@ -360,7 +360,7 @@ def _transformer() -> dict[str, Sample]:
             "rms_norm", {**norm, "residual": residual}, differentiable=(x, residual, weight)
         ),
         "linear_cross_entropy": Sample(
-            "linear_cross_entropy", by_token, np.float32(200 * (labels > 0)), "", (hidden, head)
+            "linear_cross_entropy", by_token, (labels > 0) * np.float32(200), "", (hidden, head)
         ),
         "linear_cross_entropy, mean": Sample(
             "linear_cross_entropy", {**by_token, "reduction": "mean"}, differentiable=(hidden, head)

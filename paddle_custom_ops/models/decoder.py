@@ -217,7 +217,9 @@ def _pass(
     model: Decoder, ids: Tensor, labels: Tensor | None, reduction: str, recompute: bool
 ) -> Tensor:
     _check_ids(ids, model._settings.rope.max_tokens)
-    targets = None if labels is None else training.next_labels(ids, labels, reduction)
+    targets = (
+        None if labels is None else training.next_labels(ids, labels, reduction, model.training)
+    )
     kind = training.Recomputed if _checks.flag("model", "recompute", recompute) else WholeSequences
     hidden = model.model(ids, kind(model._settings, model._precision().activations, ids))
     if targets is None:

@@ -88,8 +88,9 @@ def load(
         model = weights.read_model(folder, settings, formats, dtype, is_on_cpu)
     model.config, model.generation_config, model.folder = config, generation_config, folder
     model._tokenizer_files = {path.name: path.read_bytes() for path in _tokenizer_files(folder)}
-    name = os.fspath(name_or_folder)
-    model._peft_settings = {"task_type": "CAUSAL_LM", "base_model_name_or_path": name}
+    model._peft_settings = {"task_type": "CAUSAL_LM"}
+    if is_published(folder):
+        model._peft_settings["base_model_name_or_path"] = os.fspath(name_or_folder)
     model.eval()
     return model
 

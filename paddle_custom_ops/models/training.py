@@ -18,7 +18,12 @@ _IGNORED = -100
 
 
 @tracing.traced_whole
-def next_labels(ids: Tensor, labels: Tensor, reduction: str) -> Tensor:
+def next_labels(ids: Tensor, labels: Tensor, reduction: str, training: bool) -> Tensor:
+    if not (training or modes.in_dynamic_mode()) and modes.is_grad_enabled():
+        raise ValueError(
+            "model: to_static gives no gradients in evaluation mode. Call model.train(), or "
+            "evaluate under paddle.no_grad()."
+        )
     _checks.tensor("model", "labels", labels, dtypes.INDEX)
     _checks.one_of("model", "reduction", reduction, ("mean", "sum", "none"))
     if not modes.may_equal(labels.shape, ids.shape):
@@ -65,21 +70,31 @@ class Recomputed(WholeSequences):
             return block(x, residual, self)
         if not modes.in_dynamic_mode():
             raise ValueError("model: recompute needs dygraph, so leave it out under to_static")
-        # `recompute` itself can keep the generator's state only on a GPU.
-        first_states: list[Any] = []
+        # `recompute` itself keeps no modes, and the generator's state only on a GPU.
+        layers, is_first = block.sublayers(include_self=True), True
+
+        def state() -> tuple[Any, list[bool]]:
+            return paddle.get_rng_state(), [layer.training for layer in layers]
+
+        def restore(generator: Any, training: list[bool]) -> None:
+            paddle.set_rng_state(generator)
+            for layer, flag in zip(layers, training):
+                layer.training = flag
 
         def run_block(x: Tensor, residual: Tensor | None = None) -> Any:
-            now = paddle.get_rng_state()
-            if not first_states:
-                first_states.append(now)
+            nonlocal is_first
+            if is_first:
+                is_first = False
                 with paddle.enable_grad():  # Without gradients, other kernels would run.
                     return tuple(own.detach() for own in block(x, residual, self))
-            paddle.set_rng_state(first_states[0])
+            now = state()
+            restore(*first)
             try:
                 return block(x, residual, self)
             finally:
-                paddle.set_rng_state(now)
+                restore(*now)
 
+        first = state()
         if x.stop_gradient:  # Or `recompute` would record nothing.
             x = x.detach()
             x.stop_gradient = False

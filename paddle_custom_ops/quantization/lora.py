@@ -106,7 +106,7 @@ def add_lora(
         raise _checks.wrong_type(op, "model", "a Layer", model)
     options = Options.checked(op, rank, alpha, dropout)
     slots = places(model)
-    chosen = {}
+    chosen: dict[str, Options] = {}
     for name in _matching(op, slots, targets):
         roles = [] if is_of_experts(slots[name]) else expert_shapes(slots[name].layer)
         chosen |= dict.fromkeys([f"{name}.{role}" for role in roles] or [name], options)
@@ -173,5 +173,6 @@ def install(
     }
     ids = set(map(id, trained.values()))
     for parameter in model.parameters():
-        parameter.stop_gradient = id(parameter) not in ids
+        if id(parameter) not in ids:
+            parameter.stop_gradient = True
     return trained

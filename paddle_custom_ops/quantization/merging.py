@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 
 import paddle
 from paddle import Tensor, nn
 
 from .. import _checks
 from .._paddle import dtypes, memory
-from ..formats.functions import dequantize, quantize, selective_dequantize
 from ..formats.quantized_layer import QuantizedLayer
-from ..formats.schemes import SCHEMES
 from ..formats.stacking import stack
 from ..formats.tensor import QuantizedTensor
-from . import _files, lora, replacement, rules, sublayers
+from . import _files, _requantize, lora, replacement, rules, sublayers
 from .adapters import EXPERT_ADAPTERS, Adapter, LoRALinear
 
 _OP = "merge_lora"
@@ -29,8 +26,8 @@ def merge_lora(model: nn.Layer) -> None:
     again in its format, which loses a change that is small beside a step of that format.
 
     Raises:
-        ValueError: If the model has no adapter, or one that is not finite, or whose weight is tied
-            to another layer's. The model is then unchanged.
+        ValueError: If the model has no adapter, or one that is not finite, or one whose layer has
+            a hook or a tied weight. The model is then unchanged.
 
     Example:
         >>> model = paddle.nn.Sequential(paddle.nn.Linear(8, 8))
@@ -73,6 +70,9 @@ def _check(model: nn.Layer, adapted: list[tuple[str, nn.Layer, dict[str, Adapter
         for tensor in (*layer._parameters.values(), *layer._buffers.values())
     )
     for name, layer, adapters in adapted:
+        replaced = [layer, *adapters.values()]
+        if any(own._forward_pre_hooks or own._forward_post_hooks for own in replaced):
+            raise ValueError(f"{_OP}: {name!r} has a hook. Remove it, and add it again afterwards.")
         for role, adapter in adapters.items():
             if not all(paddle.isfinite(own).all() for own in (adapter.lora_A, adapter.lora_B)):
                 raise ValueError(f"{_OP}: the adapter of {name!r} must be finite, but is not")
@@ -128,14 +128,10 @@ def _update(adapter: Adapter, expert: int | None, interleaves: bool) -> Tensor:
 
 
 def _requantized(q: QuantizedTensor, adapter: Adapter, interleaves: bool) -> QuantizedTensor:
-    def again(values: Tensor, expert: int | None) -> QuantizedTensor:
-        merged = values + _update(adapter, expert, interleaves).T
-        if SCHEMES[q.format].is_integer:  # The scales keep their dtype.
-            merged = merged.astype(q.scales.dtype)
-        return dataclasses.replace(quantize(merged, q.format, q.group_size), dtype=q.dtype)
-
     if len(q.shape) == 2:
-        return again(dequantize(q, "float32"), None)
-    ids = (paddle.to_tensor(expert, place=q.codes.place) for expert in range(q.shape[0]))
-    matrices = [[again(selective_dequantize(q, id, "float32"), i)] for i, id in enumerate(ids)]
+        return _requantize.add(q, _update(adapter, None, interleaves).T)
+    matrices = [
+        [_requantize.add(_requantize.matrix_of(q, i), _update(adapter, i, interleaves).T)]
+        for i in range(q.shape[0])
+    ]
     return stack(_OP, "the experts", matrices)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import json
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,10 +24,12 @@ from paddle import Tensor, nn
 
 from .. import _checks
 from .._paddle import dtypes
+from ..formats.functions import dequantize, quantize
+from ..formats.quantized_layer import QuantizedLayer
 from ..moe.state import spread_experts
 from . import _files, lora, peft_config, rules, sublayers
 from ._files import Entry
-from .adapters import EXPERT_ADAPTERS, Options
+from .adapters import EXPERT_ADAPTERS, LoRALinear, Options
 from .peft_config import Config
 from .sublayers import Slot
 
@@ -91,6 +94,7 @@ def save_adapter(model: nn.Layer, folder: str | os.PathLike[str]) -> None:
     with tempfile.TemporaryDirectory(dir=path) as new:  # A kill leaves no file cut short.
         safetensors.numpy.save_file(arrays, Path(new, _FILE), {"format": "pt"})
         Path(new, peft_config.FILE).write_text(json.dumps(config, indent=2) + "\n")
+        shutil.copymode(Path(new, peft_config.FILE), Path(new, _FILE))  # It has ignored the umask.
         for file in (_FILE, peft_config.FILE):
             os.replace(Path(new, file), path / file)
 
@@ -206,7 +210,6 @@ class _Reader:
                     raise self._error(f"{key}.lora_A.weight", "belongs to no linear layer")
                 is_parameter = self._config.targets_parameter(f"{stem}.weight")
                 found[slot.name] = self._plain(key, stem + ".weight" * is_parameter, *features)
-                self._skip_copy(f"{stem}.base_layer.weight", layer)
             elif (
                 one and (shapes := self._shapes_of(one[1])) and int(one[2]) < shapes["down_proj"][0]
             ):
@@ -216,9 +219,7 @@ class _Reader:
                 parts = listed.setdefault(f"{one[1]}.{role}", {})
                 parts[int(one[2]), one[3] == "up_proj"] = self._plain(key, stem, *features)
         for name in sorted(self._unread):
-            raise self._error(
-                name, "is no LoRA matrix of a linear layer or the experts of this model"
-            )
+            self._check_copy(name)
         for name, parts in listed.items():
             found[self._slots[name].name] = _joined(self._slots[name], parts)
         return found
@@ -270,24 +271,31 @@ class _Reader:
         a, b = (b.swapaxes(1, 2), a.swapaxes(1, 2)) if swaps else (a, b)
         return Values(a, b[..., _gate_first(slot, n_out)], options)
 
-    def _skip_copy(self, name: str, layer: nn.Layer) -> None:
-        """PEFT also stores the weight of an adapted head, which may have been changed."""
-        if name not in self._unread:
-            return
-        weight, rule = layer._parameters.get("weight"), rules.rule_for(layer)
-        own = None if weight is None else weight.astype("float32").numpy()
-        own = own.T if own is not None and rule and rule.transposed else own
-        if own is None or not np.array_equal(own, _read(self._unread[name])):
+    def _check_copy(self, name: str) -> None:
+        """Beside an adapted head, PEFT also stores the weights of the head and the embedding."""
+        slot = self._slots.get(name.removesuffix(".weight").removesuffix(".base_layer"))
+        layer = slot and (slot.layer.base if isinstance(slot.layer, LoRALinear) else slot.layer)
+        q = layer._weights().get("weight") if isinstance(layer, QuantizedLayer) else None
+        weight: Any = layer and layer._parameters.get("weight")
+        if q is None and weight is None:
             raise self._error(
-                name,
-                "differs from the model's weight. Load the adapter before quantizing, "
-                "into the model that it was trained on.",
+                name, "is no LoRA matrix of a linear layer or of this model's experts"
             )
-        del self._unread[name]
+        stored = paddle.to_tensor(_read(self._unread[name]))
+        if q is not None:
+            weight = dequantize(q, "float32")
+            stored = dequantize(quantize(stored.astype(q.dtype), q.format, q.group_size), "float32")
+        elif (rule := rules.rule_for(layer)) and rule.transposed:
+            weight = weight.T
+        if not np.array_equal(weight.astype("float32").numpy(), stored.numpy()):
+            raise self._error(name, "differs from the model's weight, and cannot take its place")
 
 
 def _read(entry: Entry) -> Array:
-    return _files.read_array(_LOAD, entry).astype(np.float32).reshape(entry.shape)
+    array = _files.read_array(_LOAD, entry).astype(np.float32).reshape(entry.shape)
+    if not np.isfinite(array).all():
+        raise ValueError(f"{_LOAD}: {entry.name!r} in {entry.path} must be finite, but is not")
+    return array
 
 
 def _joined(slot: Slot, parts: dict[tuple[int, bool], Values]) -> Values:

@@ -62,8 +62,9 @@ def matching(op: str, argument: str, places: list[Slot], patterns: Iterable[str]
         )
         names = fnmatch.filter(candidates, pattern)
         if not names:
+            hint = f". Try '*.{pattern}'." if fnmatch.filter(known, f"*.{pattern}") else ""
             raise ValueError(
-                f"{op}: {argument} has {pattern!r}, which matches no sublayer's full name"
+                f"{op}: {argument} has {pattern!r}, which matches no sublayer's full name{hint}"
             )
         found += names
     return found

@@ -129,25 +129,34 @@ def test_the_loss_under_to_static(adapted):
         model.train()
     for plain, traced in zip(*found):
         assert experts.error(traced, plain) < 1e-5
+    model.eval()
+    with pytest.raises(ValueError, match="no gradients in evaluation mode"):
+        model(ids, labels=ids)
+    with paddle.no_grad():
+        assert float(model(ids, labels=ids, reduction="sum")) == pytest.approx(found[0][0], 1e-5)
 
 
 @pytest.mark.parametrize("format", [None, "mxfp4"])
 def test_recompute_gives_the_same_gradients_and_random_numbers(builtins, load, format):
-    model, ids, found = load("gpt_oss", format, stored=bfloat16), tensor([tiny.IDS]), []
+    stored = bfloat16 if builtins == "cpu" else np.float32  # Both then compute in float32.
+    model, ids, found = load("gpt_oss", format, stored=stored), tensor([tiny.IDS]), []
     # Where Paddle's GPU kernels run through the host, they do not draw from the GPU's generator.
     dropout = 0.2 if builtins == "cpu" else 0
     adapters = add_lora(model, ["*_proj", "*.experts"], dropout=dropout).values()
     for parameter in adapters:
         parameter.set_value(paddle.randn(parameter.shape) / 8)
-    model.train()
     for recompute in (False, True):
         paddle.seed(0)
-        model(ids, labels=ids, recompute=recompute).backward()
+        model.train()
+        loss = model(ids, labels=ids, recompute=recompute)
+        model.eval()
+        loss.backward()
+        assert not any(layer.training for layer in model.sublayers())
         found.append([numpy(own.grad) for own in adapters] + [numpy(paddle.rand([2]))])
         model.clear_gradients()
     for plain, again in zip(*found):
         assert plain.any()
-        assert experts.error(again, plain) < (1e-5 if builtins == "cpu" else 0.02)
+        assert experts.error(again, plain) < 1e-4
 
 
 @pytest.mark.parametrize("name", ["moe", "keys-alone", "patterns"])
@@ -157,6 +166,23 @@ def test_generating_replays_the_adapters(builtins, adapted, name):
     (tokens,) = pco.models.generate(model, [tiny.IDS], max_new_tokens=8)
     logits = numpy(model(tensor([tiny.IDS + tokens])))[0]
     assert tokens == logits.argmax(1)[len(tiny.IDS) - 1 : -1].tolist()
+
+
+@pytest.mark.parametrize("format", [None, "nvfp4", "int8"])
+def test_copies_of_the_head_and_the_embedding_are_passed_over(load, tmp_path, format):
+    folder = shutil.copytree(tuning.RECORDS / "patterns", tmp_path / "adapter")
+    name = "model.embed_tokens.weight"
+    in_tensors(lambda t: t | {f"base_model.model.{name}": tiny.tensors("qwen2")[name]})(folder)
+    assert "lm_head.lora_A" in load_adapter(load("qwen2", dense_format=format), folder)
+
+
+def test_saved_files_have_the_usual_mode_and_name_the_model(adapted, tmp_path):
+    model = adapted("dense")[0]
+    save_adapter(model, tmp_path)
+    assert (tmp_path / WEIGHTS).stat().st_mode == (tmp_path / CONFIG).stat().st_mode
+    assert json.loads((tmp_path / CONFIG).read_text())["base_model_name_or_path"] == str(
+        model.folder
+    )
 
 
 def test_loading_again_fills_the_same_parameters(adapted):
@@ -196,6 +222,10 @@ DAMAGE = {
     "peft_type='IA3'": in_config(peft_type="IA3"),
     "is malformed": in_config(rank_pattern={"(": 1}),
     "must be floats of shape": in_config(r=2**16),
+    "must be finite": in_tensors(lambda t: {k: v * np.nan for k, v in t.items()}),
+    "differs from the model's": in_tensors(
+        lambda t: t | {"base_model.model.lm_head.weight": np.ones((40, 32), "f4")}
+    ),
     "has no lora_B": in_tensors(lambda t: {k: v for k, v in t.items() if "v_proj.lora_B" not in k}),
     "is no LoRA matrix": in_tensors(lambda t: {k.replace(".1.", ".7."): v for k, v in t.items()}),
     "is cut short": lambda folder: (folder / WEIGHTS).write_bytes(b"\0" * 9),

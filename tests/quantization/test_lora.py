@@ -1,5 +1,7 @@
 """add_lora, on quantized and float layers."""
 
+import dataclasses
+
 import numpy as np
 import paddle
 import pytest
@@ -7,8 +9,9 @@ from paddle import nn
 from paddle.amp.auto_cast import amp_initialize
 from paddle.distributed.fleet.utils import recompute
 
+import paddle_custom_ops as pco
 from paddle_custom_ops.moe import GatedExperts
-from paddle_custom_ops.quantization import add_lora, quantize_model
+from paddle_custom_ops.quantization import QuantizedLinear, add_lora, merge_lora, quantize_model
 from support import assert_same_bits, bfloat16, numpy, tensor
 from test_quantized_linear import assert_close, linear_of, normal, rounded
 
@@ -146,3 +149,59 @@ def test_dropout_reaches_only_the_adapter_and_only_in_training(builtins):
     assert 850 < counts[0] < 1150
     model.eval()
     assert (numpy(model(x)) == 4).all()
+
+
+def test_a_frozen_adapter_stays_frozen():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    add_lora(model, ["0"])["0.lora_A"].stop_gradient = True
+    assert [own.stop_gradient for own in add_lora(model, ["1"]).values()] == [True] + [False] * 3
+
+
+def test_a_name_as_peft_spells_it_gets_a_hint():
+    with pytest.raises(ValueError, match=r"Try '\*\.q_proj'"):
+        add_lora(nn.Sequential(nn.Sequential(("q_proj", nn.Linear(4, 4)))), ["q_proj"])
+
+
+def merged_with(q, update):
+    """The values after merging, in a layer whose adapter is of full rank."""
+    model = nn.Sequential(QuantizedLinear.from_quantized(q))
+    a, b = add_lora(model, ["0"], len(update), len(update)).values()
+    a.set_value(np.ascontiguousarray(update.T))
+    b.set_value(np.eye(len(update), dtype=np.float32))
+    merge_lora(model)
+    return numpy(pco.dequantize(model[0].quantized_weight(), "float32"))
+
+
+@pytest.mark.parametrize("format", ["int4", "int8", "uint4", "uint8"])
+@pytest.mark.parametrize(("width", "size"), [(64, 32), (37, 7), (37, None)])
+@pytest.mark.parametrize("is_reordered", [False, True])
+def test_merging_moves_only_the_integers_that_it_must(
+    builtins, rng, is_reordered, width, size, format
+):
+    q = pco.quantize(tensor(normal(rng, 6, width), bfloat16), format, size)
+    if is_reordered:
+        q = dataclasses.replace(q, order=tensor(np.argsort(rng.random((2, width))), np.int32))
+    before, step = numpy(pco.dequantize(q, "float32")), numpy(pco.get_scales(q)).min()
+    update = np.zeros_like(before)
+    assert_same_bits(merged_with(q, update) + 0, before + 0)
+    update[:3], update[3], update[4, 0] = step / 16, normal(rng, width) * 20, 40
+    found = merged_with(q, update)
+    assert_same_bits(found[[0, 1, 2, 5]] + 0, before[[0, 1, 2, 5]] + 0)
+    reach = np.abs(before + update).max(1, keepdims=True)
+    assert (np.abs(found - before - update) < reach * (0.08 if "4" in format else 0.01)).all()
+
+
+@pytest.mark.parametrize("format", ["fp8_e4m3", "fp4_e2m1", "mxfp4", "nvfp4"])
+def test_merging_nothing_into_small_floats(builtins, rng, format):
+    q = pco.quantize(tensor(normal(rng, 6, 64)), format)
+    found = merged_with(q, np.zeros((6, 64), np.float32))
+    np.testing.assert_allclose(found, numpy(pco.dequantize(q)), 1e-6)
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_layer_with_a_hook_is_not_merged(is_inside):
+    model = nn.Sequential(nn.Linear(4, 4))
+    add_lora(model, ["0"])
+    (model[0].base if is_inside else model[0]).register_forward_post_hook(lambda *_: None)
+    with pytest.raises(ValueError, match="'0' has a hook"):
+        merge_lora(model)

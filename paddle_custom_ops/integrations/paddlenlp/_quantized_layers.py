@@ -137,7 +137,8 @@ def adapt(model: nn.Layer) -> None:
         if adapter_names(layer) and not isinstance(layer, StackedLayer):  # Stock code ignores them.
             stock = _stock.find_base(layer, list(_STAND_INS))
             if stock:
-                _accelerate._apply([(layer, stock, _STAND_INS[_stock.full_name(stock)])])
+                stand_in = _STAND_INS[_stock.full_name(stock)]
+                _accelerate._apply([_stock.Switch(layer, stock, stand_in)])
         if base := _stock.find_base(layer, _stock.PRETRAINED):
             _refusal.install(layer)
             embedding = layer._sub_layers.get("embed_tokens")
