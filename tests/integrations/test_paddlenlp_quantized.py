@@ -246,12 +246,19 @@ def test_adapters_train(name):
 
 
 @each_of([*MOE, *STACKED])
-@pytest.mark.parametrize("format", [None, "fp12_e4m7"])
+@pytest.mark.parametrize("format", [None, "mxfp4"])
 def test_adapters_run_inside_the_fused_experts(name, format, rng, tmp_path):
     """The reference is the stock model, with the adapters merged into its weights."""
     model, reference = (moe_models.build(name) for _ in "12")
     if format:
-        quantize_model(model, format, skip=["*embed_tokens", "lm_head"])
+        others = set()
+        for key, weight in reference.named_parameters():
+            if ".experts." not in key:
+                others.add(key.rpartition(".")[0])
+            elif not key.endswith("bias"):
+                q = pco.quantize(tensor(numpy(weight).swapaxes(-1, -2)), format)
+                weight.set_value(numpy(pco.dequantize(q)).swapaxes(-1, -2).copy())
+        quantize_model(model, format, skip=[key for key in others if not key.endswith("mlp")])
     if name not in STACKED:
         accelerate(model)
     before = logits(reference)
@@ -264,8 +271,7 @@ def test_adapters_run_inside_the_fused_experts(name, format, rng, tmp_path):
     pco.quantization.merge_lora(reference)
     assert moe_models.called_ops(lambda: logits(model)).count("pco_moe_adapted_experts") == 2
     errors = [experts.error(logits(model), own) for own in (logits(reference), before)]
-    assert errors[0] < (0.03 if format else 1e-5)
-    assert errors[1] > 3 * errors[0]
+    assert errors[0] < 1e-5 < 1e-3 < errors[1]
 
 
 @needs("paddlenlp")

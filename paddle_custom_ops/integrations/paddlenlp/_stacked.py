@@ -52,5 +52,5 @@ class GptOssExperts(StackedLayer):
 
 def _run(layer: StackedLayer, x: Tensor, routing: moe.Routing, *rest: Any) -> Tensor:
     _, weights, _, counts, _, rows, sources = routing
-    operands = layer.gate_up_proj, layer.down_proj, *rest, layer._adapters()
+    operands: Any = (layer.gate_up_proj, layer.down_proj, *rest, layer._adapters())
     return _fused_experts(x, weights, counts, rows, sources, *operands)
