@@ -6,6 +6,11 @@
 
 namespace pco {
 
+// The widest unit that a step can copy.
+struct alignas(16) Bytes16 {
+  uint32_t words[4];
+};
+
 template <typename Step>
 void for_each(Cpu, int64_t count, const Step& step);
 template <typename Step>

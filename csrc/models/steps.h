@@ -36,10 +36,6 @@ struct ScaleAdd {
   }
 };
 
-struct alignas(16) Bytes16 {
-  uint32_t words[4];
-};
-
 // For each unit of the result, whose rows are those of three matrices side by side.
 template <typename Unit>
 struct Join {

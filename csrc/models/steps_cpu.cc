@@ -70,5 +70,5 @@ void convert(Cpu, const Convert& work) {
 template void pco::for_each(Cpu, int64_t, const models::Embed&);
 template void pco::for_each(Cpu, int64_t, const models::ScaleAdd&);
 template void pco::for_each(Cpu, int64_t, const models::Join<uint16_t>&);
-template void pco::for_each(Cpu, int64_t, const models::Join<models::Bytes16>&);
+template void pco::for_each(Cpu, int64_t, const models::Join<Bytes16>&);
 template void pco::for_each(Cpu, int64_t, const models::Advance&);

@@ -32,5 +32,5 @@ template struct Join<Bytes16>;
 template void pco::for_each(Gpu, int64_t, const models::Embed&);
 template void pco::for_each(Gpu, int64_t, const models::ScaleAdd&);
 template void pco::for_each(Gpu, int64_t, const models::Join<uint16_t>&);
-template void pco::for_each(Gpu, int64_t, const models::Join<models::Bytes16>&);
+template void pco::for_each(Gpu, int64_t, const models::Join<Bytes16>&);
 template void pco::for_each(Gpu, int64_t, const models::Advance&);

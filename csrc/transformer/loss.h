@@ -58,10 +58,6 @@ struct MoveRows {
   }
 };
 
-struct alignas(16) WideUnit {
-  uint32_t words[4];
-};
-
 // What a token's gradient is multiplied by.
 struct Factors {
   const float* given = nullptr;  // Null stands for 1.

@@ -98,4 +98,4 @@ void scale_rows(Cpu, const ScaleRows& work) {
 }  // namespace pco::transformer
 
 template void pco::for_each(Cpu, int64_t, const transformer::MoveRows<uint16_t>&);
-template void pco::for_each(Cpu, int64_t, const transformer::MoveRows<transformer::WideUnit>&);
+template void pco::for_each(Cpu, int64_t, const transformer::MoveRows<Bytes16>&);

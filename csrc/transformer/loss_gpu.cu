@@ -199,7 +199,11 @@ void scale_rows(Gpu device, const ScaleRows& work) {
   });
 }
 
+// Without these, hipcc's clang leaves the kernels of the two steps undefined.
+template struct MoveRows<uint16_t>;
+template struct MoveRows<Bytes16>;
+
 }  // namespace pco::transformer
 
 template void pco::for_each(Gpu, int64_t, const transformer::MoveRows<uint16_t>&);
-template void pco::for_each(Gpu, int64_t, const transformer::MoveRows<transformer::WideUnit>&);
+template void pco::for_each(Gpu, int64_t, const transformer::MoveRows<Bytes16>&);

@@ -157,8 +157,8 @@ class LossPass {
                MoveRows<Unit>{chunk, static_cast<Unit*>(data), static_cast<Unit*>(own),
                               Divisor(width), gathers});
     };
-    (bytes | reinterpret_cast<uintptr_t>(data)) % sizeof(WideUnit) ? move(uint16_t{})
-                                                                   : move(WideUnit{});
+    (bytes | reinterpret_cast<uintptr_t>(data)) % sizeof(Bytes16) ? move(uint16_t{})
+                                                                  : move(Bytes16{});
   }
 
   // These words of the head, in floats.
