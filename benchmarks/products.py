@@ -11,8 +11,8 @@ import paddle
 from paddle import Tensor
 
 import paddle_custom_ops as pco
-from experts import GRANITE, MODELS, Model
-from harness import DTYPES, HAS_TORCH, Array, Work, noise, to_paddle, to_torch
+from experts import MODELS, Model
+from harness import DTYPES, HAS_TORCH, Array, Work, backward_of, noise, to_paddle, to_torch
 from paddle_custom_ops import moe
 from timer import Call, on_gpu
 
@@ -71,6 +71,13 @@ def _linear(n_out: int, depth: int, dtype: str, rows: Sequence[int]) -> Iterator
                 if format == "uint4" and on_gpu() and HAS_TORCH:
                     work.torch_rivals["torch int4"] = _torch_int4(n_out, depth, n_row, len(calls))
                 yield work
+            if not on_gpu():
+                leaf, grad = (to_paddle(noise((n_row, n), dtype), True) for n in (depth, n_out))
+                outputs = [pco.quantized_matmul(leaf, q) for q in copies]
+                backward = _in_turn([backward_of(y, [leaf], grad.detach()) for y in outputs])
+                _check(backward[0]()[0][-1:], _floats(grad[-1:]) @ values)
+                rivals = {"forward": _in_turn(calls)}
+                yield Work(f"{name}, gradient of x", first.nbytes, backward, rivals=rivals)
 
 
 def _experts(model: Model, dtype: str, tokens: Sequence[int]) -> Iterator[Work]:
@@ -115,7 +122,7 @@ def _one_token(x: Array, logits: Array, k: int, quantized: list[pco.QuantizedTen
 def works() -> Iterator[Work]:
     if not on_gpu():
         yield from _linear(4096, 4096, "f32", [1, 16, 256])
-        yield from _experts(GRANITE, "f32", [1])
+        yield from _experts(MODELS[0], "f32", [1, 32])
         return
     for n_out in (14336, 4096):
         yield from _linear(n_out, 4096, "bf16", [1, 16, 64, 256, 4096])

@@ -15,6 +15,7 @@ constexpr EnumSet<E> k16Bits = {E::kFloat16, E::kBFloat16},
                      kSmallFloats = {E::kE4M3, E::kE5M2, E::kE4M3Full, E::kE5M2Full,
                                      E::kE4M7, E::kE3M2, E::kE2M3,     E::kE2M1};
 constexpr EnumSet<E> kIntegers = {E::kUInt4, E::kUInt8};
+constexpr EnumSet<E> kAllCodes = kSmallFloats.with(E::kUInt4).with(E::kUInt8);
 constexpr int kVectorBytes = 16;
 
 bool is_served(const Serves& serves, const Product& product, int64_t n_row) {
@@ -33,9 +34,10 @@ bool has_whole_runs(const Product& product, int64_t = 0) {
   for (int part = 0; part < product.n_part; ++part) {
     const Operand& b = product.b[part];
     const int scale_alignment = b.scale_type == ScaleType::kE4M3 ? 2 : size_of(b.scale_type);
+    const int width = product.form == Form::kTransposed ? product.n : product.k;
     const bool fits = b.stored.contains(formats::kScales) &&
                       formats::kTunedFields.contains(b.stored) && b.outer_rows > 0 &&
-                      (product.k | b.group_size) % kRun == 0 && b.elements().base &&
+                      (width | b.group_size) % kRun == 0 && b.elements().base &&
                       are_tensors_aligned(b.elements(), kVectorBytes) &&
                       are_tensors_aligned(b.scales(), scale_alignment);
     if (!fits) return false;
@@ -57,6 +59,16 @@ constexpr CpuKernel kCpuKernels[] = {
                quantized::beats_blas(n_row);
       }},
      quantized::scratch_bytes},
+    {quantized::multiply_transposed,
+     {{Form::kTransposed},
+      kUpToFloat32,
+      kAllCodes,
+      kMaxSize,
+      [](const Product& product, int64_t n_row) {
+        return allowed_isa() != Isa::kBaseline && has_whole_runs(product) &&
+               quantized::beats_blas(n_row);
+      }},
+     quantized::scratch_bytes},
     {dense::multiply_few_rows, {kPlain, kFloats, kFloats, kIndependentRows}},
     {dense::multiply_dots, {{Form::kTransposed}, {E::kFloat32}, kUpToFloat32, kIndependentRows}},
     {dense::multiply_float32,
@@ -66,7 +78,6 @@ constexpr CpuKernel kCpuKernels[] = {
 #ifdef PCO_WITH_GPU
 // The codes that decoders_gpu.cuh turns into the operands of tensor cores.
 constexpr EnumSet<E> kPairCodes = {E::kE4M3, E::kE4M3Full, E::kE2M1, E::kUInt4, E::kUInt8};
-constexpr EnumSet<E> kAllCodes = kSmallFloats.with(E::kUInt4).with(E::kUInt8);
 
 // The dense kernels need groups. binding/products.cc runs a dequantized product as one group.
 bool is_grouped(const Product& product, int64_t) { return product.n_expert > 0; }

@@ -91,9 +91,9 @@ inline int64_t row_bytes(const Product& product) {
 }
 
 GpuFunction multiply_fma, multiply_mma, multiply_wgmma;  // `multiply_mma` also takes Form::kLinear.
-CpuFunction multiply_simd;
+CpuFunction multiply_simd, multiply_transposed;          // The second needs AVX2.
 
-// Whether `multiply_simd` is faster on this CPU than dequantizing for Paddle's BLAS.
+// Whether those two are faster on this CPU than dequantizing for Paddle's BLAS.
 bool beats_blas(int64_t n_row);
 int64_t scratch_bytes(const Product&, int64_t n_row);
 

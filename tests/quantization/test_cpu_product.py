@@ -1,11 +1,12 @@
 """The CPU's product kernel, with each instruction set that this machine has."""
 
 import numpy as np
+import paddle
 import pytest
 
 import paddle_custom_ops as pco
 from paddle_custom_ops.formats.schemes import FORMATS, SCHEMES
-from support import assert_same_bits, tensor, threads
+from support import assert_same_bits, numpy, tensor, threads
 
 INSTRUCTIONS = ("newest", "avx2", "portable")
 
@@ -115,3 +116,31 @@ def test_few_rows_keep_float32_s_precision_beside_outliers(rng, instructions, fo
     error = np.abs(found - x @ weight.T) / (np.abs(x) @ np.abs(weight).T)
     assert error[:7].max() < 2**-21
     assert np.isnan(found[7]).all()
+
+
+def gradient_of_x(q, grad):
+    x = tensor(np.zeros((len(grad), q.shape[1]), grad.dtype), grad=True)
+    return numpy(paddle.grad(pco.quantized_matmul(x, q), x, tensor(grad))[0])
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_gradient_of_x_in_short_tiles_and_blocks(rng, instructions, format):
+    weight, grad = (rng.standard_normal(shape, np.float32) for shape in [(150, 368), (15, 150)])
+    q = pco.quantize(tensor(weight), format, SCHEMES[format].group_size or 96)
+    expected = grad.astype(float) @ pco.dequantize(q).numpy()
+    for n_row in range(1, 16):
+        np.testing.assert_allclose(gradient_of_x(q, grad[:n_row]), expected[:n_row], atol=5e-5)
+
+
+@pytest.mark.parametrize("format", ["fp8_e4m3", "nvfp4"])
+@pytest.mark.parametrize("n_row", [5, 100, 800])
+def test_the_gradient_of_x_with_blocks_outer_scales_and_threads(rng, format, n_row):
+    weight, grad = (rng.standard_normal(shape, np.float32) for shape in [(300, 592), (n_row, 300)])
+    q = pco.quantize(tensor(weight), format, 16 if format == "nvfp4" else (40, 96))
+    if format == "nvfp4":
+        q.outer_scales = tensor(np.float32([[1, 300], [0.001, 1], [2, 900]]))
+    with threads(1):
+        found = gradient_of_x(q, grad)
+    np.testing.assert_allclose(found, grad.astype(float) @ pco.dequantize(q).numpy(), atol=2e-4)
+    if n_row <= 128:  # With more, some CPUs use Paddle's BLAS.
+        assert_same_bits(gradient_of_x(q, grad), found)

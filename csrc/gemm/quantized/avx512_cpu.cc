@@ -1,10 +1,13 @@
 #ifdef __x86_64__
 #include <immintrin.h>
 
+#include <cstring>
+
 #include "cpu/target.h"
 #include "gemm/quantized/simd_cpu.h"
 
 PCO_BEGIN_TARGET(PCO_AVX512)
+#include "gemm/quantized/gradient_cpu.h"
 #include "gemm/quantized/x86_cpu.h"
 
 namespace pco::gemm::quantized {
@@ -47,6 +50,7 @@ struct Avx512 : X86 {
 }  // namespace
 
 const IsaKernel kAvx512Kernel = {pack_in_tiles<Avx512::kXRows>, multiply_rows<Avx512>};
+const RangeKernel kAvx512Gradient = multiply_gradient<Avx512>;
 
 }  // namespace pco::gemm::quantized
 PCO_END_TARGET

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "gemm/quantized/avx2_cpu.h"
+#include "gemm/quantized/rows_cpu.h"
 
 namespace pco::gemm::quantized {
 namespace {
@@ -42,47 +43,6 @@ void add_panel(PanelBlock& block, int n_row, int depth, const float* panel, int 
   }
 }
 
-// The rows of the block past `end` repeat the last one.
-template <typename Decoder>
-void decode_block(const PackedProduct& product, int first, int end, int left, int depth,
-                  PanelBlock& block) {
-  constexpr int kRunBytes = kRun * Decoder::kBits / 8;
-  const Operand& b = product.b;
-  const int64_t row_bytes = int64_t{product.k} / kRun * kRunBytes;
-  const int first_group = left / b.group_size, group_runs = b.group_size / kRun;
-  const int first_runs = group_runs - left % b.group_size / kRun;
-  for (int r = 0; r < ceil_div(end - first, kTileRows) * kTileRows; ++r) {
-    const int row = min(first + r, end - 1);
-    const uint8_t* codes =
-        b.elements().of<uint8_t>(product.expert) + row * row_bytes + left / kRun * kRunBytes;
-    const uint8_t* scales = b.scales().of<uint8_t>(product.expert) +
-                            product.block_rows.divide(row) * b.row_groups * size_of(b.scale_type);
-    // What the next call reads: the same row's next columns, or the next block's first.
-    const int64_t ahead = left + depth < product.k
-                              ? depth / kRun * kRunBytes
-                              : kBlockRows * row_bytes - left / kRun * kRunBytes;
-    auto* out = reinterpret_cast<Avx2::Floats*>(block.weights[r]);
-    const auto scale_of = [&](int group) {
-      if constexpr (Decoder::kIsInteger) {
-        float scale, zero;
-        read_groups(product, int64_t{row} * b.row_groups + group, 1, &scale, &zero);
-        return Decoder::prepare(scale, zero);
-      } else {
-        return product.byte_scales ? product.byte_scales[scales[group]]
-                                   : reinterpret_cast<const float*>(scales)[group];
-      }
-    };
-    auto scale = scale_of(first_group);
-    for (int run = 0, group = first_group, runs_left = first_runs; run < depth / kRun; ++run) {
-      if (runs_left-- == 0) scale = scale_of(++group), runs_left = group_runs - 1;
-      __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(codes + run * kRunBytes) + ahead), 0, 2);
-      const Avx2::Floats values[] = {Decoder::decode(codes + run * kRunBytes, 0, scale),
-                                     Decoder::decode(codes + run * kRunBytes, 1, scale)};
-      out[2 * run] = values[0], out[2 * run + 1] = values[1];
-    }
-  }
-}
-
 template <typename Decoder>
 void multiply_blocks(const PackedProduct& product, int first, int end) {
   PanelBlock block;
@@ -95,7 +55,12 @@ void multiply_blocks(const PackedProduct& product, int first, int end) {
       for (auto& sums : block.sums) std::memset(sums, 0, n_vector * sizeof(sums[0]));
       for (int left = 0; left < k; left += kBlockDepth) {
         const int depth = min<int64_t>(kBlockDepth, k - left);
-        decode_block<Decoder>(product, top, top + n_row, left, depth, block);
+        const Stretch<Avx2, Decoder> stretch(product, left, depth, kBlockRows);
+        // The rows that fill up the last tile repeat the last one.
+        for (int r = 0; r < ceil_div(n_row, kTileRows) * kTileRows; ++r) {
+          auto* const out = reinterpret_cast<Avx2::Floats*>(block.weights[r]);
+          stretch.decode(top + min(r, n_row - 1), out, stretch.kParts);
+        }
         for (int v = 0, own; v < n_vector; v += own) {
           own = panel_vectors(n_vector - v);
           const auto add = own == 3 ? add_panel<3> : own == 2 ? add_panel<2> : add_panel<1>;
@@ -113,14 +78,8 @@ void multiply_blocks(const PackedProduct& product, int first, int end) {
 }
 
 void multiply_panels(const PackedProduct& product, int first, int end) {
-  visit_encoding(product.b.element, [&](auto element) {
-    constexpr Element kElement = decltype(element)::value;
-    if constexpr (formats::is_integer(kElement)) {
-      multiply_blocks<IntegerDecoder<Avx2, formats::kBitsOf<kElement>>>(product, first, end);
-    } else {
-      multiply_blocks<std::conditional_t<kElement == Element::kE2M1, E2M1Decoder<Avx2, true>,
-                                         HalfDecoder<Avx2, kElement>>>(product, first, end);
-    }
+  visit_decoder<Avx2>(product.b.element, [&](auto decoder) {
+    multiply_blocks<decltype(decoder)>(product, first, end);
   });
 }
 

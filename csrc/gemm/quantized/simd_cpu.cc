@@ -110,6 +110,25 @@ void apply_outer_scales(const PackedProduct& product, int first, int end) {
 
 constexpr int kAlignment = 64;  // Of the widest vector.
 
+PackedProduct describe(const Operand& b, int n, int k, const CpuTask& task, const float* x) {
+  PackedProduct packed{b, n, k, task.expert, Divisor(b.block_rows), x, task.rows.count};
+  if (const ByteScales* scales = byte_scales(b.scale_type)) {
+    packed.byte_scales = scales->values, packed.fp4_tables = scales->fp4_tables;
+  }
+  packed.result = static_cast<float*>(task.sums);
+  return packed;
+}
+
+// An outer scale belongs to rows of the weight, so here it goes into the columns of `x`.
+template <typename T>
+PCO_CPU_CLONES void scale_row(const T* row, int width, const Operand& b, int expert, float* to) {
+  const int step = b.stored.contains(formats::kOuterScales) ? b.outer_rows : width;
+  for (int first = 0; first < width; first += step) {
+    const float scale = b.outer_scale(expert, first);
+    for (int i = first; i < first + step; ++i) to[i] = static_cast<float>(row[i]) * scale;
+  }
+}
+
 }  // namespace
 
 void pack_tiles(const Product& product, Rows rows, int x_rows, float* packed) {
@@ -152,23 +171,35 @@ void multiply_simd(Cpu, const Product& product, const CpuTask& task) {
   const intptr_t scratch = reinterpret_cast<intptr_t>(task.scratch);
   auto* x = reinterpret_cast<float*>(ceil_div(scratch, kAlignment) * kAlignment);
   kernel.pack(product, task.rows, x);
-  const ByteScales* scales = byte_scales(b.scale_type);
-  const PackedProduct packed = {b,
-                                product.n,
-                                product.k,
-                                task.expert,
-                                Divisor(b.block_rows),
-                                x,
-                                task.rows.count,
-                                scales ? scales->values : nullptr,
-                                scales ? scales->fp4_tables : nullptr,
-                                static_cast<float*>(task.sums)};
+  const PackedProduct packed = describe(b, product.n, product.k, task, x);
   const int64_t bytes = kRowsTogether * row_bytes(product) * task.rows.count;
   cpu::parallel_for(ceil_div(product.n, kRowsTogether), bytes, [&](int first, int end) {
     first *= kRowsTogether, end = min(end * kRowsTogether, product.n);
     kernel.multiply(packed, first, end);
     if (b.stored.contains(formats::kOuterScales)) apply_outer_scales(packed, first, end);
   });
+}
+
+void multiply_transposed(Cpu, const Product& product, const CpuTask& task) {
+#ifdef __x86_64__
+  const Operand& b = product.b[task.part];
+  const int64_t width = product.k, top = task.rows.first + int64_t{task.part} * product.m;
+  float* const x = static_cast<float*>(task.scratch);
+  visit_up_to_float32(product.type, [&](auto element) {
+    const auto* rows = product.a_data<decltype(element)>() + top * width;
+    cpu::parallel_for(task.rows.count, width * sizeof(float), [&](int first, int end) {
+      for (int row = first; row < end; ++row)
+        scale_row(rows + row * width, width, b, task.expert, x + row * width);
+    });
+  });
+  const PackedProduct packed = describe(b, product.k, product.n, task, x);
+  const RangeKernel kernel = allowed_isa() == Isa::kAvx512 ? kAvx512Gradient : kAvx2Gradient;
+  constexpr int kColumns = 4 * kRun;  // The widest tile.
+  const int64_t bytes = kColumns * width * task.rows.count;
+  cpu::parallel_for(ceil_div(product.n, kColumns), bytes, [&](int first, int end) {
+    kernel(packed, first * kColumns, min(end * kColumns, product.n));
+  });
+#endif
 }
 
 }  // namespace pco::gemm::quantized

@@ -17,7 +17,7 @@ constexpr Fp4Table kFp4 = {{0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0f, -0.5, -1, -1.5, -
 
 struct PackedProduct {
   Operand b;
-  int n, k;
+  int n, k;  // The rows and the columns of the weight.
   int expert;
   Divisor block_rows;
   const float* x;  // As the kernel's `pack` wrote it.
@@ -38,13 +38,17 @@ constexpr int kRowsTogether = 16;
 // The columns that the kernel for 4-bit codes takes at once, and the most whose scales it holds.
 constexpr int kNibbleStep = 64, kMaxNibbleDepth = 1 << 15;
 
+using RangeKernel = void (*)(const PackedProduct&, int first, int end);
+
 struct IsaKernel {
-  void (*pack)(const Product&, Rows, float* packed);           // Some rows of `a`.
-  void (*multiply)(const PackedProduct&, int first, int end);  // For these rows of the weight.
+  void (*pack)(const Product&, Rows, float* packed);  // Some rows of `a`.
+  RangeKernel multiply;                               // For these rows of the weight.
 };
 
 extern const IsaKernel kAvx512Kernel, kAvx2Kernel, kAvx2NibblesKernel, kAvx2IntegerNibblesKernel,
     kAvx2PanelsKernel;
+// For these columns of the weight. `x` is [rows, n], and the result [rows, k].
+extern const RangeKernel kAvx512Gradient, kAvx2Gradient;
 
 // For kernel_cpu.h: tiles of `x_rows` rows, of which the last may have fewer. Each tile is
 // [K / kRun, its rows, kRun], and the columns of a run are in the order of `column_of`.
