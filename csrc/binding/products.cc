@@ -284,7 +284,7 @@ bool Products<Device>::launch(WeightProduct product) {
     if (!kernel->serves.b.contains(product.b[0].element))
       return launch_dequantized(product, *kernel), true;
     const gemm::Plan own_plan = plan_for(*kernel, product);
-    product.follows_product = std::exchange(follows_product_, true);
+    product.follows_product |= std::exchange(follows_product_, true);
     kernel->run(device_, product, own_plan);
   }
   return true;

@@ -94,9 +94,10 @@ std::optional<WeightProduct> as_one(Span<WeightProduct> layers) {
 }
 
 // `operands` are the tensors of each layer's weight, and then their biases if they have any. Two
-// layers give their SwiGLU, and three their results side by side.
+// layers give their SwiGLU, and three their results side by side. If the weights are `settled`, the
+// previous kernel does not write them, so a GPU starts to read them while that one runs.
 Tensors linear(const Tensor& x, const Tensors& operands,
-               const std::vector<std::string>& descriptions) {
+               const std::vector<std::string>& descriptions, bool settled) {
   Tensor out;
   kOp.run({{"x", x}}, [&](auto device) {
     const int64_t n_layer = descriptions.size();
@@ -118,7 +119,8 @@ Tensors linear(const Tensor& x, const Tensors& operands,
       kOp.check_shape("a bias", rest[i].shape(), {layers[i].n});
       layers[i].epilogue.bias[0] = products.arrays({kOp, "a bias", {&rest[i], 1}});
     }
-    if (const auto all = as_one({layers, n_layer}); all && products.has_gpu_kernel(*all)) {
+    if (auto all = as_one({layers, n_layer}); all && products.has_gpu_kernel(*all)) {
+      all->follows_product = settled;
       out = products.multiply(x, *all);
     } else {
       Tensor y[gemm::kMaxParts];
@@ -140,7 +142,7 @@ using namespace pco::models;
 
 PD_BUILD_OP(pco_models_linear)
     .Inputs({"X", paddle::Vec("Operands")})
-    .Attrs({"descriptions: std::vector<std::string>"})
+    .Attrs({"descriptions: std::vector<std::string>", "settled: bool"})
     .Outputs({"Out"})
     .SetKernelFn(PCO_KERNEL(kOp, linear));
 

@@ -82,10 +82,14 @@ class Batch:
             hidden = self._hidden(self._tensor([ids], "int64"), length)
         self._choose(hidden)
 
-    def step(self) -> None:
-        """Choose each sequence's next token. It only launches this package's ops, and never waits,
-        so it can be recorded once and replayed."""
-        self._choose(self._hidden(self.ids, self._lengths))
+    def step(self, has_own_layers: bool) -> None:
+        """Choose each sequence's next token. With only this package's layers, it launches only
+        their ops and never waits, so it can be recorded once and replayed."""
+        before = ops.WEIGHTS_ARE_SETTLED.set(has_own_layers)
+        try:
+            self._choose(self._hidden(self.ids, self._lengths))
+        finally:
+            ops.WEIGHTS_ARE_SETTLED.reset(before)
 
     def _hidden(self, ids: Tensor, lengths: Tensor) -> Tensor:
         model = self._model

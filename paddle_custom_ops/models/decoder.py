@@ -43,7 +43,7 @@ class Attention(nn.Layer):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         y = context.attend(self, x)
-        return self.o_proj(y.reshape([0, 0, y.shape[2] * y.shape[3]]))
+        return together(y.reshape([0, 0, y.shape[2] * y.shape[3]]), self.o_proj)
 
 
 @replayable
@@ -56,7 +56,7 @@ class MLP(nn.Layer):
         self.down_proj = _linear("down_proj", width, s.hidden, s, precision)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.down_proj(together(x, self.gate_proj, self.up_proj))
+        y = together(together(x, self.gate_proj, self.up_proj), self.down_proj)
         return ops.scale(y, self._scale)
 
 

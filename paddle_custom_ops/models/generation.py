@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import paddle
@@ -133,7 +134,7 @@ def _decode(op: str, model: Decoder, requests: list[Request]) -> Iterator[tuple[
         pending.put(batch.ids)
     can_replay, weights = _can_replay(model), [*model.parameters(), *model.buffers()]
     rows: list[Request | None] = list(requests)  # None once a row's request has ended.
-    step = graphs.Repeated(batch.step, place, can_replay, weights)
+    step = graphs.Repeated(partial(batch.step, can_replay), place, can_replay, weights)
     try:
         for done in range(1, n_step + 1):
             with graphs.device_lock(place):
@@ -144,7 +145,9 @@ def _decode(op: str, model: Decoder, requests: list[Request]) -> Iterator[tuple[
             with _inference(place):
                 if place.is_cpu_place() and not all(rows):  # Each row costs a CPU its full time.
                     batch = _close_gaps(batch, rows)
-                    step = graphs.Repeated(batch.step, place, can_replay, weights)
+                    step = graphs.Repeated(
+                        partial(batch.step, can_replay), place, can_replay, weights
+                    )
                 while len(pending) < min(_steps_to_queue(step, place), n_step - done):
                     step()
                     pending.put(batch.ids)

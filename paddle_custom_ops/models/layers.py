@@ -111,11 +111,12 @@ def _adapt(model: nn.Layer) -> None:
 
 
 def together(x: Tensor, *layers: nn.Layer) -> Tensor:
-    """The SwiGLU of two linear layers, or three side by side, in one op if they allow it."""
+    """One linear layer, the SwiGLU of two, or three side by side: in one op if they allow it."""
     y = _in_one_op(x, layers)
     if y is None:
-        results = [layer(x) for layer in layers]
-        y = ops.swiglu(*results) if len(results) == 2 else ops.join(results)
+        y, *rest = [layer(x) for layer in layers]
+        if rest:
+            y = ops.swiglu(y, *rest) if len(rest) == 1 else ops.join([y, *rest])
     return y
 
 

@@ -6,14 +6,19 @@ program names them, and they may change freely.
 
 from __future__ import annotations
 
+import contextvars
 from collections.abc import Sequence
 
 import paddle
 from paddle import Tensor
+from paddle.base.framework import EagerParamBase
 from paddle.nn import functional
 
 from .._paddle import amp, dtypes, modes, ops, tracing
 from ..formats.arguments import Weight
+
+# Whether nothing writes a layer's weight between the kernels, as in a step that is replayed.
+WEIGHTS_ARE_SETTLED = contextvars.ContextVar("weights_are_settled", default=False)
 
 
 def infers(*tensors: Tensor | None) -> bool:
@@ -54,10 +59,12 @@ def linears(x: Tensor, weights: Sequence[Weight], biases: Sequence[Tensor]) -> T
     dtype = dtypes.of(x)
     reads_any = dtype == "float32" and dtypes.is_on_cpu(x)
     operands: list[Tensor] = []
+    settled = WEIGHTS_ARE_SETTLED.get()
     for tensors, description in weights:
         operands += tensors if description or reads_any else [cast(tensors[0], dtype)]
+        settled &= bool(description) or isinstance(operands[-1], EagerParamBase)  # Not a new copy.
     operands += [cast(bias, dtype) for bias in biases]
-    return ops.call("pco_models_linear", x, operands, [w.description for w in weights])[0]
+    return ops.call("pco_models_linear", x, operands, [w.description for w in weights], settled)[0]
 
 
 @tracing.traced_whole

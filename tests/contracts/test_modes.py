@@ -53,7 +53,7 @@ def capacity(asked, capacity, ids):
 
 
 LOGITS = X[:, :4].copy()
-PRODUCTS = ("grouped_matmul", "fused_experts", "quantized_matmul")
+PRODUCTS = ("grouped_matmul", "fused_experts", "quantized_matmul", "linear_cross_entropy")
 
 
 def gradient_cases():

@@ -12,6 +12,8 @@ from support import assert_same_bits, bfloat16, numpy, tensor
 
 @pytest.fixture(scope="module")
 def large_buffers():
+    one = paddle.to_tensor([[1.0]], place="gpu")
+    paddle.matmul(one, one)  # Or Paddle's BLAS would stay on a stream that a test has destroyed.
     return [paddle.to_tensor(np.zeros(2**28, np.uint8), place="gpu") for _ in range(2)]
 
 

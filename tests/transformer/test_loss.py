@@ -166,3 +166,13 @@ def test_a_graph_follows_the_labels(gpu, rng):
     ) as replay:
         labels.copy_(tensor(np.where(np.arange(9000) % 3, -100, 7)), True)
         assert_same_bits(replay(), numpy(pco.linear_cross_entropy(x, weight, labels)))
+
+
+def test_it_follows_auto_cast(gpu, rng):
+    support.require_builtins("gpu")
+    x, weight, labels = inputs(rng, 50, 64, 300, np.float32)
+    expected = run(x.astype(bfloat16), weight.astype(bfloat16), labels, np.array(1.0))
+    with paddle.amp.auto_cast(dtype="bfloat16"):
+        found = run(x, weight, labels, np.array(1.0))
+    for own, right in zip(found, expected):
+        assert_same_bits(own, right.astype(np.float32))

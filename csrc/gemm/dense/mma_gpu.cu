@@ -274,7 +274,7 @@ __global__ void __launch_bounds__(Own::kThreads)
   if constexpr (Shape::kTileN == kFewColumns) {
     epilogue.store(source);
   } else {
-    if (kForm != Form::kWeightGrad && product.epilogue.addends[0]) {
+    if (kForm != Form::kWeightGrad && __builtin_expect(!!product.epilogue.addends[0], false)) {
       add_addends<T, Own>(product, tile, result);
       __syncthreads();
     }

@@ -44,7 +44,7 @@ class TileEpilogue {
   // The source is ready once `wait()` has returned.
   template <Form kForm, typename Source, typename Wait>
   __device__ void run(Source source, Wait wait) const {
-    if (kForm != Form::kTransposed && work_.accumulates) {
+    if (kForm != Form::kTransposed && __builtin_expect(work_.accumulates, false)) {
       const bool is_idle = kForm == Form::kWeightGrad && tile_.k_range.count == 0;
       return is_idle ? wait() : add_to_out(source, wait);
     }
