@@ -251,8 +251,8 @@ def test_an_interruption_leaves_the_model_usable(device, model, monkeypatch, whi
 
     step, calls = pco.models.batch.Batch.step, []
 
-    def interrupt(batch):
-        calls.append(step(batch))
+    def interrupt(*arguments):
+        calls.append(step(*arguments))
         if len(calls) > (while_capturing and device == "gpu"):
             raise KeyboardInterrupt
 
