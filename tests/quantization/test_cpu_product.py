@@ -144,3 +144,11 @@ def test_the_gradient_of_x_with_blocks_outer_scales_and_threads(rng, format, n_r
     np.testing.assert_allclose(found, grad.astype(float) @ pco.dequantize(q).numpy(), atol=2e-4)
     if n_row <= 128:  # With more, some CPUs use Paddle's BLAS.
         assert_same_bits(gradient_of_x(q, grad), found)
+
+
+@pytest.mark.parametrize("zero", [0, 16, 17, 40, 255])
+def test_large_inputs_beside_any_zero_point(rng, instructions, zero):
+    q = operands(rng, "uint4", 1, 5, 128)[1]
+    q.zeros, x = tensor(np.full((5, 1), zero, np.uint8)), np.full((2, 128), 1.98, np.float32)
+    expected = x.astype(float) @ pco.dequantize(q).numpy().T
+    np.testing.assert_allclose(pco.quantized_matmul(tensor(x), q).numpy(), expected, 1e-5)

@@ -15,8 +15,8 @@ PCO_BEGIN_TARGET(PCO_AVX2)
 namespace pco::gemm::quantized {
 
 const IsaKernel kAvx2Kernel = {pack_in_tiles<Avx2::kXRows>, multiply_rows<Avx2>};
-const IsaKernel kAvx2NibblesKernel = {pack_for_nibbles<kValueOffset>, multiply_nibbles};
-const IsaKernel kAvx2IntegerNibblesKernel = {pack_for_nibbles<1>, multiply_integer_nibbles};
+const IsaKernel kAvx2NibblesKernel = {pack_for_nibbles<false>, multiply_nibbles};
+const IsaKernel kAvx2IntegerNibblesKernel = {pack_for_nibbles<true>, multiply_integer_nibbles};
 const IsaKernel kAvx2PanelsKernel = {pack_panels, multiply_panels};
 const RangeKernel kAvx2Gradient = multiply_gradient<Avx2>;
 

@@ -6,15 +6,14 @@
 namespace pco::gemm::quantized {
 namespace {
 
-template <typename From, typename To>
-void widen_all(const void* from, int count, To* __restrict to) {
-  for (int i = 0; i < count; ++i) to[i] = static_cast<To>(static_cast<const From*>(from)[i]);
+template <typename From>
+void widen_all(const void* from, int count, float* __restrict to) {
+  for (int i = 0; i < count; ++i) to[i] = static_cast<float>(static_cast<const From*>(from)[i]);
 }
 
 // Some consecutive groups of an expert's matrix.
-template <typename Zero>
 void read_groups(const PackedProduct& product, int64_t first, int count, float* scales,
-                 Zero* zeros) {
+                 float* zeros) {
   const Operand& b = product.b;
   const uint8_t* from = b.scales().of<uint8_t>(product.expert) + first * size_of(b.scale_type);
   if (b.scale_type == ScaleType::kFloat16) widen_all<Float16>(from, count, scales);
@@ -29,7 +28,7 @@ void read_groups(const PackedProduct& product, int64_t first, int count, float* 
 
 // Those of a tile's rows. They are converted in one go, which keeps that out of the inner loop.
 // With short rows, so are those of the next tiles.
-template <int kRows, typename Zero = float>
+template <int kRows>
 class IntegerGroups {
  public:
   // Rows from `end` on repeat the last one.
@@ -48,12 +47,12 @@ class IntegerGroups {
   }
 
   const float& scale(int r, int64_t group) const { return scales_[start_ + r * pitch_ + group]; }
-  const Zero& zero(int r, int64_t group) const { return zeros_[start_ + r * pitch_ + group]; }
+  const float& zero(int r, int64_t group) const { return zeros_[start_ + r * pitch_ + group]; }
 
  private:
   static constexpr int kAtOnce = 256, kSize = max(kRows * kMaxIntegerGroups, 1);
   alignas(64) float scales_[kSize];
-  alignas(64) Zero zeros_[kSize];
+  alignas(64) float zeros_[kSize];
   int64_t pitch_, start_;
   int first_ = 0, end_ = 0;
 };

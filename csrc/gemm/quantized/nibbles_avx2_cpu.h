@@ -22,8 +22,8 @@ constexpr float kRowSize = 0x1p-8f;
 // One step of a row of `x`.
 struct NibbleStep {
   __m256i bytes[3][2];  // From the lowest byte to the highest, for the even and the odd columns.
-  Ints correction;      // What takes kValueOffset out of a lane's sum again, or 1 for integers.
-  Avx2::Floats unit;    // What 1 stands for in each lane.
+  Ints correction;    // What takes kValueOffset out of a lane's sum. For integers, its sum of `x`.
+  Avx2::Floats unit;  // What 1 stands for in each lane.
 };
 static_assert(sizeof(NibbleStep) == kNibbleStep * sizeof(float));
 
@@ -39,7 +39,7 @@ void prefetch(const uint8_t* from, int64_t ahead) {
 //   read            moves it to these rows
 //   first_group     of a step
 //   values          the unsigned bytes that meet `x`
-//   correction      what takes their offset out of a lane's sum
+//   as_floats       the lanes' sums, without the offset of those values
 //   scale, kFactor  each lane's scale, and the factor that it lacks
 template <ScaleType kScaleType, int kRows>
 struct Fp4Tile {
@@ -62,7 +62,9 @@ struct Fp4Tile {
 
   static int64_t first_group(int64_t step) { return step * (kNibbleStep / kGroup); }
   static __m256i values(Words codes) { return Avx2::twice_fp4<kValueOffset>(codes); }
-  static Words correction(const NibbleStep& x, int, int64_t) { return Words(x.correction); }
+  static Floats as_floats(Words sums, const NibbleStep& x, int, int64_t) {
+    return _mm256_cvtepi32_ps(__m256i(sums + Words(x.correction))) * x.unit;
+  }
 
   Floats scale(int r, int64_t group, uint64_t k) const {
     const auto* four = reinterpret_cast<const __m128*>(scales + group + r * (k / kGroup));
@@ -99,7 +101,7 @@ struct IntegerTile {
   using Words = Avx2::Words;
   static constexpr float kFactor = 2;  // They are not doubled.
 
-  IntegerGroups<kRows, int32_t> groups;
+  IntegerGroups<kRows> groups;
   Divisor group_steps{1};
 
   void read(const PackedProduct& product, int row) {
@@ -114,16 +116,17 @@ struct IntegerTile {
   }
   static __m256i values(Words codes) { return __m256i(codes); }
 
-  Words correction(const NibbleStep& x, int r, int64_t group) const {
-    return Words(x.correction) * Words(spread(&groups.zero(r, group)));
+  // In integers, a large zero point would overflow.
+  Avx2::Floats as_floats(Words sums, const NibbleStep& x, int r, int64_t group) const {
+    return _mm256_fnmadd_ps(spread(&groups.zero(r, group)), Avx2::Floats(x.correction),
+                            _mm256_cvtepi32_ps(__m256i(sums)) * x.unit);
   }
 
   Avx2::Floats scale(int r, int64_t group, uint64_t) const {
     return spread(&groups.scale(r, group));
   }
 
-  static Avx2::Floats spread(const void* words) {
-    const auto* from = static_cast<const float*>(words);
+  static Avx2::Floats spread(const float* from) {
     const Avx2::Floats first = _mm256_broadcast_ss(from);
     return kHasPairs ? _mm256_blend_ps(first, _mm256_broadcast_ss(from + 1), 0xf0) : first;
   }
@@ -153,10 +156,9 @@ struct Nibbles {
                                                  _mm256_maddubs_epi16(odd, own.bytes[byte][1]));
           return Words(_mm256_madd_epi16(fours, _mm256_set1_epi16(factor)));
         };
-        const Words sum =
-            (dot(0, 1) + tile.correction(own, r, group)) + (dot(1, 256) + (dot(2, 1) << 16));
+        const Words sums = dot(0, 1) + dot(1, 256) + (dot(2, 1) << 16);
         Floats& total = totals[r * kXRows + m];
-        total = Avx2::fma(_mm256_cvtepi32_ps(__m256i(sum)) * own.unit, scale, total);
+        total = Avx2::fma(tile.as_floats(sums, own, r, group), scale, total);
       }
     }
   }
@@ -221,7 +223,7 @@ void multiply_integer_nibbles(const PackedProduct& product, int first, int end) 
 }
 
 // `x` is 8 x 8, with a lane's columns in each of its rows.
-template <int kOffset>
+template <bool kHasZeros>
 NibbleStep as_integers(Avx2::Floats (&x)[8]) {
   using Floats = Avx2::Floats;
   Avx2::transpose(x);
@@ -235,19 +237,21 @@ NibbleStep as_integers(Avx2::Floats (&x)[8]) {
 #pragma GCC unroll 8
   for (int i = 0; i < 8; ++i) {
     const auto whole = Ints(_mm256_cvtps_epi32(x[i] * inverse));
-    step.correction -= kOffset * whole;
+    step.correction += whole;
     const auto signed_bytes = Avx2::Words((whole + 0x8080) ^ 0x8080);
 #pragma GCC unroll 3
     for (int byte = 0; byte < 3; ++byte) {
       step.bytes[byte][i % 2] |= __m256i((signed_bytes >> 8 * byte & 0xff) << i / 2 * 8);
     }
   }
+  const Floats total = _mm256_cvtepi32_ps(__m256i(step.correction)) * step.unit;
+  step.correction = kHasZeros ? Ints(total) : -kValueOffset * step.correction;
   return step;
 }
 
 // After all rows comes each one's size: the power of two at or below its largest element. A row
 // that is not finite gets NaN for that.
-template <int kOffset>
+template <bool kHasZeros>
 void pack_for_nibbles(const Product& product, Rows rows, float* packed) {
   const int64_t k = product.k;
   visit_up_to_float32(product.type, [&](auto element) {
@@ -264,7 +268,7 @@ void pack_for_nibbles(const Product& product, Rows rows, float* packed) {
         for (int i = 0; is_finite && i < 8; ++i) {
           square[i] = cpu::Avx2::load(from + left + 8 * i) * (1 / size) * (kRowSize / 2);
         }
-        *steps++ = as_integers<kOffset>(square);
+        *steps++ = as_integers<kHasZeros>(square);
       }
     }
   });
