@@ -76,7 +76,7 @@ def _linear(n_out: int, depth: int, dtype: str, rows: Sequence[int]) -> Iterator
                 outputs = [pco.quantized_matmul(leaf, q) for q in copies]
                 backward = _in_turn([backward_of(y, [leaf], grad.detach()) for y in outputs])
                 _check(backward[0]()[0][-1:], _floats(grad[-1:]) @ values)
-                rivals = {"forward": _in_turn(calls)}
+                rivals: dict[str, Sequence[Call]] = {"forward": _in_turn(calls)}
                 yield Work(f"{name}, gradient of x", first.nbytes, backward, rivals=rivals)
 
 

@@ -1,9 +1,14 @@
-"""Adds a float update to a quantized matrix. An update of zero changes no value."""
+"""Adds a float update to a quantized matrix. An update of zero changes no value.
+
+An update is mostly far below a step, so rounding to nearest would undo all of it. Rounding is
+stochastic instead, with a fixed seed: a few codes move, and each value is right on average.
+"""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
@@ -11,6 +16,8 @@ from .._paddle import memory
 from ..formats.functions import dequantize, get_scales, quantize
 from ..formats.schemes import SCHEMES, block_of
 from ..formats.tensor import QuantizedTensor
+
+_NOISE = 0.999  # In steps. It is less than one, so that a value that has a code keeps it.
 
 
 def matrix_of(q: QuantizedTensor, index: int) -> QuantizedTensor:
@@ -26,8 +33,9 @@ def matrix_of(q: QuantizedTensor, index: int) -> QuantizedTensor:
 def add(q: QuantizedTensor, update: Tensor) -> QuantizedTensor:
     """Both are `[N, K]`."""
     if not SCHEMES[q.format].is_integer:
-        merged = quantize(dequantize(q, "float32") + update, q.format, q.group_size)
-        return replace(merged, dtype=q.dtype)
+        merged = dequantize(q, "float32") + update
+        new = quantize(merged, q.format, q.group_size, stochastic_rounding=True, seed=0)
+        return replace(new, dtype=q.dtype)
     if q.order is not None:
         parts = zip(update.chunk(len(q.order)), q.order)
         update = paddle.concat([part.index_select(columns, 1) for part, columns in parts])
@@ -50,31 +58,32 @@ def _add_to_integers(q: QuantizedTensor, update: Tensor) -> QuantizedTensor:
         return padded(x, size).reshape([-1, size])
 
     merged = dequantize(q, "float32") + update
+
+    def fit(grid: QuantizedTensor) -> tuple[Tensor, Tensor]:
+        """The codes before rounding, and each group's expected squared error."""
+        scales = get_scales(grid)
+        zeros = 2 ** (bits - 1) if grid.zeros is None else grid.zeros.astype("float32")
+        codes = grouped(merged) / (scales + (scales == 0).astype("float32")) + zeros
+        codes = codes.clip(0, 2**bits - 1)
+        clipped, fractions = (codes - zeros) * scales - grouped(merged), codes - codes.floor()
+        return codes, (clipped**2 + fractions * (1 - fractions) * scales**2).sum(1, keepdim=True)
+
     new = quantize(merged.astype(q._tensors()["scales"].dtype), q.format, q.group_size)
-    wanted, scales = grouped(merged), get_scales(q)
-    zeros = 2 ** (bits - 1) if q.zeros is None else q.zeros.astype("float32")
-    codes = ((wanted / (scales + (scales == 0).astype("float32"))).round() + zeros).clip(
-        0, 2**bits - 1
-    )
-    errors = (codes - zeros) * scales - wanted
+    (old_codes, old_errors), (new_codes, new_errors) = fit(q), fit(new)
+
+    def chosen(old: Tensor, other: Tensor) -> Tensor:
+        keeps = (old_errors <= new_errors).expand(old.shape)
+        return paddle.where(keeps, old.astype("float32"), other.astype("float32")).astype(old.dtype)
+
+    noise = (np.random.default_rng(0).random(old_codes.shape, np.float32) - 0.5) * _NOISE
+    codes = (chosen(old_codes, new_codes) + paddle.to_tensor(noise, place=merged.place)).round()
     codes = codes * grouped(paddle.ones_like(merged))  # Unused bits are zero.
-    new_errors = grouped(dequantize(new, "float32")) - wanted
-    keeps = errors.square().sum(1, keepdim=True) <= new_errors.square().sum(1, keepdim=True)
-
-    def chosen(where: Tensor, old: Tensor, other: Tensor) -> Tensor:
-        return paddle.where(where, old.astype("float32"), other.astype("float32")).astype(
-            other.dtype
-        )
-
-    def in_rows(x: Tensor) -> Tensor:
-        return x.reshape([n_row, -1])[:, : q.codes.shape[1]]
-
     if bits == 4:
         pairs = padded(codes, 2).reshape([len(codes), -1, 2])
         codes = pairs[..., 0] + 16 * pairs[..., 1]
     return replace(
         q,
-        codes=chosen(in_rows(keeps.expand(codes.shape)), in_rows(codes), new.codes),
-        scales=chosen(keeps, q.scales, new.scales),
-        zeros=None if q.zeros is None else chosen(keeps, q.zeros, new.zeros),
+        codes=codes.reshape([n_row, -1])[:, : q.codes.shape[1]].astype("uint8"),
+        scales=chosen(q.scales, new.scales),
+        zeros=None if q.zeros is None else chosen(q.zeros, new.zeros),
     )

@@ -23,7 +23,7 @@ def merge_lora(model: nn.Layer) -> None:
     """Add each adapter's `alpha / rank * A @ B` to its weight, and remove the adapter.
 
     The model then runs at its first speed. A weight is rounded again to its dtype, or quantized
-    again in its format, which loses a change that is small beside a step of that format.
+    again in its format. That rounding is stochastic, so it keeps the update but adds noise.
 
     Raises:
         ValueError: If the model has no adapter, or one that is not finite, or one whose layer has

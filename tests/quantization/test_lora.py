@@ -181,14 +181,14 @@ def test_merging_moves_only_the_integers_that_it_must(
     q = pco.quantize(tensor(normal(rng, 6, width), bfloat16), format, size)
     if is_reordered:
         q = dataclasses.replace(q, order=tensor(np.argsort(rng.random((2, width))), np.int32))
-    before, step = numpy(pco.dequantize(q, "float32")), numpy(pco.get_scales(q)).min()
+    before = numpy(pco.dequantize(q, "float32"))
     update = np.zeros_like(before)
     assert_same_bits(merged_with(q, update) + 0, before + 0)
-    update[:3], update[3], update[4, 0] = step / 16, normal(rng, width) * 20, 40
+    update[3], update[4, 0] = normal(rng, width) * 20, 40
     found = merged_with(q, update)
     assert_same_bits(found[[0, 1, 2, 5]] + 0, before[[0, 1, 2, 5]] + 0)
     reach = np.abs(before + update).max(1, keepdims=True)
-    assert (np.abs(found - before - update) < reach * (0.08 if "4" in format else 0.01)).all()
+    assert (np.abs(found - before - update) < reach * (0.15 if "4" in format else 0.012)).all()
 
 
 @pytest.mark.parametrize("format", ["fp8_e4m3", "fp4_e2m1", "mxfp4", "nvfp4"])
@@ -196,6 +196,19 @@ def test_merging_nothing_into_small_floats(builtins, rng, format):
     q = pco.quantize(tensor(normal(rng, 6, 64)), format)
     found = merged_with(q, np.zeros((6, 64), np.float32))
     np.testing.assert_allclose(found, numpy(pco.dequantize(q)), 1e-6)
+
+
+@pytest.mark.parametrize("format", ["fp8_e4m3", "nvfp4", "int8", "uint4"])
+def test_merging_keeps_an_update_far_below_a_step_on_average(builtins, rng, format):
+    weight = normal(rng, 128, 1024)
+    q = pco.quantize(tensor(weight), format)
+    before = numpy(pco.dequantize(q))
+    update = np.sign(normal(rng, 128, 1024)) * (before - weight).std() / 10
+    found = merged_with(q, update)
+    kept = ((found - before) * update).sum() / (update**2).sum()
+    assert 0.85 < kept < 1.05  # The largest codes cannot grow.
+    assert (found - before - update).std() < (before - weight).std()
+    assert_same_bits(merged_with(q, update), found)
 
 
 @pytest.mark.parametrize("is_inside", [False, True])
