@@ -1,6 +1,6 @@
 """Draws docs/speed.svg: python benchmarks/chart.py. Needs matplotlib.
 
-It reads results/h100.csv and the manual's tables, so that it cannot disagree with them.
+It reads results/ and the manual's tables, so that it cannot disagree with them.
 """
 
 from __future__ import annotations
@@ -13,9 +13,6 @@ from matplotlib import pyplot
 ROOT = Path(__file__).parents[1]
 # A bar's label, its row in the results, and the peer that it is compared with.
 LAYERS = [
-    ("Qwen3-30B's experts, 16,384 tokens", "Qwen3-30B, 16384 tokens", "torch.compile"),
-    ("the same, training", "Qwen3-30B, 16384 tokens, with backward", "torch.compile"),
-    ("Mixtral's experts, 16,384 tokens", "Mixtral, 16384 tokens", "torch.compile"),
     ("Qwen3-30B's experts in mxfp4, 32 tokens", "Qwen3-30B mxfp4, 32 tokens", "bf16"),
     ("a linear layer in mxfp4, 1 token", "quantized_matmul 14336x4096 mxfp4, 1 rows", "bf16"),
     ("top-k and top-p, 32 rows", "sample 32x151936 f32, top-k 50, top-p 0.9", "torch"),
@@ -28,23 +25,34 @@ ON_GPU = [
     ("Qwen3-8B in nvfp4, 1 sequence", "Qwen3-8B | 1", 5),
 ]
 # A bar's label, the page, the first cells of its row, the index of its cell, and the peer.
-_QWEN2, _QWEN3 = "PaddleNLP | Qwen2-MoE", "paddleformers 1.2.0 | Qwen3-MoE"
-_LARGE = "paddleformers 1.2.0 | Qwen3-30B-A3B"
 MODELS = [
     ("Granite 1B, decoding", "quantized-quality", "pco.models | `bfloat16`", 3, "transformers"),
-    ("the same in nvfp4", "quantized-quality", "pco.models | `nvfp4`", 3, "transformers"),
-    ("the same, with AVX-512", "models", "Xeon | 1 | 256", 8, "llama.cpp"),
-    ("Qwen3-30B's widths, generating", "benchmarks", _LARGE, 5, "paddleformers"),
-    ("a small Qwen3-MoE, decoding", "benchmarks", _QWEN3, 3, "paddleformers"),
-    ("the same, training", "benchmarks", _QWEN3, 5, "paddleformers"),
-    ("a small Qwen2-MoE, decoding", "benchmarks", _QWEN2, 3, "PaddleNLP"),
-    ("the same, training", "benchmarks", _QWEN2, 5, "PaddleNLP"),
+    ("experts in nvfp4", "quantized-quality", "pco.models | `nvfp4`", 3, "transformers"),
+    ("all in nvfp4, AVX-512", "models", "Xeon | 1 | 256", 8, "llama.cpp"),
+    ("all in nvfp4, AVX2", "models", "EPYC | 1 | 256", 8, "llama.cpp"),
+]
+# A bar's label, its file of results, the first cells of its row, and its column.
+_FORMERS = "paddleformers 1.2.0"
+ACCELERATED = [
+    ("Qwen3-30B's widths, generating", "generate", [_FORMERS, "Qwen3-30B-A3B"], "speedup"),
+    ("a small Qwen3-MoE, decoding", "models", [_FORMERS, "Qwen3-MoE"], "decoding speedup"),
+    ("the same, training", "models", [_FORMERS, "Qwen3-MoE"], "training speedup"),
+    ("a small Qwen2-MoE, decoding", "models", ["PaddleNLP", "Qwen2-MoE"], "decoding speedup"),
+    ("the same, training", "models", ["PaddleNLP", "Qwen2-MoE"], "training speedup"),
 ]
 
 
+def _rows(name: str) -> list[dict[str, str]]:
+    return list(csv.DictReader((ROOT / f"benchmarks/results/{name}.csv").read_text().splitlines()))
+
+
+def _accelerated(name: str, start: list[str], column: str) -> float:
+    (row,) = (row for row in _rows(f"paddlenlp_{name}") if list(row.values())[:2] == start)
+    return float(row[column])
+
+
 def _measured(work: str, peer: str) -> float:
-    lines = (ROOT / "benchmarks/results/h100.csv").read_text().splitlines()
-    (row,) = (row for row in csv.DictReader(lines) if row["work"] == work)
+    (row,) = (row for row in _rows("h100") if row["work"] == work)
     return float(dict(map(str.split, row["peers_us"].split("; ")))[peer]) / float(row["us"])
 
 
@@ -60,11 +68,15 @@ def main() -> None:
             (name, _documented("models", start, index), "torch.compile")
             for name, start, index in ON_GPU
         ],
-        "Layers on an H100": [(name, _measured(work, peer), peer) for name, work, peer in LAYERS],
         "Whole models on one CPU thread": [
             (name, _documented(page, start, index), peer)
             for name, page, start, index, peer in MODELS
         ],
+        "With accelerate, on one CPU thread": [
+            (name, _accelerated(file, start, column), start[0].split()[0])
+            for name, file, start, column in ACCELERATED
+        ],
+        "Layers on an H100": [(name, _measured(work, peer), peer) for name, work, peer in LAYERS],
     }
     # Text stays text, and the same results give the same file.
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "speed", "font.size": 9})
@@ -75,11 +87,11 @@ def main() -> None:
     for axes, (title, bars) in zip(all_axes, panels.items()):
         names, gains, peers = zip(*bars)
         drawn = axes.barh(range(len(bars)), gains, 0.6, color="#1565c0", tick_label=names)
-        labels = [f"{gain:.1f}\N{MULTIPLICATION SIGN} {peer}" for gain, peer in zip(gains, peers)]
+        labels = [f"{gain:.3g}\N{MULTIPLICATION SIGN} {peer}" for gain, peer in zip(gains, peers)]
         axes.bar_label(drawn, labels, padding=4)
         axes.axvline(1, color="#ef9a3c")
         axes.invert_yaxis()
-        axes.margins(x=0.25)
+        axes.margins(x=0.3)
         axes.set_title(title, loc="left", fontweight="bold")
         axes.spines[["top", "right"]].set_visible(False)
     axes.set_xlabel("times as fast as the named peer, which is the orange line")

@@ -6,7 +6,7 @@ import shutil
 import paddle
 import pytest
 
-from support import PADDLE_3, guides
+from support import PADDLE_3, guides, manual
 from support.checkout import ROOT
 
 
@@ -38,6 +38,12 @@ def test_sampling(tmp_path):
     *rows, alone = guides.run("sample.md", tmp_path).splitlines()[-4:]
     assert [row.count(",") for row in rows] == [11] * 3
     assert alone == f"Alone: {rows[2]}"
+
+
+@pytest.mark.hub
+def test_the_readme_takes_a_name_to_tokens(capsys):
+    manual.run("README.md", "models.load")
+    assert capsys.readouterr().out == " the capital of the country.\n\n\n"
 
 
 @pytest.mark.hub

@@ -1,5 +1,20 @@
 // What every *_op.cc includes to register its ops. The wrappers here stand between Paddle and an
 // op's functions, and deal with the ways in which Paddle's machinery would break those.
+//
+// Rules that Paddle imposes on a binding:
+// - Raise through `Op::fail`, and register shape functions with PCO_INFER_SHAPES. Other exceptions
+//   abort the process in some modes.
+// - Register every function with PCO_KERNEL. It converts pinned inputs and oneDNN layouts, copies
+//   an input that overlaps one being updated, and raises for a freed graph or a failed allocation.
+// - Create outputs with `allocate`: Paddle 2.6 rejects a plain empty tensor.
+// - An empty tensor for an optional input may arrive as if it had been omitted.
+// - Put the differentiable output first: `paddle.grad` cannot stop at any other.
+// - An op with lists takes all its differentiable inputs as one list, because a grad op with a list
+//   among several outputs fails in static programs. See moe/experts/experts_inputs.h.
+// - A double grad op returns a gradient for each forward output that the grad op takes, or dygraph
+//   silently stops there. Register it with PCO_DOUBLE_GRAD_KERNEL, or a third derivative is zero.
+// - Launch none of Paddle's kernels, which each add a pass over memory. The exception is `matmul`
+//   with its casts, in products.cc, under a `BlasOnStream`.
 #pragma once
 
 #include "binding/op.h"

@@ -23,7 +23,8 @@ inline int threads_for(int64_t bytes) {
 }
 
 // Calls `body(begin, end)` on disjoint ranges that cover `count` items. The ranges depend on the
-// number of threads, so no result may depend on them.
+// number of threads, so no result may depend on them. Paddle's OpenMP library leaks memory in a
+// loop with a dynamic schedule, so every loop goes through here.
 template <typename Body>
 void parallel_for(int64_t count, int64_t bytes_per_item, Body body) {
   const int threads = min<int64_t>(threads_for(count * bytes_per_item), count);

@@ -1,5 +1,5 @@
 // Where a quantized tensor's codes and scales are, and the values that they stand for.
-// docs/quantization.md specifies the bytes.
+// docs/storage.md specifies the bytes.
 #pragma once
 
 #include "core/broadcast.h"

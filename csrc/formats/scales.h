@@ -1,5 +1,5 @@
 // The number types of a group's scale, and the outer scale that some schemes put on top of it: how
-// each is read, and how it is chosen. docs/quantization.md gives the rules.
+// each is read, and how it is chosen. docs/storage.md gives the rules.
 #pragma once
 
 #include "formats/elements.h"

@@ -1,4 +1,21 @@
 // Launching a kernel, and a thread's place in its grid.
+//
+// Rules for every kernel:
+// - Launch it with `launch`, and start it with `wait_for_previous_kernel`.
+// - Work in warps of 32 lanes, with only the primitives of portability.cuh and warp.cuh. An AMD
+//   wavefront holds two such warps, so all 32 lanes must reach each call. Never rely on lockstep.
+// - Put PTX under `#if PCO_PTX`, beside a portable version that gives the same bits.
+// - A file named *_sm90.cu is compiled for sm_90a alone, and needs a fallback. A product's is in
+//   gemm/dispatch.cc. Other ops choose with `is_sm90`, under `#ifdef PCO_WITH_SM90`.
+// - To give the same bits as the CPU, list the op in builder/sources.py, so that no multiplication
+//   is fused with an addition.
+// - Keep shared memory within kSharedBytes, or what `raise_shared_memory_limit` returns.
+// - Allocate nothing: the binding provides scratch memory.
+// - Let no result depend on the order in which atomics arrive.
+// - Use cub where it is within 3% of a kernel of our own, except for sums of floats. Keep a special
+//   path only if it saves more than 3% and 5 microseconds at the sizes that models have.
+// - Time a decoding kernel within a whole step too. There its weights are not cached, and a launch
+//   costs about 0.6 microseconds, as do a few hundred instructions.
 #pragma once
 
 #include <map>

@@ -1,4 +1,4 @@
-// Quantizing to integer codes. docs/quantization.md specifies the arithmetic.
+// Quantizing to integer codes. docs/storage.md specifies the arithmetic.
 #pragma once
 
 #include "quantization/quantize.h"

@@ -1,4 +1,4 @@
-// Group-wise quantization. docs/quantization.md specifies the arithmetic.
+// Group-wise quantization. docs/storage.md specifies the arithmetic.
 #pragma once
 
 #include "core/for_each.h"

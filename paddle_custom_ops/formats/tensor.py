@@ -28,7 +28,7 @@ _PLACES = (core.Place, core.CPUPlace, core.CUDAPlace, core.CUDAPinnedPlace)
 
 @dataclasses.dataclass(eq=False)
 class QuantizedTensor:
-    """What `quantize` returns. docs/quantization.md specifies its bytes.
+    """What `quantize` returns. docs/storage.md specifies its bytes.
 
     Attributes:
         codes: The packed codes, as uint8.

@@ -27,8 +27,8 @@ def gate_loss(
     mean of `logsumexp(logits) ** 2`. Both means divide by `sum(load) / k` tokens.
 
     Args:
-        logits: `[tokens, n_expert]`, as for `route`. They count as within ±10^30, and NaN as the
-            lower bound. The result is float32, or float64 for float64 logits.
+        logits: `[tokens, n_expert]`, as for `route`. They count as within ±10^30, and a NaN makes
+            the loss NaN. The result is float32, or float64 for float64 logits.
         load: `[n_expert]`, int64: the routing's `requested`, or the sum of it over several ranks.
         k: As in `route`.
         score: As in `route`.

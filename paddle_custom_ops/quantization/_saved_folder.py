@@ -1,4 +1,4 @@
-"""The files that `save` writes. docs/quantization.md specifies them, and they must always open.
+"""The files that `save` writes. docs/storage.md specifies them, and they must always open.
 
 Each save puts its shards into a new subfolder. Moving its manifest up into the folder is then the
 one step that makes it count. A model that is split over several ranks has a manifest for each.

@@ -7,7 +7,8 @@
 // thread loads the same columns of `a`. A block's warps split K, and add up their sums in order.
 //
 // Within a model's step on an H100, a ring in shared memory was slower. So is prefetching weights
-// into the L2 cache while the previous kernel runs.
+// into the L2 cache while the previous kernel runs. Prefetching them during attention gains
+// nothing.
 #include "gemm/quantized/tiles_gpu.cuh"
 
 #ifdef PCO_NVIDIA
