@@ -51,13 +51,13 @@ def update(
 
     `has_gradient` is false if `name_inplace` has no grad op, because that would need the old `x`.
     """
+    if not modes.in_dynamic_mode():
+        return _update_in_program(op, name, x, arguments)
     tracked = is_distributed = False
     for value in (x, *arguments):
         if issubclass(type(value), Tensor):
             is_distributed = is_distributed or value.is_dist()
         tracked = tracked or not getattr(value, "stop_gradient", True)
-    if not modes.in_dynamic_mode():
-        return _update_in_program(op, name, x, arguments, tracked)
     # The op would update a copy of any other view, and 2.6 refuses an empty tensor.
     is_writable = not is_distributed and x.is_contiguous() and all(x.shape)
     if is_writable and not tracked:
@@ -121,9 +121,8 @@ def _assign(result: Tensor, x: Tensor) -> None:
     paddle.assign(result, x)
 
 
-def _update_in_program(
-    op: str, name: str, x: Tensor, arguments: tuple[Any, ...], tracked: bool
-) -> Tensor:
+def _update_in_program(op: str, name: str, x: Tensor, arguments: tuple[Any, ...]) -> Tensor:
+    tracked = ops.any_float_is_tracked((x, *arguments))
     # Gradients stop at such an x, so the backward pass would never reach pco_forward_only's error.
     if tracked and x.stop_gradient and modes.is_grad_enabled():
         raise ValueError(

@@ -57,6 +57,12 @@ def needs_gradient(tensors: Sequence[Tensor]) -> bool:
     return is_grad_enabled() and not all(map(_stops_gradient, tensors))
 
 
+def any_float_is_tracked(arguments: Sequence[Any]) -> bool:
+    """An `InputSpec` asks for a gradient by default, even of integers, which have none."""
+    values = paddle.utils.flatten(arguments)
+    return any(not getattr(value, "stop_gradient", True) and is_float(value) for value in values)
+
+
 def may_need_gradients(lists: Sequence[Sequence[Tensor]]) -> list[int]:
     """1 or 0 for each list. A static program can be saved, and then be asked for any gradient."""
     is_static = not in_dynamic_mode()
@@ -91,6 +97,9 @@ def _record(name: str, arguments: tuple[Any, ...]) -> list[Tensor]:
     NATIVE.take_deferred_error()
     if PADDLE_3 and framework.in_pir_mode():
         outputs = _stop_integer_gradients(run_in_paddle(name, *arguments))
+        if not any_float_is_tracked(arguments):
+            for output in outputs:
+                output.stop_gradient = True
     else:
         outputs = _append_to_legacy_program(name, arguments)
     if error := NATIVE.take_deferred_error():
@@ -133,7 +142,7 @@ def _append_to_legacy_program(name: str, arguments: tuple[Any, ...]) -> list[Ten
     proto = protos[name]
     given = iter(arguments)
     inputs = {slot.name: value for slot, value in zip(proto.inputs, given) if value is not None}
-    tracked = any(is_float(v) and not v.stop_gradient for v in paddle.utils.flatten(inputs))
+    tracked = any_float_is_tracked(arguments)
     if tracked:
         inputs = dict(zip(inputs, _mapped(_with_gradient, list(inputs.values()))))
     attributes = {slot.name: value for slot, value in zip(proto.attrs, given)}

@@ -179,6 +179,22 @@ def test_a_saved_layer_keeps_its_update_of_a_computed_tensor(tmp_path):
         )
 
 
+def test_an_integer_input_asks_for_no_gradient(builtins, tmp_path):
+    """Although its `InputSpec` does by default."""
+
+    class Step(paddle.nn.Layer):
+        def forward(self, lengths):
+            k, v, logits = (paddle.full(shape, 2.0) for shape in ([1, 2, 1, 1],) * 2 + ([1, 3],))
+            q = pco.append_kv_(k, v, paddle.full([1, 1, 3], 5.0), lengths)
+            pco.apply_token_penalties_(logits, lengths.unsqueeze(1), repetition=2)
+            return pco.attention(q, k, v, lengths=lengths), logits + 0
+
+    specs, path = [paddle.static.InputSpec([1], "int64")], str(tmp_path / "step")
+    paddle.jit.save(paddle.jit.to_static(Step(), specs, full_graph=True), path)
+    attended, logits = paddle.jit.load(path)(tensor([1]))
+    assert (attended.item(), logits.tolist()) == (5, [[2, 1, 2]])
+
+
 def test_no_grad_records_nothing(device):
     with paddle.no_grad():
         assert scatter(tensor(X, grad=True), tensor(MASK), tensor(VALUE)).stop_gradient
