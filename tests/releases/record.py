@@ -1,15 +1,19 @@
 """`python record.py FOLDER` stores what a user of the installed release could have stored.
 
-Run it once under each Paddle. What it has written is never written again: test_releases.py opens
-it with every later release. Each model is also a program written against the release that added it,
-so do not change its calls. Add a new model for a new op.
+Run it once under each Paddle. It leaves out the models that an earlier release has recorded.
+What it has written is never written again: test_releases.py opens it with every later release.
+Each model is also a program written against the release that added it, so do not change its calls.
+Add a new model for a new op.
 """
 
+import contextlib
 import functools
 import inspect
 import json
 import pickle
+import runpy
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +30,8 @@ FORMATS = [
     *("fp8_e4m3", "fp8_e5m2", "fp8_e4m3_full", "fp8_e5m2_full"),
     *("fp12_e4m7", "fp6_e3m2", "fp6_e2m3", "fp4_e2m1"),
 ]
+INTEGERS = ["int8", "int4", "uint8", "uint4"]
+PROMPT = [3, 17, 0, 8, 39]
 SPECS = {
     "x": paddle.static.InputSpec([-1, 8], "float32", "x"),
     "ids": paddle.static.InputSpec([-1, 2], "int64", "ids"),
@@ -149,7 +155,58 @@ class Layers2(nn.Layer):
         return [y, loss, load, self.dense(x, routing), grouped, from_codes]
 
 
-MODELS = {"Ops": Ops, "Layers": Layers, "Ops2": Ops2, "Layers2": Layers2}
+class Ops3(nn.Layer):
+    """The exact ops that came with version 3 of quantized tensors."""
+
+    def __init__(self):
+        super().__init__()
+        self.frequencies = self.create_parameter([3])
+        self.frequencies.stop_gradient = True
+
+    def forward(self, x, ids):
+        chosen = pco.moe.route(-x, 2).experts
+        results = list(pco.moe.route(x, 2, score="sigmoid", scale=2.5, experts=chosen))
+        for format in INTEGERS:
+            q = pco.quantize(x, format, 4)
+            results.extend([q.codes, q.scales, pco.get_scales(q), pco.dequantize(q)])
+            results.append(pco.selective_dequantize(q, ids[:, 0], "float16"))
+        heads = x.reshape([-1, 1, 1, 8])
+        results.append(pco.rope(heads, ids[:, :1], self.frequencies))
+        results.append(pco.rope(heads, ids[:, 1:], self.frequencies, interleaved=True, scale=1.5))
+        return results
+
+
+class Layers3(nn.Layer):
+    """Integer layers, adapters, and the ops of a decoder."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.qkv, self.head = nn.Embedding(4, 8), nn.Linear(8, 32), nn.Linear(8, 4)
+        self.experts = pco.moe.GatedExperts(4, 8, 8)
+        self.norm = self.create_parameter([8])
+        self.register_buffer("gains", paddle.to_tensor(np.arange(8, dtype=np.float32) / 4))
+        quantize = pco.quantization.quantize_model
+        quantize(self, "uint4", 4, skip=["embed", "qkv", "head"])
+        quantize(self, "int8", skip=["embed", "head"])
+        quantize(self, "uint8", skip=["head"])
+        pco.quantization.add_lora(self, ["qkv", "experts"], rank=2, alpha=0.25, dropout=0.5)
+        self.eval()
+
+    def forward(self, x, ids):
+        hidden, total = pco.rms_norm(x, self.norm, residual=self.embed(ids[:, 0]))
+        qkv = pco.rms_norm(self.qkv(hidden), self.norm.tile([4])).detach().unsqueeze(1)
+        cache = paddle.stack([x, -x, x * x], 1).unsqueeze(2).detach()
+        k, v, lengths, gains = cache * 2, cache * 3, ids[:, 1] % 3 + 1, self.gains
+        q = pco.append_kv_(k, v, qkv, lengths, gains[:4], q_weight=gains, k_weight=gains)
+        attended = pco.attention(q, k, v, lengths=lengths, window=2, sinks=gains[:2])
+        y = self.experts(pco.rms_norm(total, gains), pco.moe.route(x[:, :4], 2))
+        loss = pco.linear_cross_entropy(
+            hidden, self.head.weight, ids[:, 1], ignore_index=0, reduction="none", transposed=True
+        )
+        return [k + 0, v + 0, attended, y, loss]
+
+
+MODELS = {kind.__name__: kind for kind in (Ops, Layers, Ops2, Layers2, Ops3, Layers3)}
 
 
 def input_names(kind):
@@ -164,7 +221,8 @@ def save_program(model, path):
 def public_signatures():
     """The parameters of each public function, class and method, as [name, kind, default]."""
     found = {}
-    for module in (pco, pco.moe, pco.quantization, incubate, paddlenlp, tensor_methods):
+    integrations = incubate, paddlenlp, tensor_methods
+    for module in (pco, pco.moe, pco.quantization, pco.models, *integrations):
         for name in module.__all__:
             value = getattr(module, name)
             found[f"{module.__name__}.{name}"] = value
@@ -191,6 +249,7 @@ def registered_ops():
         }
         for proto in framework.get_all_op_protos()
         if proto.type.startswith("pco_")
+        and not proto.type.startswith("pco_models_")  # Never saved.
     }
 
 
@@ -212,15 +271,30 @@ def _drop_call_stacks(path):
     path.write_bytes(program.SerializeToString())
 
 
-def _save_tensors(model, states_path, values_path):
+def _save_tensors(rng, states_path, values_path):
     """The states of quantized tensors, the tensors as pickles, and their values."""
-    weight = model.dense.gate_up_proj.detach()
-    schemes = [["mxfp4"], ["mxfp8"], ["nvfp4"], ["fp8_e4m3", (4, 4)]]
-    tensors = {scheme[0]: pco.quantize(weight, *scheme) for scheme in schemes}
+    weight = paddle.to_tensor(rng.standard_normal((3, 8), np.float32))
+    tensors = {format: pco.quantize(weight, format, 4) for format in INTEGERS}
+    order = paddle.to_tensor(rng.permutation(8)[None], "int32")
+    ordered = tensors["uint4"].state_dict() | {"order": order}
+    tensors["ordered"] = pco.QuantizedTensor.from_state_dict(ordered)
     paddle.save({name: q.state_dict() for name, q in tensors.items()}, str(states_path))
     if paddle.__version__ >= "3":  # Before that, no tensor could be pickled.
         states_path.with_suffix(".pickle").write_bytes(pickle.dumps(tensors))
     np.savez(values_path, **{name: pco.dequantize(q).numpy() for name, q in tensors.items()})
+
+
+def _save_published(rng, folder):
+    """A model of `pco.models` with adapters, those again as PEFT's files, and its logits."""
+    tiny = runpy.run_path(str(Path(__file__).parents[1] / "models/tiny.py"))
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        source = tiny["write_with_words"](Path("tiny"), "qwen3_moe")  # The adapter stores its name.
+        model = pco.models.load(source, "uint4", dense_format="int8")
+    for adapter in pco.quantization.add_lora(model, ["*.q_proj", "*.experts"], 1, 0.1).values():
+        adapter.set_value(rng.standard_normal(adapter.shape, np.float32))
+    pco.models.save(model, folder / "published")
+    pco.quantization.save_adapter(model, folder / "adapter")
+    np.save(folder / "published-logits", model(paddle.to_tensor([PROMPT])).numpy())
 
 
 def record(root):
@@ -237,6 +311,8 @@ def record(root):
     }
     np.savez(folder / "inputs", **inputs)
     for name, kind in MODELS.items():
+        if any(root.parent.glob(f"*/{folder.name}/{name}.pdiparams")):
+            continue
         model = kind()
         model.eval()
         for parameter in model.parameters():
@@ -244,9 +320,10 @@ def record(root):
         outputs = model(*(paddle.to_tensor(inputs[key]) for key in input_names(kind)))
         np.savez_compressed(folder / f"{name}-outputs", *(output.numpy() for output in outputs))
         paddle.save(model.state_dict(), str(folder / f"{name}-state.pdparams"))
-        if kind is Layers2:
+        if kind is Layers3:
             pco.quantization.save(model, folder / f"{name}-quantized")
-            _save_tensors(model, folder / "tensors.pdparams", folder / "tensors-values")
+            _save_tensors(rng, folder / "tensors.pdparams", folder / "tensors-values")
+            _save_published(rng, folder)
         save_program(model, folder / name)
     for path in folder.glob("*.pdmodel"):
         _drop_call_stacks(path)

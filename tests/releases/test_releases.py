@@ -108,6 +108,21 @@ def test_a_saved_model_loads(builtins, path):
     assert_as_recorded(run(model, model_path), model_path)
 
 
+@each_of("published")
+def test_a_published_model_and_its_adapter_load(builtins, path):
+    model, right = pco.models.load(path), np.load(path.with_name("published-logits.npy"))
+    ids = tensor([record.PROMPT])
+    np.testing.assert_allclose(numpy(model(ids)), right, atol=1e-4)
+    assert model.tokenizer.encode("w3 w17").ids == [3, 17]
+
+    for name, parameter in model.named_parameters():
+        if name.endswith("lora_B"):
+            parameter.set_value(np.zeros(parameter.shape, np.float32))
+    assert not np.allclose(numpy(model(ids)), right, atol=1e-2)
+    pco.quantization.load_adapter(model, path.with_name("adapter"))
+    np.testing.assert_allclose(numpy(model(ids)), right, atol=1e-4)
+
+
 @each_of("tensors.pdparams")
 def test_quantized_tensors_load(device, path):
     states, values = paddle.load(str(path)), np.load(path.with_name("tensors-values.npz"))
@@ -154,7 +169,7 @@ def test_signatures_only_gain_optional_parameters(release):
         if old is None:
             continue
         new = current[name]
-        positional = [parameter for parameter in old if parameter[1] != "KEYWORD_ONLY"]
+        positional = [parameter for parameter in old if "POSITIONAL" in parameter[1]]
         assert new[: len(positional)] == positional, name
         changed = {(name.rpartition(".")[2], p[0]) for p in old if p not in new}
         assert changed <= NEW_DEFAULTS, name
