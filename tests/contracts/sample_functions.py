@@ -59,7 +59,8 @@ class _Source:
         if "validate" in signature.parameters:
             arguments["validate"] = self.validate
         self.makes_an_object |= signature.return_annotation not in ("Tensor", "Any")
-        self.makes_an_object |= sample.function == "moe.grouped_matmul"  # It may take one.
+        # These may take one.
+        self.makes_an_object |= sample.function in ("moe.grouped_matmul", "linear_cross_entropy")
         first = next(iter(signature.parameters))
         in_place = sample.function.endswith("_")
         if sample.function == "append_kv_":  # It updates two tensors, and returns a third.

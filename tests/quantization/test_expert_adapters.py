@@ -164,6 +164,15 @@ def output(model, given):
     return numpy(model[0](tensor(x), moe.assign(tensor(ids), tensor(weights), N_EXPERT)))
 
 
+class Routed(nn.Layer):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x, ids, weights):
+        return self.layer(x, moe.assign(ids, weights, N_EXPERT))
+
+
 @pytest.mark.parametrize("full_graph", [False, True])
 @pytest.mark.parametrize("format", [None, "uint4"])
 def test_under_to_static(rng, format, full_graph):
@@ -172,10 +181,7 @@ def test_under_to_static(rng, format, full_graph):
     given = inputs(rng, 9)
     expected = run(model, adapters, *given)
 
-    def call(x, ids, weights):
-        return model[0](x, moe.assign(ids, weights, N_EXPERT))
-
-    out = paddle.jit.to_static(call, full_graph=full_graph)(
+    out = paddle.jit.to_static(Routed(model[0]), full_graph=full_graph)(
         *map(tensor, (given[1], given[0], given[2]))
     )
     out.backward(tensor(given[3]))
