@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
-from paddle import Tensor
+from paddle import DataParallel, Tensor, nn
 
 from .. import _checks
 from .._paddle import dtypes, memory, modes
@@ -64,6 +64,14 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 def check_mode(op: str) -> None:
     if not modes.in_dynamic_mode():
         raise ValueError(f"{op}: tensors have values only in dygraph, so call it there")
+
+
+def as_model(op: str, model: nn.Layer) -> nn.Layer:
+    """As in `state_dict`, the stored names leave `DataParallel` out."""
+    if not isinstance(model, nn.Layer):
+        raise _checks.wrong_type(op, "model", "a Layer", model)
+    check_mode(op)
+    return model._layers if isinstance(model, DataParallel) else model
 
 
 def as_folder(op: str, folder: str | os.PathLike[str]) -> Path:

@@ -22,7 +22,6 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from paddle import Tensor, nn
 
-from .. import _checks
 from .._paddle import dtypes
 from ..formats.functions import dequantize, quantize
 from ..formats.quantized_layer import QuantizedLayer
@@ -141,10 +140,7 @@ def load_adapter(model: nn.Layer, folder: str | os.PathLike[str]) -> dict[str, T
 
 
 def _checked_model(op: str, model: nn.Layer) -> nn.Layer:
-    if not isinstance(model, nn.Layer):
-        raise _checks.wrong_type(op, "model", "a Layer", model)
-    _files.check_mode(op)
-    model = model._layers if isinstance(model, paddle.DataParallel) else model
+    model = _files.as_model(op, model)
     for prefix, _, _ in spread_experts(model):
         raise ValueError(
             f"{op}: model must have all its experts, but {prefix[:-1]!r} is spread over ranks. "

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import paddle
 from paddle import Tensor, nn
 
 from .. import _checks
@@ -163,11 +162,7 @@ def _keep_fitting_layers(
 
 
 def _checked_model(op: str, model: nn.Layer) -> nn.Layer:
-    """As in `state_dict`, the names leave `DataParallel` out."""
-    if not isinstance(model, nn.Layer):
-        raise _checks.wrong_type(op, "model", "a Layer", model)
-    _files.check_mode(op)
-    model = model._layers if isinstance(model, paddle.DataParallel) else model
+    model = _files.as_model(op, model)
     if isinstance(model, QuantizedLayer):
         raise ValueError(f"{op}: model is itself a quantized layer: put it in an nn.Sequential")
     return model
