@@ -1,10 +1,11 @@
-"""Products with quantized weights, beside those with the float weights that they replace."""
+"""Few rows times quantized weights, beside the float weights that they replace."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import paddle
@@ -18,16 +19,16 @@ from timer import Call, on_gpu
 
 FORMATS = ["fp8_e4m3", "fp4_e2m1", "mxfp4", "nvfp4", "int8", "uint4"]
 _ROTATED_BYTES = 200e6  # Four times an H100's L2 cache.
-_MIN_QUEUED = 2048  # From this many rows on, the GPU's power limit counts: see timer.py.
 
 
-def _floats(tensor: Tensor) -> Array:
+def floats_of(tensor: Tensor) -> Array:
     array = tensor.numpy()
     return (array.view(DTYPES["bf16"]) if array.dtype == np.uint16 else array).astype(np.float32)
 
 
-def _check(actual: Tensor, expected: Array) -> None:
-    if not np.linalg.norm(_floats(actual) - expected) < 0.02 * np.linalg.norm(expected):
+def check(actual: Tensor, expected: Array, activations: str | None = None) -> None:
+    allowed = 0.07 if activations else 0.02
+    if not np.linalg.norm(floats_of(actual) - expected) < allowed * np.linalg.norm(expected):
         raise SystemExit("a result is wrong, so its time would mean nothing")
 
 
@@ -57,50 +58,66 @@ def _linear(n_out: int, depth: int, dtype: str, rows: Sequence[int]) -> Iterator
         copies = [
             pco.quantize(weight, format) for _ in range(int(_ROTATED_BYTES / first.nbytes) + 1)
         ]
-        values = _floats(pco.dequantize(first, "float32"))
+        values = floats_of(pco.dequantize(first, "float32"))
         for n_row in rows:
             x = to_paddle(noise((n_row, depth), dtype))
             calls = [partial(pco.quantized_matmul, x, q) for q in copies]
-            _check(calls[0]()[-1:], _floats(x[-1:]) @ values.T)
+            check(calls[0]()[-1:], floats_of(x[-1:]) @ values.T)
             blas = [partial(paddle.matmul, x, own) for own in floats]
             name = f"quantized_matmul {n_out}x{depth} {format}, {n_row} rows"
-            if n_row >= _MIN_QUEUED:
-                yield Work(name, first.nbytes, calls, products=blas[0])
-            else:
-                work = Work(name, first.nbytes, _in_turn(calls), rivals={dtype: _in_turn(blas)})
-                if format == "uint4" and on_gpu() and HAS_TORCH:
-                    work.torch_rivals["torch int4"] = _torch_int4(n_out, depth, n_row, len(calls))
-                yield work
+            work = Work(name, first.nbytes, _in_turn(calls), rivals={dtype: _in_turn(blas)})
+            if format == "uint4" and on_gpu() and HAS_TORCH:
+                work.torch_rivals["torch int4"] = _torch_int4(n_out, depth, n_row, len(calls))
+            yield work
             if not on_gpu():
                 leaf, grad = (to_paddle(noise((n_row, n), dtype), True) for n in (depth, n_out))
                 outputs = [pco.quantized_matmul(leaf, q) for q in copies]
                 backward = _in_turn([backward_of(y, [leaf], grad.detach()) for y in outputs])
-                _check(backward[0]()[0][-1:], _floats(grad[-1:]) @ values)
+                check(backward[0]()[0][-1:], floats_of(grad[-1:]) @ values)
                 rivals: dict[str, Sequence[Call]] = {"forward": _in_turn(calls)}
                 yield Work(f"{name}, gradient of x", first.nbytes, backward, rivals=rivals)
 
 
+class Experts:
+    """A model's float weights, as `quantize` takes them and as `fused_experts` does."""
+
+    def __init__(self, model: Model, dtype: str) -> None:
+        self.model, self.dtype = model, dtype
+        _, hidden, width, n_expert, _ = model
+        shapes = [(n_expert, 2 * width, hidden), (n_expert, hidden, width)]
+        self.stored = [to_paddle(noise(shape, dtype, scale=0.03)) for shape in shapes]
+        self.floats = [tensor.reshape([n_expert, *tensor.shape[:0:-1]]) for tensor in self.stored]
+
+    def inputs(self, n_token: int, n_routing: int) -> tuple[Tensor, list[Array]]:
+        sets = [noise((n_token, self.model.n_expert), "f32", seed) for seed in range(n_routing)]
+        return to_paddle(noise((n_token, self.model.hidden), self.dtype)), sets
+
+    def calls(
+        self,
+        x: Tensor,
+        sets: list[Array],
+        quantized: list[pco.QuantizedTensor],
+        activations: str | None = None,
+    ) -> tuple[list[Call], list[Call]]:
+        """For each set of logits: the block with these weights, and with the float ones."""
+
+        def block(logits: Tensor, weights: Any, activations: str | None = None) -> Tensor:
+            routing = moe.route(logits, self.model.k)
+            return moe.fused_experts(x, routing, *weights, activations=activations)
+
+        own: list[Call] = [partial(block, to_paddle(s), quantized, activations) for s in sets]
+        expected = _one_token(floats_of(x[-1]), sets[0][-1], self.model.k, quantized)
+        check(own[0]()[-1], expected, activations)
+        return own, [partial(block, to_paddle(logits), self.floats) for logits in sets]
+
+
 def _experts(model: Model, dtype: str, tokens: Sequence[int]) -> Iterator[Work]:
-    _, hidden, width, n_expert, k = model
-    arrays = [
-        noise((n_expert, *s), dtype, scale=0.03) for s in [(2 * width, hidden), (hidden, width)]
-    ]
-    stored = [to_paddle(array) for array in arrays]
-    floats = [tensor.reshape([n_expert, *tensor.shape[:0:-1]]) for tensor in stored]
-
-    def block(x: Tensor, logits: Tensor, *weights: Tensor | pco.QuantizedTensor) -> Tensor:
-        return moe.fused_experts(x, moe.route(logits, k), *weights)
-
+    block, n_expert, k = Experts(model, dtype), model.n_expert, model.k
     for format in FORMATS:
-        quantized = [pco.quantize(tensor, format) for tensor in stored]
+        quantized = [pco.quantize(tensor, format) for tensor in block.stored]
         for n_token in tokens:
-            x = to_paddle(noise((n_token, hidden), dtype))
-            sets = [noise((n_token, n_expert), "f32", seed) for seed in range(8)]
-            calls, rivals = (
-                [partial(block, x, to_paddle(logits), *weights) for logits in sets]
-                for weights in (quantized, floats)
-            )
-            _check(calls[0]()[-1], _one_token(_floats(x[-1]), sets[0][-1], k, quantized))
+            x, sets = block.inputs(n_token, 8)
+            calls, rivals = block.calls(x, sets, quantized)
             n_read = np.mean([len(np.unique(np.argsort(-logits)[:, :k])) for logits in sets])
             yield Work(
                 f"{model.name} {format}, {n_token} tokens",
@@ -111,11 +128,14 @@ def _experts(model: Model, dtype: str, tokens: Sequence[int]) -> Iterator[Work]:
 
 
 def _one_token(x: Array, logits: Array, k: int, quantized: list[pco.QuantizedTensor]) -> Array:
-    chosen = np.argsort(-logits)[:k]
-    gate_up, down = (_floats(pco.selective_dequantize(q, to_paddle(chosen))) for q in quantized)
-    gate, up = np.split(gate_up @ x, 2, axis=1)
-    weights = np.exp(logits[chosen]) / np.exp(logits[chosen]).sum()
-    result: Array = weights @ (down @ (gate / (1 + np.exp(-gate)) * up)[..., None])[..., 0]
+    chosen, result = np.argsort(-logits)[:k], np.zeros_like(x)
+    for expert, weight in zip(chosen, np.exp(logits[chosen]) / np.exp(logits[chosen]).sum()):
+        index = to_paddle(expert[None])
+        gate_up, down = (
+            pco.selective_dequantize(q, index, "float32").numpy()[0] for q in quantized
+        )
+        gate, up = np.split(gate_up @ x, 2)
+        result += weight * (down @ (gate / (1 + np.exp(-gate)) * up))
     return result
 
 
@@ -125,5 +145,5 @@ def works() -> Iterator[Work]:
         yield from _experts(MODELS[0], "f32", [1, 32])
         return
     for n_out in (14336, 4096):
-        yield from _linear(n_out, 4096, "bf16", [1, 16, 64, 256, 4096])
-    yield from _experts(MODELS[0], "bf16", [1, 32, 512, 4096])
+        yield from _linear(n_out, 4096, "bf16", [1, 16, 64, 256])
+    yield from _experts(MODELS[0], "bf16", [1, 32, 512])

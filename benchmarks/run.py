@@ -20,6 +20,7 @@ FAMILIES = [
     "accelerated",
     "quantization",
     "products",
+    "prompts",
     "training",
     "transformer",
     "attention",

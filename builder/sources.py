@@ -7,6 +7,7 @@ from pathlib import Path
 # These kernels must give the same bits on every device, and multiply and then add floats. So their
 # compilers may not fuse the two into one instruction, which rounds once instead of twice.
 _UNFUSED = (
+    "gemm/fp8/round_[cg]pu.*",
     "moe/permute/permute_[cg]pu.*",
     "moe/routing/top_k_[cg]pu.*",
     "penalties/token_[cg]pu.*",

@@ -55,9 +55,13 @@ Description Description::parse(const Op& op, const char* name, const std::string
     if (end == next) break;
     numbers.push_back(number);
   }
-  if (numbers.size() < 2) op.fail("'", text, "' does not describe a quantized tensor");
-  return Description(op, name, text.substr(0, first), text.substr(first + 1, second - first - 1),
+  const bool has_fp8_activations = next == std::string_view(" activations=fp8");
+  if (numbers.size() < 2 || (*next && !has_fp8_activations))
+    op.fail("'", text, "' does not describe a quantized tensor");
+  Description parsed(op, name, text.substr(0, first), text.substr(first + 1, second - first - 1),
                      numbers[0], numbers[1], Shape(numbers.begin() + 2, numbers.end()));
+  parsed.has_fp8_activations = has_fp8_activations;
+  return parsed;
 }
 
 void Description::update_sizes() {

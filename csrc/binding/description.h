@@ -18,13 +18,15 @@ class Description : public formats::Geometry {
 
   // Ops take it as one attribute: the format, the layout, the rows and the columns that share a
   // scale, and then the shape, as in "nvfp4 planar 1 16 8 64 256". Saved programs hold such texts.
-  // The layout "reordered" is the planar one with an order.
+  // The layout "reordered" is the planar one with an order. For a product, the text may end in
+  // " activations=fp8".
   static Description parse(const Op&, const char* name, const std::string& text);
 
   // A field that is not stored has no rows. The outer scales are one for each matrix.
   Shape shape_of(Field) const;
 
   Shape shape;
+  bool has_fp8_activations = false;
 
  protected:
   // Call it after changing `shape`.

@@ -2,6 +2,7 @@
 
 #include "binding/blas_stream.h"
 #include "formats/reordered.h"
+#include "gemm/fp8/round.h"
 #include "paddle/extension.h"
 
 namespace pco {
@@ -21,6 +22,16 @@ bool blas_takes(Gpu device, FloatType type) {
 
 // The most that a grouped product dequantizes at a time, unless one expert's weights take more.
 constexpr int64_t kMaxDequantizedBytes = 1'000'000'000;
+
+// FP8 activations travel as one uint8 tensor: their codes, and then their scales.
+Tensor allocate_fp8(int64_t n_row, int64_t width, const paddle::Place& place) {
+  const int64_t row_bytes = width + sizeof(float) * ceil_div(width, gemm::fp8::kGroup);
+  return allocate({n_row * row_bytes}, DataType::UINT8, place);
+}
+
+float* scales_in(Tensor& fp8, int64_t n_code) {
+  return reinterpret_cast<float*>(fp8.data<uint8_t>() + n_code);
+}
 
 }  // namespace
 
@@ -58,6 +69,8 @@ WeightProduct Products<Device>::with(Form form, const Weight<Tensor>& weight,
   if (form == Form::kTransposed) std::swap(k, n);
   WeightProduct product = new_product(form, groups_.n_row, n, k);
   product.n_part = second_part ? 2 : 1;
+  product.rounds_a =
+      form == Form::kPlain && weight.quantized && weight.quantized->has_fp8_activations;
   for (int part = 0; part < product.n_part; ++part) {
     product.weights[part] = part ? &second_part : &weight;
     product.b[part] = operand(*product.weights[part]);
@@ -166,14 +179,22 @@ gemm::Plan Products<Device>::plan_for(const gemm::GpuKernel& kernel, const gemm:
 }
 
 template <typename Device>
-bool Products<Device>::has_gpu_kernel(const gemm::Product& product) const {
-  if constexpr (kIsGpu) return gemm::choose_kernel(device_, product);
+bool Products<Device>::has_gpu_kernel(const WeightProduct& product) const {
+  if constexpr (kIsGpu) return fp8_kernel(product) || gemm::choose_kernel(device_, product);
   return false;
+}
+
+template <typename Device>
+const gemm::GpuKernel* Products<Device>::fp8_kernel(WeightProduct product) const {
+  product.a.element = formats::Element::kE4M3;
+  if constexpr (kIsGpu) return product.rounds_a ? gemm::choose_kernel(device_, product) : nullptr;
+  return nullptr;
 }
 
 template <typename Device>
 const gemm::GpuKernel* Products<Device>::final_kernel(WeightProduct product) const {
   if constexpr (kIsGpu) {
+    if (const auto* kernel = fp8_kernel(product)) return kernel;
     if (const auto* kernel = gemm::choose_kernel(device_, product)) return kernel;
     if (!formats::is_code(product.b[0].element)) return nullptr;
     product.b[0] = product.b[1] = {product.a.element};
@@ -206,6 +227,7 @@ Tensor Products<Device>::multiply(const Tensor& a, WeightProduct product) {
   if (product.m == 0 || n_out == 0 || (is_grouped_ && product.n_expert == 0)) {
     return new_rows(n_out);
   }
+  if (product.rounds_a && a.numel() > 0) return multiply_rounded(a, product);
   if (const auto plain = without_order(product)) {
     const Tensor gathered = allocate(a.shape(), a.dtype(), a.place());
     const auto* order = product.b[0].fields[formats::kOrder].of<int32_t>(0);
@@ -237,6 +259,29 @@ Tensor Products<Device>::multiply(const Tensor& a, WeightProduct product) {
   Tensor out = new_rows(n_out);
   product.epilogue.out = Arrays::at(out.data());
   run(product);
+  return out;
+}
+
+template <typename Device>
+Tensor Products<Device>::multiply_rounded(const Tensor& a, WeightProduct product) {
+  const bool is_rounded = a.dtype() == DataType::UINT8, in_codes = takes_fp8(product);
+  const int64_t n_row = is_rounded ? product.m : a.numel() / product.k;
+  Tensor rounded = is_rounded ? a
+                   : in_codes ? allocate_fp8(n_row, product.k, a.place())
+                              : allocate(a.shape(), a.dtype(), a.place());
+  float* const scales = in_codes ? scales_in(rounded, n_row * product.k) : nullptr;
+  if (!is_rounded)
+    gemm::fp8::round(device_, {type_, a.data(), n_row, product.k, rounded.data(), scales});
+  if (!in_codes) return product.rounds_a = false, multiply(rounded, product);
+
+  product.a.fields[formats::kCodes] = Arrays::at(rounded.data());
+  product.a.fields[formats::kScales] = Arrays::at(scales);
+  gemm::Epilogue& epilogue = product.epilogue;
+  const int64_t n_out = epilogue.n_out;
+  Tensor out = epilogue.may_be_fp8 ? allocate_fp8(product.m, n_out, a.place()) : new_rows(n_out);
+  if (epilogue.may_be_fp8) epilogue.out_scales = scales_in(out, product.m * n_out);
+  epilogue.out = Arrays::at(out.data());
+  launch(product);
   return out;
 }
 

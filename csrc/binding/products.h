@@ -19,6 +19,7 @@ inline Shape with_last(Shape shape, int64_t size) {
 // A product whose `b` is a weight, which must outlive it.
 struct WeightProduct : gemm::Product {
   const Weight<Tensor>* weights[2] = {};
+  bool rounds_a = false;  // Whether `a` is still to be rounded to FP8.
 };
 
 // The products of one call of an op. They share their rows, and the dtype and device of `like`.
@@ -39,7 +40,10 @@ class Products {
   // device.
   gemm::Arrays float32_arrays(const Weight<Tensor>&);
 
-  bool has_gpu_kernel(const gemm::Product&) const;
+  bool has_gpu_kernel(const WeightProduct&) const;
+  // Whether it runs on FP8 tensor cores. Its `a` may then be the result of an epilogue that
+  // `may_be_fp8`.
+  bool takes_fp8(const WeightProduct& product) const { return fp8_kernel(product); }
 
   // Whether the product may be given `sources`.
   bool can_gather(const WeightProduct&) const;
@@ -91,6 +95,9 @@ class Products {
   const gemm::Plan& plan(int tile_m);
   const gemm::Plan& any_plan();
   gemm::Plan plan_for(const gemm::GpuKernel&, const gemm::Product&);
+
+  const gemm::GpuKernel* fp8_kernel(WeightProduct) const;
+  Tensor multiply_rounded(const Tensor& a, WeightProduct);
 
   // The GPU kernel for the product, or else for its dequantized weights, or null.
   const gemm::GpuKernel* final_kernel(WeightProduct) const;

@@ -87,10 +87,15 @@ bool has_few_columns(const Product& product, int64_t) {
          !product.epilogue.accumulates;
 }
 
-bool fits_quantized_mma(const Product& product, int64_t = 0) {
+// Whether rows of `b` of this width have their scales as the tensor cores' decoders take them.
+bool has_scaled_columns(const Product& product, int width) {
   const Operand& b = product.b[0];
-  return has_whole_runs(product) && product.k % quantized::kScaledColumns == 0 &&
+  return width % quantized::kScaledColumns == 0 &&
          (b.scale_type == ScaleType::kE4M3 || b.group_size % quantized::kScaledColumns == 0);
+}
+
+bool fits_quantized_mma(const Product& product, int64_t = 0) {
+  return has_whole_runs(product) && has_scaled_columns(product, product.k);
 }
 
 bool has_whole_vectors(const Product& product, int64_t) {
@@ -140,16 +145,68 @@ bool fits_quantized_wgmma(const Product& product, int64_t) {
          fits_tensor_maps(product);
 }
 
+// Whether all of the epilogue's rows are whole, aligned vectors.
+bool has_aligned_results(const Product& product) {
+  const Epilogue& epilogue = product.epilogue;
+  return epilogue.n_out % 8 == 0 && epilogue.out.are_aligned(kVectorBytes) &&
+         Arrays::at(epilogue.projections).are_aligned(kVectorBytes);
+}
+
+// What the two kernels on sm90/tile_queue_sm90.cuh need.
+bool fits_tile_queue(const Product& product) {
+  return product.m > 0 && product.m < kMaxSize / 2 && product.k > 0 && product.k < kMaxSize / 2 &&
+         (!product.sources || product.n_token > 0) && has_aligned_results(product) &&
+         has_whole_runs(product) && fits_tensor_maps(product);
+}
+
+// The tiles of a product without groups.
+int64_t count_tiles(const Product& product, int tile_m, int tile_n) {
+  return ceil_div(product.m, tile_m) *
+         ceil_div(int64_t{product.n} * (1 + (product.n_part == 2)), tile_n);
+}
+
+// Otherwise `a` is rounded and widened again, for one of the kernels below.
+bool fits_fp8_wgmma(const Product& product, int64_t) {
+  constexpr int kMinTiles = 48;
+  const Operand& b = product.b[0];
+  const bool is_worth_it =
+      !has_few_tokens(product) && busy_rows(product) > 16 &&
+      (product.n_expert > 0 ||
+       (product.m > 64 && count_tiles(product, fp8::kTileM, fp8::kTileN) >= kMinTiles));
+  return is_worth_it && size_of(product.type) == 2 && fits_tile_queue(product) &&
+         b.scale_type == ScaleType::kFloat32 &&
+         (b.row_groups == 1 || b.group_size % fp8::kGroup == 0) &&
+         !(product.epilogue.gated && product.epilogue.order == Order::kInterleaved);
+}
+
+bool fits_large_wgmma(const Product& product, int64_t n_row) {
+  using quantized::large::kScaledRows;
+  const bool is_plain = product.form == Form::kPlain;
+  const int height = is_plain ? product.n : product.k, width = is_plain ? product.k : product.n;
+  for (int part = 0; part < product.n_part; ++part) {
+    const Operand& b = product.b[part];
+    if ((b.block_rows > 1 && b.block_rows % kScaledRows) ||
+        (!is_plain && b.outer_rows % kScaledRows))
+      return false;
+  }
+  // With fewer rows or tiles, `quantized::multiply_wgmma` is faster. With more, dequantizing is,
+  // unless the parts' results would then need a pass of their own.
+  constexpr int kMinRows = 64, kMinTiles = 66, kMaxRows = 3072;
+  const bool has_few = busy_rows(product) <= kMinRows ||
+                       (product.n_expert == 0 && count_tiles(product, 128, 128) <= kMinTiles);
+  const bool has_many = n_row > kMaxRows && (product.n_expert > 0 || product.n_part == 1);
+  return !(is_plain && has_few) && !has_many && height % kScaledRows == 0 &&
+         has_scaled_columns(product, width) && fits_tile_queue(product);
+}
+
 bool fits_dense_wgmma(const Product& product, int64_t) {
   const Epilogue& epilogue = product.epilogue;
   const int64_t n_row = product.form == Form::kWeightGrad ? product.k : product.m;
   const int64_t n_gathered = product.sources ? product.n_token * (product.k / 8) : 1;
   return product.n_expert > 0 && n_gathered > 0 && n_gathered <= UINT32_MAX && product.lda > 0 &&
-         epilogue.n_out % 8 == 0 && n_row > 0 && n_row < kMaxSize / 2 &&
-         dense::has_aligned_rows(product) && fits_tensor_maps(product) &&
-         epilogue.out.are_aligned(kVectorBytes) && epilogue.bias[0].are_aligned(kVectorBytes) &&
-         epilogue.bias[1].are_aligned(kVectorBytes) &&
-         Arrays::at(epilogue.projections).are_aligned(kVectorBytes);
+         n_row > 0 && n_row < kMaxSize / 2 && dense::has_aligned_rows(product) &&
+         fits_tensor_maps(product) && has_aligned_results(product) &&
+         epilogue.bias[0].are_aligned(kVectorBytes) && epilogue.bias[1].are_aligned(kVectorBytes);
 }
 #endif
 
@@ -158,9 +215,17 @@ bool fits_dense_wgmma(const Product& product, int64_t) {
 // clang-format off
 constexpr GpuKernel kGpuKernels[] = {
 #ifdef PCO_WITH_SM90
+    {fp8::multiply_wgmma, Arch::kHopper,
+     {kPlain, {E::kE4M3}, {E::kE4M3}, kMaxSize, fits_fp8_wgmma},
+     /*gathers=*/true, [](const Product&) { return fp8::kTileM; }, /*finds_tiles=*/false,
+     Adds::kLowRank},
+    {quantized::large::multiply_wgmma, Arch::kHopper,
+     {{Form::kPlain, Form::kTransposed}, k16Bits, kPairCodes, kMaxSize, fits_large_wgmma},
+     /*gathers=*/true, [](const Product&) { return kTallRows; }, /*finds_tiles=*/false,
+     Adds::kLowRank},
     {quantized::multiply_wgmma, Arch::kHopper,
      {kPlain, k16Bits, kPairCodes, 768, fits_quantized_wgmma},
-     /*gathers=*/false, tile_from<32, 256>},
+     /*gathers=*/false, tile_from<32, 128>},
 #endif
     {quantized::multiply_mma, Arch::kAmpere,
      {kPlain, k16Bits, kPairCodes, 64, fits_quantized_mma},

@@ -97,5 +97,23 @@ CpuFunction multiply_simd, multiply_transposed;          // The second needs AVX
 bool beats_blas(int64_t n_row);
 int64_t scratch_bytes(const Product&, int64_t n_row);
 
+namespace large {
+
+// It takes the scales of this many rows of `b` at a time. They must not cross the end of a matrix
+// or of a block, and must share their outer scale.
+constexpr int kScaledRows = 8;
+
+GpuFunction multiply_wgmma;
+
+}  // namespace large
 }  // namespace quantized
+
+// Here `a` is quantized too: it has e4m3 codes, and a float32 scale for each kGroup of a row.
+namespace fp8 {
+
+constexpr int kGroup = 128, kTileM = 128, kTileN = 2 * kGroup;
+
+GpuFunction multiply_wgmma;
+
+}  // namespace fp8
 }  // namespace pco::gemm

@@ -52,10 +52,13 @@ struct Operand {
            block_rows == other.block_rows;
   }
 
+  PCO_HOST_DEVICE formats::OuterScale stored_outer_scale(int expert, int row) const {
+    return fields[formats::kOuterScales].of<formats::OuterScale>(expert)[row / outer_rows];
+  }
+
   // The factor for a row's finished sum.
-  PCO_HOST_DEVICE float outer_scale(int expert, int row) const {
-    const Arrays& outer = fields[formats::kOuterScales];
-    return outer.base ? outer.of<formats::OuterScale>(expert)[row / outer_rows].apply(1) : 1;
+  float outer_scale(int expert, int row) const {
+    return fields[formats::kOuterScales].base ? stored_outer_scale(expert, row).apply(1) : 1;
   }
 };
 

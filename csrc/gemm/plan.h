@@ -47,6 +47,10 @@ struct alignas(16) RowTile {
   Rows rows;
 };
 
+// The kernel for tiles of this height pays only for the rows that they have, in steps of kRowStep.
+// So an expert's steps are shared evenly among its tiles.
+constexpr int kTallRows = 256, kRowStep = 32;
+
 // Where each expert's rows lie, and the tiles that they are cut into. The arrays are on the device.
 struct Plan {
   static constexpr int kFewRows = 64, kFewExperts = 128;
@@ -64,6 +68,7 @@ struct Plan {
   Plan(const Groups& groups, int tile_m, Arena& arena) : groups(groups), tile_m(tile_m) {
     max_tiles = ceil_div(min(groups.n_row, groups.n_row / tile_m + groups.n_expert), 2) * 2;
     n_tile = arena.take<int>(1);
+    n_drawn = arena.take<unsigned>(1);
     tiles = arena.take<RowTile>(max_tiles);
     rows = arena.take<Rows>(groups.n_expert + 1);
   }
@@ -73,6 +78,7 @@ struct Plan {
   int64_t max_tiles = 0;
   int first_expert = 0, end_expert = INT32_MAX;  // Only these get tiles.
   int* n_tile = nullptr;                         // Even. The last tile may have no rows.
+  unsigned* n_drawn = nullptr;  // For sm90/tile_queue_sm90.cuh. It is 0 between products.
   RowTile* tiles = nullptr;
   Rows* rows = nullptr;  // Each expert's, and then those that follow the last expert's.
 };

@@ -21,15 +21,17 @@ __global__ void __launch_bounds__(kThreads)
     if (rows.count != count) invalid.report(expert);
     if (exists) plan.rows[expert] = rows;
     const int n_tiled = expert >= plan.first_expert && expert < plan.end_expert ? rows.count : 0;
-    RowTile* tile =
-        plan.tiles + gpu::sum_before<kThreads>((n_tiled + plan.tile_m - 1) / plan.tile_m, n_tile);
-    for (int done = 0; done < n_tiled; done += plan.tile_m) {
-      *tile++ = {expert, {rows.first + done, min(plan.tile_m, rows.count - done)}};
+    int n_left = (n_tiled + plan.tile_m - 1) / plan.tile_m;
+    RowTile* tile = plan.tiles + gpu::sum_before<kThreads>(n_left, n_tile);
+    for (int done = 0, height = plan.tile_m; n_left > 0; --n_left, done += height) {
+      if (plan.tile_m == kTallRows)
+        height = ((n_tiled - done - 1) / (kRowStep * n_left) + 1) * kRowStep;
+      *tile++ = {expert, {rows.first + done, min(height, n_tiled - done)}};
     }
   }
   if (threadIdx.x > 0) return;
   if (n_tile % 2) plan.tiles[n_tile++] = {plan.first_expert};  // Its weights may be read.
-  *plan.n_tile = n_tile;
+  *plan.n_tile = n_tile, *plan.n_drawn = 0;
   plan.rows[groups.n_expert] = groups.rest(n_used);
 }
 

@@ -50,6 +50,11 @@ struct Epilogue {
   void* dots;  // [M, n_dot] of Accumulator<T>. A row's sum is its routing weight's gradient.
   int n_dot;
 
+  // Whether the next product takes FP8 activations. A kernel that has them itself then gives a
+  // gated `out` their codes, and `out_scales` their scales: see fp8/round.h.
+  bool may_be_fp8 = false;
+  float* out_scales = nullptr;
+
   // Of the projections: the length of a row, and the distance from its gate to its up columns.
   int pitch;
   int64_t up_offset;
@@ -61,6 +66,12 @@ struct Epilogue {
   // comes with `low_bits`: see accumulate.h.
   bool accumulates = false;
   int16_t* low_bits = nullptr;
+
+  Epilogue without_biases() const {
+    Epilogue own = *this;
+    for (Arrays& part : own.bias) part = {};
+    return own;
+  }
 };
 
 // A second product with a short K, whose sums join those of the first. Its `b` is stacked, and has
@@ -95,6 +106,12 @@ struct Product {
 
   PCO_HOST_DEVICE bool activates() const { return form != Form::kTransposed && epilogue.gated; }
   PCO_HOST_DEVICE bool is_joined() const { return n_part == kMaxParts; }
+  PCO_HOST_DEVICE int width_of(int part) const { return is_joined() ? widths[part] : n; }
+
+  Arrays low_rank_b(int part) const {
+    return {Arrays::at(low_rank.b[part]).base, int64_t{size_of(type)} * low_rank.k * n, nullptr,
+            n_expert - 1};
+  }
 
   template <typename T>
   PCO_HOST_DEVICE const T* a_data() const {
@@ -136,7 +153,8 @@ void finish(Gpu, const Finish&);
 void convert(Gpu, Floats from, Floats to, int64_t count);
 
 // For `Epilogue::n_dot`.
-inline int dots_for(Cpu, FloatType, int n_out) { return n_out > 0; }
-int dots_for(Gpu, FloatType, int n_out);
+constexpr int kDotColumns = 64;  // The narrowest tile. A wider one fills its other dots with zeros.
+inline int dots_for(Cpu, int n_out) { return n_out > 0; }
+inline int dots_for(Gpu, int n_out) { return ceil_div(n_out, kDotColumns); }
 
 }  // namespace pco::gemm

@@ -14,6 +14,19 @@ struct Tile {
   Rows k_range;  // The range that the product sums over.
 };
 
+// A tile's row and column, counted in tiles.
+struct Place {
+  int row, column;
+};
+
+// The order goes down each column of a band of row tiles, and then on to the next band.
+__device__ inline Place place_in_bands(uint32_t index, uint32_t band, uint32_t n_row,
+                                       uint32_t n_column) {
+  const uint32_t top = index / (band * n_column) * band, within = index - top * n_column;
+  const uint32_t height = min(band, n_row - top);
+  return {int(top + within % height), int(within / height)};
+}
+
 class Schedule {
  public:
   Schedule(const Product& product, const Plan& plan, int tile_n)
@@ -38,28 +51,18 @@ class Schedule {
 
   __device__ int n_tile(int n_row_tile) const { return n_row_tile * n_column_; }
 
-  // A tile's row and column, counted in tiles.
-  struct Place {
-    int row, column;
-  };
-
-  // The order goes down each column of a band of row tiles, and then on to the next band.
-  __device__ Place place(uint32_t index, int n_row_tile) const {
-    const uint32_t top = index / (band_ * n_column_) * band_, within = index - top * n_column_;
-    const uint32_t band = min(band_, n_row_tile - top);
-    return {int(top + within % band), int(within / band)};
-  }
-
   // These two are `at` for a block with one tile of a forward product. The first reads no memory,
   // and the second also takes a plan that is not written.
-  __device__ Place own_place() const { return place(blockIdx.x, plan_.max_tiles); }
+  __device__ Place own_place() const {
+    return place_in_bands(blockIdx.x, band_, plan_.max_tiles, n_column_);
+  }
   __device__ Tile at(Place place) const {
     const RowTile own = row_tile(plan_, place.row);
     return {own.expert, own.rows, place.column, {0, k_}};
   }
 
   __device__ Tile at(uint32_t index, int n_row_tile) const {
-    const auto [row_tile, column] = place(index, n_row_tile);
+    const auto [row_tile, column] = place_in_bands(index, band_, n_row_tile, n_column_);
     if (per_expert_ == 0) {
       const RowTile own = plan_.tiles[row_tile];
       return {own.expert, own.rows, column, {0, k_}};

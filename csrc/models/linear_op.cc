@@ -84,7 +84,8 @@ std::optional<WeightProduct> as_one(Span<WeightProduct> layers) {
   for (int part = 0; part < layers.size; ++part) {
     const WeightProduct& own = layers[part];
     const bool fits = layers.size == 2 ? own.n == all.n : own.n % gemm::kJoinedColumns == 0;
-    if (!fits || !own.b[0].is_like(all.b[0]) || (n += own.n) > gemm::kMaxSize) return {};
+    const bool is_alike = own.b[0].is_like(all.b[0]) && own.rounds_a == all.rounds_a;
+    if (!fits || !is_alike || (n += own.n) > gemm::kMaxSize) return {};
     all.b[part] = own.b[0], all.epilogue.bias[part] = own.epilogue.bias[0];
     if (layers.size == 3) all.widths[part] = own.n;
   }

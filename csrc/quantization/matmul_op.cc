@@ -34,14 +34,18 @@ Shape output_shape(const Shape& x, const T* bias, const Weight<T>& q) {
   return shape;
 }
 
-Tensors forward_with(const Tensor& x, const Tensor* bias, const Tensors& fields,
-                     const std::string& description) {
+// The second derivative is the product itself, but like the first, it never rounds to FP8.
+enum class Pass { kForward, kSecondDerivative };
+
+Tensors product_of(Pass pass, const Tensor& x, const Tensor* bias, const Tensors& fields,
+                   const std::string& description) {
   Tensor out;
   kMatmul.run({{"x", x}, {"bias", bias ? *bias : x}}, [&](auto device) {
     const Weight<Tensor> q = read(fields, description);
     const Shape shape = output_shape(x.shape(), bias, q);
     Products products(kMatmul, device, {"x", x}, rows_in(shape));
     WeightProduct product = products.with(gemm::Form::kPlain, q);
+    product.rounds_a &= pass == Pass::kForward;
     if (bias) product.epilogue.bias[0] = products.arrays({kMatmul, "bias", {bias, 1}});
     out = reshaped(products.multiply(x, product), shape);
   });
@@ -67,16 +71,19 @@ Tensors backward(const Tensor& grad, const Tensors& fields, const std::string& d
 }
 
 Tensors forward(const Tensor& x, const Tensors& fields, const std::string& description) {
-  return forward_with(x, nullptr, fields, description);
+  return product_of(Pass::kForward, x, nullptr, fields, description);
+}
+
+Tensors double_backward(const Tensor& x, const Tensors& fields, const std::string& description) {
+  return product_of(Pass::kSecondDerivative, x, nullptr, fields, description);
 }
 
 Tensors biased_forward(const Tensor& x, const Tensor& bias, const Tensors& fields,
                        const std::string& description) {
-  return forward_with(x, &bias, fields, description);
+  return product_of(Pass::kForward, x, &bias, fields, description);
 }
 
-// The op is linear, so its second derivative is the op itself. `grad` gives only a shape, for a
-// gradient that Paddle has left undefined.
+// `grad` gives only a shape, for a gradient that Paddle has left undefined.
 Tensors biased_double_backward(const Tensor& x_grad_grad, const Tensor& bias_grad_grad,
                                const Tensor& grad, const Tensors& fields,
                                const std::string& description) {
@@ -87,7 +94,8 @@ Tensors biased_double_backward(const Tensor& x_grad_grad, const Tensor& bias_gra
     kMatmul.run({{"the output gradient", grad}},
                 [&](auto device) { x = zeros(device, shape, grad); });
   }
-  return forward_with(x, is_given(bias_grad_grad) ? &bias_grad_grad : nullptr, fields, description);
+  return product_of(Pass::kSecondDerivative, x,
+                    is_given(bias_grad_grad) ? &bias_grad_grad : nullptr, fields, description);
 }
 
 Shapes forward_shapes(const Shape& x, const Shapes& fields, const std::string& description) {
@@ -138,7 +146,7 @@ PD_BUILD_DOUBLE_GRAD_OP(pco_quantized_matmul)
     .Inputs({Grad(Grad("X")), Vec("Stored")})
     .Attrs({"description: std::string"})
     .Outputs({Grad(Grad("Out"))})
-    .SetKernelFn(PCO_DOUBLE_GRAD_KERNEL(kMatmul, forward, 0, 1))
+    .SetKernelFn(PCO_DOUBLE_GRAD_KERNEL(kMatmul, double_backward, 0, 1))
     .SetInferShapeFn(PCO_INFER_SHAPES(forward_shapes, 1));
 
 PD_BUILD_OP(pco_quantized_linear)

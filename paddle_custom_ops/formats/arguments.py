@@ -13,6 +13,8 @@ from .._paddle.dtypes import ANY
 from .schemes import ORDER, SCHEMES, GroupSize, block_of, stored_fields
 from .tensor import FIELDS, Flat, check_scheme
 
+FP8 = "fp8_e4m3"  # The weights that can meet FP8 activations.
+
 
 class Weight(NamedTuple):
     """A weight as an op takes it.
@@ -35,6 +37,22 @@ class Weight(NamedTuple):
             return "floats"
         format, layout, rows, columns, *shape = self.description.split()
         return f"{layout} {format} of shape [{', '.join(shape)}] in groups of {rows} x {columns}"
+
+    def taking(self, op: str, name: str, activations: str | None) -> Weight:
+        """The weight of a product whose other side is rounded to `activations`."""
+        if activations is None or not self.tensors:
+            return self
+        check_activations(op, activations, name, self.description.partition(" ")[0] or "floats")
+        return Weight(self.tensors, f"{self.description} activations={activations}")
+
+
+def check_activations(op: str, activations: str | None, name: str = "", format: str = FP8) -> None:
+    """`name` is that of a weight in this format."""
+    if activations is None:
+        return
+    _checks.one_of(op, "activations", activations, ("fp8",))
+    if format != FP8:
+        raise ValueError(f"{op}: activations='fp8' needs {name} in {FP8}, but it is in {format}")
 
 
 def as_weight(op: str, name: str, flat: Flat) -> Weight:

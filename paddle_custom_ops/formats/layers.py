@@ -9,6 +9,7 @@ from paddle import Tensor, nn
 
 from .. import _checks
 from .._paddle import dtypes, tracing
+from .arguments import check_activations
 from .functions import selective_dequantize
 from .products import multiply
 from .quantized_layer import ByRole, QuantizedLayer, as_bias, quantize_weight
@@ -27,6 +28,7 @@ class QuantizedLinear(QuantizedLayer):
         format: As in `quantize`.
         group_size: The input features that share a scale, None for all, or a block of
             (output, input) features.
+        activations: As in `quantized_matmul`. The attribute of this name may be set later.
 
     Example:
         >>> linear = paddle.nn.Linear(2, 1)
@@ -42,6 +44,8 @@ class QuantizedLinear(QuantizedLayer):
         linear: nn.Linear,
         format: str = "fp8_e4m3",
         group_size: GroupSize | None = DEFAULT_GROUP,
+        *,
+        activations: str | None = None,
     ) -> None:
         super().__init__()
         op = "QuantizedLinear"
@@ -49,16 +53,19 @@ class QuantizedLinear(QuantizedLayer):
         if not isinstance(linear, nn.Linear):
             raise _checks.wrong_type(op, "linear", "an nn.Linear", linear)
         q = quantize_weight(op, "linear.weight", linear.weight, True, format, group_size)
-        self._fill(q, linear.bias)
+        self._fill(op, q, linear.bias, activations)
         self.training = linear.training
 
     @classmethod
-    def from_quantized(cls, q: QuantizedTensor, bias: Tensor | None = None) -> QuantizedLinear:
+    def from_quantized(
+        cls, q: QuantizedTensor, bias: Tensor | None = None, *, activations: str | None = None
+    ) -> QuantizedLinear:
         """A layer with a weight that is quantized already.
 
         Args:
             q: `[out_features, in_features]`. The layer shares its tensors, if it is planar.
             bias: `[out_features]`. A parameter is shared, and any other tensor is copied into one.
+            activations: As in `quantized_matmul`.
 
         Example:
             >>> q = pco.quantize(paddle.to_tensor([[0.7, 6.0]]), "fp4_e2m1")
@@ -68,14 +75,18 @@ class QuantizedLinear(QuantizedLayer):
         op = "from_quantized"
         q = as_planar(op, "q", q, 2)
         layer = cls._empty()
-        layer._fill(q, as_bias(op, "bias", bias, q.shape[:1]))
+        layer._fill(op, q, as_bias(op, "bias", bias, q.shape[:1]), activations)
         return layer
 
     @classmethod
     def _replacing(cls, layer: nn.Layer, weights: ByRole) -> QuantizedLinear:
         return cls.from_quantized(weights["weight"], getattr(layer, "bias", None))
 
-    def _fill(self, q: QuantizedTensor, bias: Tensor | None) -> None:
+    def _fill(
+        self, op: str, q: QuantizedTensor, bias: Tensor | None, activations: str | None
+    ) -> None:
+        check_activations(op, activations, "the weight", q.format)
+        self.activations = activations
         self._hold({"weight": q})
         (self.out_features, self.in_features), self.format, self.group_size = self._descriptions[
             "weight"
@@ -94,10 +105,12 @@ class QuantizedLinear(QuantizedLayer):
     @tracing.traced_forward
     def forward(self, x: Tensor) -> Tensor:
         """From `[..., in_features]` to `[..., out_features]`."""
-        return multiply("QuantizedLinear", x, self.bias, self._flat("weight"))
+        return multiply("QuantizedLinear", x, self.bias, self._flat("weight"), self.activations)
 
     def extra_repr(self) -> str:
-        return _described(self, "in_features", "out_features", "format", "group_size")
+        return (
+            _described(self, "in_features", "out_features", "format", "group_size") + self._in_fp8()
+        )
 
 
 class QuantizedEmbedding(QuantizedLayer):

@@ -37,6 +37,7 @@ class QuantizedLayer(nn.Layer):
     """
 
     _has_float_weights = False  # Whether `_float_weight` may be read.
+    activations: str | None = None  # As in `quantized_matmul`, for a layer that multiplies.
 
     @classmethod
     def _empty(cls) -> Any:
@@ -69,6 +70,10 @@ class QuantizedLayer(nn.Layer):
             self._buffer_names[role] = [names.get(field, "") for field in FIELDS]
             self._descriptions[role] = list(q.shape), q.format, group_size
             self._dtype = dtypes.name_of(q.dtype)
+
+    def _in_fp8(self) -> str:
+        """For the end of `extra_repr`."""
+        return f", activations={self.activations}" if self.activations else ""
 
     def _flat(self, role: str) -> Flat:
         shape, format, group_size = self._descriptions[role]

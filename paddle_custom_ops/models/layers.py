@@ -138,7 +138,8 @@ def is_plain_linear(layer: nn.Layer) -> bool:
 def _weight_of(layer: Linear | QuantizedLinear) -> Weight:
     if isinstance(layer, Linear):
         return Weight([layer.weight])
-    return as_weight("QuantizedLinear", "weight", layer._flat("weight"))
+    op = "QuantizedLinear"
+    return as_weight(op, "weight", layer._flat("weight")).taking(op, "weight", layer.activations)
 
 
 @replayable

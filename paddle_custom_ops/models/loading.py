@@ -11,6 +11,8 @@ from typing import Any
 import paddle
 
 from .. import _checks
+from ..formats.arguments import FP8, check_activations
+from ..formats.quantized_layer import QuantizedLayer
 from ..formats.schemes import FORMATS
 from ..formats.tensor import dtype_name
 from ..quantization import _files, _saved_folder, saving
@@ -46,6 +48,7 @@ def load(
     *,
     dense_format: str | None = None,
     dtype: Any = None,
+    activations: str | None = None,
 ) -> Decoder:
     """Load a published model, or one that `save` wrote, onto the current device.
 
@@ -59,6 +62,8 @@ def load(
             as they are. With `format` alone, those that are floats get a format that loses little.
         dtype: For the float weights and the cache, by default the checkpoint's. A GPU also
             computes in it. A CPU computes in float32.
+        activations: "fp8" is as in `quantized_matmul`, for the attention, MLPs and experts that are
+            in "fp8_e4m3". Floats that get that format then get it in blocks of 128 x 128.
 
     Raises:
         ValueError: If the model is not implemented, or its folder is incomplete or damaged.
@@ -67,6 +72,7 @@ def load(
     for name, value in ("format", format), ("dense_format", dense_format):
         if value is not None:
             _checks.one_of(_OP, name, value, (*FORMATS, weights.AS_STORED))
+    check_activations(_OP, activations)
     dtype = None if dtype is None else dtype_name(_OP, "dtype", dtype)
     folder = _find_folder(name_or_folder)
     config = _files.read_json(_OP, folder / "config.json")
@@ -82,10 +88,12 @@ def load(
             )
         model = _load_saved(folder, settings, dtype, config.get("dtype"), is_on_cpu)
     else:
-        usual = _DENSE_FORMAT_ON_CPU if is_on_cpu else _DENSE_FORMAT_ON_GPU
+        usual = _DENSE_FORMAT_ON_CPU if is_on_cpu and not activations else _DENSE_FORMAT_ON_GPU
         has_format = format not in (None, weights.AS_STORED)
-        formats = weights.Formats(format, dense_format, usual if has_format else None)
+        formats = weights.Formats(format, dense_format, usual if has_format else None, activations)
         model = weights.read_model(folder, settings, formats, dtype, is_on_cpu)
+    if activations:
+        _round_activations(model, activations)
     model.config, model.generation_config, model.folder = config, generation_config, folder
     model._tokenizer_files = {path.name: path.read_bytes() for path in _tokenizer_files(folder)}
     model._peft_settings = {"task_type": "CAUSAL_LM"}
@@ -93,6 +101,21 @@ def load(
         model._peft_settings["base_model_name_or_path"] = os.fspath(name_or_folder)
     model.eval()
     return model
+
+
+def _round_activations(model: Decoder, activations: str) -> None:
+    router = f".{model._settings.architecture.router}"
+    layers = [
+        layer
+        for name, layer in model.model.layers.named_sublayers()
+        if isinstance(layer, QuantizedLayer)
+        and not name.removesuffix(".base").endswith(router)
+        and all(q.format == FP8 for q in layer._weights().values())
+    ]
+    if not layers:
+        raise weights.no_fp8_weights()
+    for layer in layers:
+        layer.activations = activations
 
 
 def _find_folder(name_or_folder: str | os.PathLike[str]) -> Path:

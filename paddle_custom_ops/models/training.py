@@ -36,13 +36,13 @@ def next_labels(ids: Tensor, labels: Tensor, reduction: str, training: bool) -> 
 
 @tracing.traced_whole
 def loss(head: nn.Layer, hidden: Tensor, scale: float, labels: Tensor, reduction: str) -> Tensor:
-    if is_plain_linear(head) and head.bias is None:
+    if is_plain_linear(head) and head.bias is None and not getattr(head, "activations", None):
         weight = head.weight if isinstance(head, Linear) else head.quantized_weight()
         if isinstance(head, Linear) and not dtypes.is_on_cpu(hidden):
             weight = ops.cast(weight, dtypes.of(hidden))
         return linear_cross_entropy(ops.scale(hidden, scale), weight, labels, reduction=reduction)
 
-    # A head with a bias, an adapter or a hook gives all its logits.
+    # A head with a bias, an adapter, a hook or FP8 activations gives all its logits.
     logits = ops.scale(head(hidden), scale).astype("float32")
     counts = labels != _IGNORED
     is_wrong = counts & ((labels < 0) | (labels >= logits.shape[-1]))

@@ -14,6 +14,7 @@ from paddle import Tensor, nn
 
 from .._paddle import dtypes, memory
 from ..formats import stacking
+from ..formats.arguments import FP8
 from ..formats.functions import dequantize, quantize
 from ..formats.tensor import DTYPES, QuantizedTensor
 from ..moe.gated import GatedExperts
@@ -45,6 +46,14 @@ class Formats(NamedTuple):
     mlp: str | None
     dense: str | None
     default_dense: str | None
+    activations: str | None
+
+
+def no_fp8_weights() -> ValueError:
+    return ValueError(
+        f"{_OP}: activations='fp8' needs weights in {FP8}, but the model has none. "
+        f"Pass format='{FP8}' for a published one."
+    )
 
 
 class _Checkpoint:
@@ -123,6 +132,9 @@ def read_model(
     stored_dtype = checkpoint.dtype_of(_EMBEDDING)
     if stored_dtype not in DTYPES:
         raise checkpoint.error(_EMBEDDING, f"must not be {stored_dtype}")
+    may_have_fp8 = FP8 in formats or any(map(checkpoint.is_quantized, checkpoint.stored_names))
+    if formats.activations and not may_have_fp8:
+        raise no_fp8_weights()
     model = Decoder(settings, Precision.of(dtype or stored_dtype, is_on_cpu))
     reader = _Reader(checkpoint, settings, formats)
     layers = sublayers.by_name(model)
@@ -212,8 +224,9 @@ class _Reader:
         if format in (None, AS_STORED, getattr(stored, "format", None)):
             return stored
         floats = stored if isinstance(stored, Tensor) else dequantize(stored, "float32")
+        in_blocks = self._formats.activations and format == FP8 and name not in (_EMBEDDING, _HEAD)
         try:
-            return quantize(floats, format)
+            return quantize(floats, format, (128, 128)) if in_blocks else quantize(floats, format)
         except ValueError as error:
             raise self._checkpoint.error(name, f"cannot be quantized ({error})") from None
 

@@ -56,7 +56,14 @@ def _in_one_dtype(op: str, names: Sequence[str], roles: list[list[Tensor]]) -> l
 
 
 @tracing.traced_inside
-def grouped_matmul(x: Tensor, weight: Matrices, counts: Tensor, *, validate: bool = True) -> Tensor:
+def grouped_matmul(
+    x: Tensor,
+    weight: Matrices,
+    counts: Tensor,
+    *,
+    validate: bool = True,
+    activations: str | None = None,
+) -> Tensor:
     """Multiply each expert's rows of `x` by its matrix. Differentiable in `x` and `weight`.
 
     Args:
@@ -67,6 +74,7 @@ def grouped_matmul(x: Tensor, weight: Matrices, counts: Tensor, *, validate: boo
         counts: `[n_expert]`, int64 or int32. Each expert's number of rows.
         validate: Whether a negative count, or a sum past the rows, raises `ValueError`, which waits
             for the device. If not, each count is cut to fit.
+        activations: As in `quantized_matmul`.
 
     Returns:
         `[rows, N]`. Rows after the last expert's are zero.
@@ -76,13 +84,15 @@ def grouped_matmul(x: Tensor, weight: Matrices, counts: Tensor, *, validate: boo
         >>> grouped_matmul(x, weight, paddle.to_tensor([1, 2])).tolist()
         [[2.0], [5.0], [5.0]]
     """
-    return _grouped_matmul(x, without_objects(weight), counts, validate)
+    return _grouped_matmul(x, without_objects(weight), counts, validate, activations)
 
 
 @tracing.traced_whole
-def _grouped_matmul(x: Tensor, weight: Any, counts: Tensor, validate: bool) -> Tensor:
+def _grouped_matmul(
+    x: Tensor, weight: Any, counts: Tensor, validate: bool, activations: str | None
+) -> Tensor:
     op = "grouped_matmul"
-    matrices = read(op, "weight", weight)
+    matrices = read(op, "weight", weight).taking(op, "weight", activations)
     _checks.tensor(op, "x", x, dtypes.UP_TO_FLOAT32 if matrices.description else dtypes.FLOAT)
     _checks.tensor(op, "counts", counts, dtypes.INDEX)
     validate = _checks.flag(op, "validate", validate)
@@ -107,6 +117,7 @@ def fused_experts(
     gate_up_bias: GatedStack | None = None,
     down_bias: Stack | None = None,
     interleaved: bool = False,
+    activations: str | None = None,
 ) -> Tensor:
     """Run each token through its experts, which are gated MLPs, and sum their outputs, weighted.
 
@@ -125,6 +136,7 @@ def fused_experts(
         gate_up_bias: `[n_expert, 2 * width]`, or pairs if `gate_up` holds pairs.
         down_bias: `[n_expert, hidden]`.
         interleaved: Whether the gate's columns are the even ones and up's the odd ones.
+        activations: As in `quantized_matmul`, for the inputs of both products.
 
     Returns:
         `[tokens, hidden]`. A token that every expert dropped gets zeros.
@@ -139,7 +151,7 @@ def fused_experts(
     _, weights, _, counts, _, rows, sources = routing
     gate_up, down = without_objects(gate_up), without_objects(down)
     rest = gate_up_bias, down_bias, activation, interleaved
-    return _fused_experts(x, weights, counts, rows, sources, gate_up, down, *rest, [])
+    return _fused_experts(x, weights, counts, rows, sources, gate_up, down, *rest, [], activations)
 
 
 @tracing.traced_whole
@@ -156,9 +168,13 @@ def _fused_experts(
     activation: str,
     interleaved: bool,
     adapters: Sequence[Adapter],
+    activations: str | None = None,
 ) -> Tensor:
     op = "fused_experts"
     matrices = [*read_gate_and_up(op, "gate_up", gate_up), read(op, "down", down)]
+    if activations is not None:
+        names = "gate_up", "gate_up", "down"
+        matrices = [own.taking(op, name, activations) for name, own in zip(names, matrices)]
     biases = [OMITTED] * 3
     if gate_up_bias is not None:
         biases[:2] = read_gate_and_up(op, "gate_up_bias", gate_up_bias)

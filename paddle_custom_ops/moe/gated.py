@@ -10,6 +10,7 @@ from paddle import Tensor, nn
 
 from .. import _checks
 from .._paddle import tracing
+from ..formats.arguments import check_activations
 from ..formats.quantized_layer import ByRole, QuantizedLayer, as_bias
 from ..formats.stacking import as_planar, stack
 from ..formats.tensor import QuantizedTensor
@@ -90,6 +91,7 @@ class GatedExperts(StackedLayer):
         gate_up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
         interleaved: bool = False,
+        activations: str | None = None,
     ) -> GatedExperts:
         """Experts whose weights are frozen, and stored only as codes and scales.
 
@@ -105,6 +107,7 @@ class GatedExperts(StackedLayer):
                 copied into one.
             down_bias: `[n_expert, hidden]`, likewise.
             interleaved: Whether the gate's rows are the even ones and up's the odd ones.
+            activations: As in `fused_experts`. The attribute of this name may be set later.
 
         Example:
             >>> gate_up, down = paddle.randn([4, 64, 32]), paddle.randn([4, 32, 32])
@@ -123,7 +126,11 @@ class GatedExperts(StackedLayer):
         }
         if has_pairs and interleaved:
             raise ValueError(f"{op}: interleaved must be False when gate_up holds (gate, up) pairs")
-        return QuantizedExperts._made_of(weights, activation, gate_up_bias, down_bias)
+        for name, q in zip(("gate_up", "down"), weights.values()):
+            check_activations(op, activations, name, q.format)
+        layer = QuantizedExperts._made_of(weights, activation, gate_up_bias, down_bias)
+        layer.activations = activations
+        return layer
 
     @tracing.traced_forward
     def forward(self, x: Tensor, routing: Routing) -> Tensor:
@@ -190,15 +197,17 @@ class QuantizedExperts(QuantizedLayer, GatedExperts):
         role = self._gate_up_role
         gate_up, down = quantized(self._flat(role)), quantized(self._flat("down_proj"))
         rest = self._stored_bias(), self.down_bias, self._activation, role == "gate_up_interleaved"
-        adapters = self._adapters()
-        return _fused_experts(x, weights, counts, rows, sources, gate_up, down, *rest, adapters)
+        last = self._adapters(), self.activations
+        return _fused_experts(x, weights, counts, rows, sources, gate_up, down, *rest, *last)
 
     def _stored_bias(self) -> Tensor | None:
         return self.gate_up_bias
 
     def extra_repr(self) -> str:
         (n_expert, hidden, width), format, _ = self._descriptions["down_proj"]
-        return f"n_expert={n_expert}, hidden={hidden}, width={width}, format={format}"
+        return (
+            f"n_expert={n_expert}, hidden={hidden}, width={width}, format={format}{self._in_fp8()}"
+        )
 
 
 class InterleavedExperts(QuantizedExperts):

@@ -14,6 +14,7 @@ import paddle
 from paddle import nn
 
 from .._paddle import memory
+from ..formats.quantized_layer import QuantizedLayer
 from ..moe import parallel
 from ..moe.gated import GatedExperts
 from ..moe.layer import MoELayer
@@ -35,6 +36,18 @@ def settings_of(layer: nn.Layer) -> dict[str, Any]:
         options = dict(zip(_CHOICE_OPTIONS, layer._choice_options))
         return {"k": layer._k, "score": layer._score, **options}
     return {}
+
+
+def stored_settings(layer: nn.Layer) -> dict[str, Any]:
+    """Those, and what `restore` gives a layer instead of checking it."""
+    activations = layer.activations if isinstance(layer, QuantizedLayer) else None
+    return settings_of(layer) | ({"activations": activations} if activations else {})
+
+
+def restore(saved: SavedModel, layers: Mapping[str, nn.Layer]) -> None:
+    for name in saved.layers.keys() & saved.settings.keys():
+        if activations := saved.settings[name].get("activations"):
+            layers[name].activations = activations
 
 
 def check(op: str, saved: SavedModel, layers: Mapping[str, nn.Layer]) -> None:

@@ -63,7 +63,7 @@ def save_with(
             state = q.state_dict()
             fields.setdefault(name, {})[role] = {key: state[key] for key in _saved_folder.FIELDS}
             tensors.update({f"{name}.{role}.{part}": t for part, t in q._tensors().items()})
-    settings = {name: _settings.settings_of(layer) for name, layer in layers.items()}
+    settings = {name: _settings.stored_settings(layer) for name, layer in layers.items()}
     contents = {"layers": fields, "settings": {name: own for name, own in settings.items() if own}}
     rank = _settings.rank_for_saving(layers, path)
     _saved_folder.write(op, path, rank, contents, tensors, write_others)
@@ -123,6 +123,7 @@ def _fill(op: str, model: nn.Layer, saved: SavedModel) -> list[tuple[Any, Any, s
     # Nothing has changed so far, and nothing can fail from here on.
     for tensor, value in values:
         memory.assign(tensor, value)
+    _settings.restore(saved, layers | replacements)
     if adapters:
         lora.install(model, adapters, op)
     replacement.install(model, replacements, op)

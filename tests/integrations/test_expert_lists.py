@@ -75,6 +75,13 @@ def adapt(experts, *targets, **options):
         parameter.set_value(paddle.randn(parameter.shape) / 8)
 
 
+def round_activations(experts, chosen):
+    """Only those of gate and up, whose inputs have the same bits in the loop."""
+    quantize_model(experts, "fp8_e4m3")
+    for i in chosen:
+        experts[i].gate_proj.activations = experts[i].up_proj.activations = "fp8"
+
+
 def down(experts):
     return experts[1].down_proj
 
@@ -88,6 +95,7 @@ STILL_FUSED = {
     "biases": add_biases,
     "another activation": use_gelu,
     "quantization": lambda e: quantize_model(e, "fp8_e4m3"),
+    "FP8 activations": lambda e: round_activations(e, range(N_EXPERT)),
     "integers": lambda e: quantize_model(e, "uint4", 16),
     "adapters": lambda e: adapt(e, "*_proj"),
     "adapters of up alone": lambda e: adapt(e, "*.up_proj", rank=3),
@@ -102,6 +110,7 @@ NO_LONGER_FUSED = {
     "one bias": lambda e: setattr(down(e), "bias", ones(HIDDEN)),
     "one adapter": lambda e: adapt(e, "1.down_proj"),
     "two alphas": lambda e: (adapt(e, "0.up_proj", alpha=2), adapt(e, "[12].up_proj")),
+    "FP8 activations of one": lambda e: round_activations(e, [1]),
     "weight_norm": lambda e: nn.utils.weight_norm(down(e)),
 }
 

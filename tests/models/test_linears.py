@@ -10,7 +10,7 @@ from paddle_custom_ops._paddle import memory
 from paddle_custom_ops.formats.layers import QuantizedLinear
 from paddle_custom_ops.models import ops
 from paddle_custom_ops.models.layers import Linear, Precision, together
-from support import assert_same_bits, numpy, tensor
+from support import assert_same_bits, numpy, schemes, tensor
 
 TYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 TOLERANCES = {"float32": 1e-5, "float16": 2**-9, "bfloat16": 2**-6}
@@ -63,6 +63,30 @@ def test_against_numpy(products, rng, widths, format, dtype):
     skip_16_bits_on_a_cpu(products, dtype)
     made = [make(rng, 1056, n, dtype, format, dtype != "float16") for n in widths]
     check(rng, dtype, 1056, made, [1, 3, 8, 11, 20, 32, 70])
+
+
+@pytest.mark.parametrize("widths", [[1544, 1544], [2112, 448, 448]])
+@pytest.mark.parametrize("format", ["nvfp4", "fp8_e4m3"])
+def test_a_prompt(gpu, rng, widths, format):
+    made = [make(rng, 160, n, "bfloat16", format, True) for n in widths]
+    check(rng, "bfloat16", 160, made, [600, 3100])
+
+
+@pytest.mark.parametrize("widths", [[1544, 1544], [2048, 512, 512], [2112, 448, 448]])
+@pytest.mark.parametrize("group_size", [(128, 128), None], ids=str)
+def test_fp8_activations(device, rng, widths, group_size):
+    dtype = "float32" if device == "cpu" else "bfloat16"
+    made = []
+    for n in widths:
+        q = pco.quantize(tensor(rng.standard_normal((n, 160)) / 13, "f4"), group_size=group_size)
+        weight, bias = numpy(pco.dequantize(q)), rng.standard_normal(n).astype(TYPES[dtype])
+        layer = QuantizedLinear.from_quantized(q, tensor(bias), activations="fp8")
+
+        def reference(x, weight=weight, bias=bias):
+            return schemes.quantize(x, "fp8_e4m3", (1, 128)).values @ weight.T + bias.astype(float)
+
+        made.append((layer, reference))
+    check(rng, dtype, 160, made, [2, 600])
 
 
 @pytest.mark.parametrize("n_in", [1, 8, 37, 4104])

@@ -12,7 +12,7 @@ import pytest
 import paddle_custom_ops as pco
 import tiny
 from paddle_custom_ops.formats.quantized_layer import QuantizedLayer
-from support import assert_same_bits, numpy, tensor
+from support import assert_same_bits, experts, numpy, tensor
 
 E4M3 = ml_dtypes.float8_e4m3fn
 
@@ -49,6 +49,37 @@ def rounded(weight, format, is_transposed=False):
     if is_transposed:
         return rounded(weight.swapaxes(1, 2).copy(), format).swapaxes(1, 2)
     return numpy(pco.dequantize(pco.quantize(tensor(weight), format)))
+
+
+@pytest.mark.parametrize("case", ["llama-biased", "mixtral", "ernie4_5_moe", "gpt_oss"])
+def test_fp8_activations(load, tmp_path, case):
+    """They are for the blocks' matrices, and are saved. Each step rounds as the whole pass does."""
+    model = load(case, "fp8_e4m3", activations="fp8")
+    for name, layer in model.named_sublayers():
+        if isinstance(layer, QuantizedLayer):
+            rounds = ".layers." in name
+            assert layer.activations == ("fp8" if rounds else None)
+            assert {isinstance(q.group_size, tuple) for q in layer._weights().values()} == {rounds}
+    found = logits(model)
+    (new,) = pco.models.generate(model, [tiny.IDS[:4]], max_new_tokens=1, eos_token_id=[])
+    assert new == [found[3].argmax()]
+    pco.models.save(model, tmp_path / "saved")
+    assert_same_bits(logits(pco.models.load(tmp_path / "saved")), found)
+    for layer in model.sublayers():
+        if isinstance(layer, QuantizedLayer):
+            layer.activations = None
+    assert 0.003 < experts.error(found, logits(model)) < 0.5
+    pco.models.save(model, tmp_path / "saved")
+    assert_same_bits(logits(pco.models.load(tmp_path / "saved", activations="fp8")), found)
+
+
+@pytest.mark.parametrize("formats", [{}, {"format": "nvfp4", "dense_format": "int8"}], ids=str)
+def test_fp8_activations_need_fp8_weights(load, tmp_path, formats):
+    pco.models.save(load("mixtral", **formats), tmp_path / "saved")
+    with pytest.raises(ValueError, match="needs weights in fp8_e4m3, but the model has none"):
+        load("mixtral", **formats, activations="fp8")
+    with pytest.raises(ValueError, match="needs weights in fp8_e4m3, but the model has none"):
+        pco.models.load(tmp_path / "saved", activations="fp8")
 
 
 @pytest.mark.parametrize(

@@ -185,7 +185,7 @@ __global__ void __launch_bounds__(Own::kThreads)
   // then load while the first one finishes.
   constexpr int kLastSteps = 12;
   constexpr gpu::Next kNext = kWeightsFirst ? gpu::Next::kStartsLater : gpu::Next::kStartsNow;
-  const Schedule::Place place = kWeightsFirst ? schedule.own_place() : Schedule::Place{};
+  const Place place = kWeightsFirst ? schedule.own_place() : Place{};
   if (kWeightsFirst && product.follows_product) {
     __threadfence();
   } else {

@@ -37,8 +37,6 @@ struct Parameters {
   Schedule schedule;
 };
 
-__device__ inline int stage_before(Cursor at) { return (at.stage + kStages - 1) % kStages; }
-
 __device__ inline int steps_in(const Tile& tile) { return (tile.k_range.count + kBox - 1) / kBox; }
 
 // They follow a tile's other steps.

@@ -121,12 +121,12 @@ __device__ inline void consume(const Parameters& given, Shared& shared) {
         multiply_stage<T, kForm>(shared.stages[at.stage], kConsumer, step == 0, sums,
                                  std::make_index_sequence<kTileN / 2>());
         cute::warpgroup_wait<1>();
-        if (step > 0) release(stage_before(at));
+        if (step > 0) release(at.before(kStages));
         handover.flush_if_room();
       }
       look_up(index + gridDim.x);  // While the last stage is multiplied.
       cute::warpgroup_wait<0>();
-      release(stage_before(at));
+      release(at.before(kStages));
     } else {
       for (int step = 0; step < n_step; ++step, at.advance(kStages)) {
         shared.ring.wait_until_full(at);
@@ -183,8 +183,7 @@ __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kCluster)
   gpu::wait_for_previous_kernel();
   // Registers for each consumer. Gathering, in a plain product, and holding a result need more.
   constexpr int kFirst = kForm == Form::kPlain ? kRegisters : 160, kSecond = kFirst + 64;
-  // The shuffle shows the compiler that a warp does not diverge here.
-  const int warp = gpu::shuffle(gpu::warp_in_block(), 0);
+  const int warp = uniform(gpu::warp_in_block());
   if (warp < kWarps) {
     cutlass::arch::warpgroup_reg_dealloc<3 * kRegisters - kFirst - kSecond>();
     if (warp > 0) {
@@ -211,8 +210,7 @@ Parameters parameters_for(const Product& product, const Plan& plan) {
     given.a = map_windows(product.a_data<char>(), product.k, product.lda);
   } else if (!product.sources) {
     const int64_t n_part = product.form == Form::kTransposed ? product.n_part : 1;
-    given.a =
-        map_slices(product.a_data<char>(), 1, gpu::kVectorBytes, n_part * product.m, product.k);
+    given.a = map_rows(product.a_data<char>(), n_part * product.m, product.k);
   }
   for (int part = 0; part < product.n_part; ++part) {
     const Arrays& b = product.b[part].elements();
@@ -221,11 +219,9 @@ Parameters parameters_for(const Product& product, const Plan& plan) {
                                                         : map_windows(b.base, product.k, product.n);
   }
   if (const LowRank& own = product.low_rank; own.k > 0) {
-    given.low_rank_a =
-        map_slices(static_cast<const char*>(own.a), 1, gpu::kVectorBytes, product.m, own.k);
+    given.low_rank_a = map_rows(own.a, product.m, own.k);
     for (int part = 0; part < 2 && own.b[part]; ++part) {
-      const Arrays b{Arrays::at(own.b[part]).base, int64_t{2} * own.k * product.n, nullptr,
-                     product.n_expert - 1};
+      const Arrays b = product.low_rank_b(part);
       given.low_rank_b[part] = product.form == Form::kPlain ? map_matrices(b, own.k, product.n)
                                                             : map_matrices(b, product.n, own.k);
     }

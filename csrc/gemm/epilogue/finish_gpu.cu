@@ -42,18 +42,13 @@ void convert(Gpu device, Floats from, Floats to, int64_t count) {
   for_each(device, count, Convert{from, to});
 }
 
-int dots_for(Gpu, FloatType type, int n_out) {
-  return ceil_div(int64_t{n_out} * size_of(type), gpu::kWarp * gpu::kVectorBytes);
-}
-
 void finish(Gpu device, const Finish& work) {
   const Product& product = work.product;
-  const int n_column =
-      dots_for(device, product.type, product.epilogue.n_out * (product.activates() ? 2 : 1));
-  const gpu::Grid grid{ceil_div(work.rows.count, kRows) * n_column, kThreads};
   visit_float(product.type, [&](auto element) {
     using T = decltype(element);
-    gpu::launch(device, grid,
+    const int n_column =
+        ceil_div(product.epilogue.n_out, kWarpColumns<T> / (product.activates() ? 2 : 1));
+    gpu::launch(device, {ceil_div(work.rows.count, kRows) * n_column, kThreads},
                 product.form == Form::kTransposed ? finish_kernel<T, Form::kTransposed>
                                                   : finish_kernel<T, Form::kPlain>,
                 work, n_column);

@@ -181,7 +181,7 @@ class TileEpilogue {
                             work_.order == Order::kSeparate
                                 ? load_bias(work_.bias[1], column, at.counts[1])
                                 : load_bias(work_.bias[0], at.offsets[1], at.counts[1])};
-#pragma unroll 1
+#pragma unroll kColumns == kDotColumns ? 2 : 1
     for (int row = thread_ / kLanes; row < tile_.rows.count; row += kThreads / kLanes) {
       Vector pair[2] = {source(row, in_turns ? 2 * v : v),
                         source(row, in_turns ? 2 * v + 1 : v + kLanes)};
@@ -289,9 +289,11 @@ class TileEpilogue {
 #pragma unroll
       for (int distance = kLanes / 2; distance > 0; distance /= 2)
         dot += gpu::shuffle_xor(dot, distance);
-      if (lane == 0 && row < n_row) {
-        static_cast<Sum*>(
-            work_.dots)[int64_t{tile_.rows.first + row} * work_.n_dot + tile_.column] = dot;
+      constexpr int kDots = kColumns / kDotColumns;
+      if (const int own = tile_.column * kDots + lane;
+          lane < kDots && own < work_.n_dot && row < n_row) {
+        static_cast<Sum*>(work_.dots)[int64_t{tile_.rows.first + row} * work_.n_dot + own] =
+            lane == 0 ? dot : 0;
       }
     }
   }
@@ -301,7 +303,7 @@ class TileEpilogue {
   int thread_;
 };
 
-// The tile that Epilogue::n_dot counts in.
+// A tile's columns, if a warp takes a row at a time.
 template <typename T>
 constexpr int kWarpColumns = gpu::kWarp * gpu::Vector<T>::kSize;
 

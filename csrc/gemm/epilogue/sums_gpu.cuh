@@ -10,12 +10,32 @@ struct alignas(8) ColumnTerms {
   float outer_scale, bias;
 };
 
+// A column's terms as they are stored. Only `get` waits for their loads.
+template <typename T>
+class StoredTerms {
+ public:
+  template <typename Tiled>
+  __device__ StoredTerms(const Tiled& work, const Tile& tile, int column) {
+    const auto from = work.source(tile, column);
+    const Arrays& biases = work.epilogue.bias[from.part];
+    has_outer_ = from.b.fields[formats::kOuterScales].base;
+    if (has_outer_) outer_ = from.b.stored_outer_scale(tile.expert, from.row);
+    if (biases.base) bias_ = biases.of<T>(tile.expert)[from.row];
+  }
+
+  __device__ ColumnTerms get() const {
+    return {has_outer_ ? outer_.apply(1) : 1, static_cast<float>(bias_)};
+  }
+
+ private:
+  bool has_outer_;
+  formats::OuterScale outer_ = {};
+  T bias_ = {};
+};
+
 template <typename T, typename Tiled>
 __device__ inline ColumnTerms column_terms(const Tiled& work, const Tile& tile, int column) {
-  const auto from = work.source(tile, column);
-  const Arrays& biases = work.epilogue.bias[from.part];
-  return {from.b.outer_scale(tile.expert, from.row),
-          biases.base ? static_cast<float>(biases.of<T>(tile.expert)[from.row]) : 0};
+  return StoredTerms<T>(work, tile, column).get();
 }
 
 // Applies the outer scale, the bias and any activation to `sum(row, column) * factor`, and writes

@@ -6,6 +6,10 @@
 //   selector(i)                          what `decode` takes to give the i-th pair of its words
 //   decode(first, second, selector,      a pair of weights, from the first or the second run. Eight
 //          factors, run)                 codes are two words, or in 4 bits the first alone.
+//   decode_down(codes, byte, i,          a pair from one column of two rows, with the factors of
+//               factors, run)            both. Each half of `codes` has 16 bits of a row. The
+//               column
+//                                        is their i-th, or in 4 bits the i-th of that byte.
 //   kSumFactor                           what the finished sums must be multiplied by
 #pragma once
 
@@ -72,19 +76,43 @@ class FloatPairs {
     return P::round(scaled, scaled);
   }
 
+  // The same for scales in e4m3, times an outer scale. It needs Hopper.
+  __device__ static uint32_t factors_times(StoredScales stored, float outer) {
+    const float scaled = outer * bit_cast<float>((127 + kForScales) << 23);
+    float first, second;
+    asm("{.reg .b32 both; .reg .b16 l, h; cvt.rn.f16x2.e4m3x2 both, %2; mov.b32 {l, h}, both;"
+        "cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}"
+        : "=f"(first), "=f"(second)
+        : "h"(static_cast<uint16_t>(stored.scales)));
+    return P::round(first * scaled, second * scaled);
+  }
+
   PCO_HOST_DEVICE static constexpr uint32_t selector(int i) {
     return kBits == 8 ? pair_of_bytes(2 * i, 2 * i + 1) : pair_of_bytes(i, 4 + i);
   }
 
   __device__ static uint32_t decode(uint32_t first, uint32_t second, uint32_t selector,
                                     uint32_t factors, int run) {
-    uint32_t pair = move_fields<kElement>(kBits == 8 ? pick_bytes(first, second, selector)
-                                                     : pick_bytes(first << 4, first, selector));
-    if (kForCodes) pair = P::multiply(pair, P::power_of_two(kForCodes));
-    return P::multiply(pair, P::repeat(factors, run));
+    return scaled(
+        kBits == 8 ? pick_bytes(first, second, selector) : pick_bytes(first << 4, first, selector),
+        P::repeat(factors, run));
+  }
+
+  __device__ static uint32_t decode_down(uint32_t codes, uint32_t byte, int i, uint2 factors,
+                                         uint32_t run) {
+    if (kBits == 8) byte = i;
+    return scaled(
+        pick_bytes(kBits == 4 && i == 0 ? codes << 4 : codes, 0, pair_of_bytes(byte, 2 + byte)),
+        P::halves(factors, run));
   }
 
  private:
+  __device__ static uint32_t scaled(uint32_t bytes, uint32_t scales) {
+    uint32_t pair = move_fields<kElement>(bytes);
+    if (kForCodes) pair = P::multiply(pair, P::power_of_two(kForCodes));
+    return P::multiply(pair, scales);
+  }
+
   // From two sign-extended bytes, whose top bits are the codes.
   template <Element kCode>
   __device__ static uint32_t move_fields(uint32_t bytes) {
@@ -138,18 +166,31 @@ class IntegerPairs {
 
   __device__ static uint32_t decode(uint32_t first, uint32_t second, uint32_t selector,
                                     uint32_t factors, int) {
-    constexpr uint32_t kCodes = low_bits(kBits) | low_bits(kBits) << (16 + kOddShift);
-    uint32_t pair = pick_bytes(first, kBits == 8 ? second : 0, selector) & kCodes;
-    uint32_t offset = P::repeat(factors, 1), unit;
+    return scaled<kOddShift>(pick_bytes(first, kBits == 8 ? second : 0, selector),
+                             P::repeat(factors, 0), P::repeat(factors, 1));
+  }
+
+  __device__ static uint32_t decode_down(uint32_t codes, uint32_t byte, int i, uint2 factors,
+                                         uint32_t) {
+    const int first = kBits == 8 ? 8 * i : 8 * byte + 4 * i;
+    return scaled<0>(codes >> first, P::halves(factors, 0), P::halves(factors, 1));
+  }
+
+ private:
+  // The codes are in the lowest bits of both halves, but the second is `kShift` further up.
+  template <int kShift>
+  __device__ static uint32_t scaled(uint32_t pair, uint32_t scales, uint32_t offsets) {
+    pair &= low_bits(kBits) | low_bits(kBits) << (16 + kShift);
+    uint32_t unit;
     if constexpr (P::kIsBFloat16) {
-      unit = P::powers_of_two(133 - kForScales, 133 - kForScales - kOddShift);
+      unit = P::powers_of_two(133 - kForScales, 133 - kForScales - kShift);
     } else {
-      constexpr uint32_t kBases = P::powers_of_two(10, 10 - kOddShift);
+      constexpr uint32_t kBases = P::powers_of_two(10, 10 - kShift);
       unit = P::power_of_two(-kForScales);
       pair |= kBases;
-      offset = P::fma(kBases | P::kSigns, unit, offset);
+      offsets = P::fma(kBases | P::kSigns, unit, offsets);
     }
-    return P::multiply(P::fma(pair, unit, offset), P::repeat(factors, 0));
+    return P::multiply(P::fma(pair, unit, offsets), scales);
   }
 };
 

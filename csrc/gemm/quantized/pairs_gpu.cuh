@@ -50,6 +50,11 @@ struct Pairs {
     return both;
   }
 
+  // The same half of two pairs.
+  __device__ static uint32_t halves(uint2 pairs, uint32_t half) {
+    return pick_bytes(pairs.x, pairs.y, 0x5410 + half * 0x2222);
+  }
+
   __device__ static uint32_t fma(uint32_t a, uint32_t b, uint32_t c) {
     uint32_t result;
     if (kIsBFloat16) {

@@ -31,12 +31,12 @@ struct Tiled : Product {
       : Product(product),
         plan(plan),
         tile_n(tile_n),
-        out_columns(epilogue.gated ? tile_n / 2 : tile_n),
+        out_columns(activates() ? tile_n / 2 : tile_n),
         group_size(max(b[0].group_size, 1)),
         block_rows(max(b[0].block_rows, 1)),
         column_tiles(ceil_div(epilogue.n_out, out_columns.value())),
         row_tiles(n_expert ? plan.max_tiles : ceil_div(m, plan.tile_m)) {
-    if (epilogue.gated && epilogue.order != Order::kInterleaved) {
+    if (activates() && epilogue.order != Order::kInterleaved) {
       tile_step = tile_n / 2;
       half_gap = (epilogue.order == Order::kHalves ? epilogue.n_out : 0) - tile_step;
     }

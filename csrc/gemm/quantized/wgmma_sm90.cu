@@ -1,9 +1,11 @@
 // Dozens to hundreds of rows times quantized weights, on Hopper. The weights are wgmma's first
-// operand, which may come from registers, so each is decoded once for up to 256 rows of `a`.
+// operand, which may come from registers, so each is decoded once for up to 128 rows of `a`. With
+// more rows and tiles, large/wgmma_sm90.cu takes over.
 //
 // A producer warpgroup fills a ring of stages: `a` and the codes by TMA, and the scales as ready
 // factors. Two consumer warpgroups take 64 of the tile's columns each. If there are too few
 // tiles for the GPU, the blocks of a cluster share a range of K, and add up their sums in order.
+#include "gemm/epilogue/rounded_gpu.cuh"
 #include "gemm/quantized/decoders_gpu.cuh"
 #include "gemm/quantized/tiles_gpu.cuh"
 #include "gemm/sm90/pipeline_sm90.cuh"
@@ -20,6 +22,7 @@ __device__ inline void sync_consumers() { cutlass::arch::NamedBarrier::sync(kCon
 struct Parameters {
   CUtensorMap a, codes[kMaxParts];
   Tiled work;
+  Epilogue epilogue;  // Without the biases, which are added with the outer scales.
   int n_split, n_stage;
 };
 
@@ -27,7 +30,7 @@ template <int kBits, int kTileM>
 struct Shared {
   // The blocks whose registers fit on a multiprocessor.
   static constexpr int kMaxBlocks = kTileM <= 64 ? 2 : 1;
-  static constexpr int kTileK = kTileM == 256 ? kBox : 2 * kBox;
+  static constexpr int kTileK = 2 * kBox;
   static constexpr int kRowVectors = kTileK * kBits / 128, kScales = kTileK / kScaledColumns;
 
   struct alignas(4 * kScales) Factors {
@@ -42,6 +45,7 @@ struct Shared {
   };
 
   Ring<kMaxStages> ring;
+  ColumnTerms terms[kTileN];
   union {
     Stage stages[kMaxStages];        // Only `Parameters::n_stage` of them are allocated.
     float sums[kTileM][kTileN + 4];  // Padded against bank conflicts.
@@ -124,25 +128,23 @@ __device__ inline void produce(const Parameters& given, const Tile& tile,
   });
 }
 
-template <typename T, int kTileM>
-using Mma =
-    decltype(gmma::rs_op_selector<
-             std::conditional_t<std::is_same_v<T, BFloat16>, cute::bfloat16_t, cute::half_t>,
-             std::conditional_t<std::is_same_v<T, BFloat16>, cute::bfloat16_t, cute::half_t>, float,
-             cute::Shape<cute::_64, cute::Int<kTileM>, cute::_16>>());
-
-template <typename T, typename Decoder, int kTileM, size_t... kIndex>
-__device__ inline void consume(Shared<Decoder::kBits, kTileM>& shared, int n_step, int n_stage,
-                               std::index_sequence<kIndex...>) {
+template <typename T, typename Decoder, int kTileM>
+__device__ inline void consume(const Parameters& given, const Tile& tile,
+                               Shared<Decoder::kBits, kTileM>& shared, int n_step) {
   using Own = Shared<Decoder::kBits, kTileM>;
   constexpr int kRuns = Own::kTileK / kRun / 2;  // In each half of a stage.
   const uint32_t column = (threadIdx.x - kWarpgroup) / gpu::kWarp * 16 + gpu::lane() / 4;
   const uint32_t flips = column * Own::kRowVectors / 8 % Own::kRowVectors;
   const uint32_t selector = Decoder::selector(gpu::lane() % 4);
+  gpu::wait_for_previous_kernel();
+  if (const int own = threadIdx.x - kWarpgroup; own < kTileN) {
+    shared.terms[own] = column_terms<T>(given.work, tile, own);
+    if (tile.k_range.first > 0) shared.terms[own].bias = 0;
+  }
   float sums[kTileM / 2] = {};
   uint32_t fragments[2][kRuns][4];  // One half is decoded while the other is multiplied.
   Cursor at;
-  for (int step = 0, previous = 0; step < n_step; ++step, at.advance(n_stage)) {
+  for (int step = 0, previous = 0; step < n_step; ++step, at.advance(given.n_stage)) {
     const auto& own = shared.stages[at.stage];
     const uint64_t a = describe<gmma::Major::K>(own.a, 0);
     shared.ring.wait_until_full(at);
@@ -160,15 +162,13 @@ __device__ inline void consume(Shared<Decoder::kBits, kTileM>& shared, int n_ste
                                factors[lower].pairs[run / 2], run % 2);
         cute::warpgroup_fence_operand(pair);
       }
-      (cute::warpgroup_fence_operand(sums[kIndex]), ...);
+      pin(sums);
       cute::warpgroup_arrive();
 #pragma unroll
       for (int i = 0; i < kRuns; ++i) {
         const int run = half * kRuns + i;
-        const auto& [a0, a1, a2, a3] = fragments[half][i];
-        Mma<T, kTileM>::fma(a0, a1, a2, a3,
-                            a + (run / 4 * sizeof(own.a[0]) + run % 4 * 2 * kRun) / 16,
-                            sums[kIndex]...);
+        multiply_add<T>(fragments[half][i],
+                        a + (run / 4 * sizeof(own.a[0]) + run % 4 * 2 * kRun) / 16, sums);
       }
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<1>();
@@ -177,38 +177,59 @@ __device__ inline void consume(Shared<Decoder::kBits, kTileM>& shared, int n_ste
     previous = at.stage;
   }
   cute::warpgroup_wait<0>();
-  (cute::warpgroup_fence_operand(sums[kIndex]), ...);
+  pin(sums);
   sync_consumers();  // The sums replace the stages.
+  const ColumnTerms terms[] = {shared.terms[column], shared.terms[column + 8]};
 #pragma unroll
   for (int i = 0; i < kTileM / 2; ++i) {
-    shared.sums[i / 4 * 8 + gpu::lane() % 4 * 2 + i % 2][column + i / 2 % 2 * 8] = sums[i];
+    const ColumnTerms& own = terms[i / 2 % 2];
+    shared.sums[i / 4 * 8 + gpu::lane() % 4 * 2 + i % 2][column + i / 2 % 2 * 8] =
+        sums[i] * (Decoder::kSumFactor * own.outer_scale) + own.bias;
   }
 }
 
-template <typename T, typename Decoder, int kTileM>
-__device__ inline void finish(const Parameters& given, const Tile& tile,
-                              Shared<Decoder::kBits, kTileM>& shared) {
-  constexpr float kFactor = Decoder::kSumFactor;
-  const int n_split = given.n_split, thread = threadIdx.x - kWarpgroup;
-  if (n_split == 1) {
-    sync_consumers();
-    return finish_sums<T>(given.work, tile, kFactor, thread, kConsumerThreads,
-                          [&](int row, int column) { return shared.sums[row][column]; });
-  }
-  const auto sum_of_blocks = [&](int row, int column) {
-    float sum = 0;
-#pragma unroll
-    for (int block = 0; block < kMaxSplit; ++block) {
-      if (block >= n_split) break;
-      sum += *static_cast<float*>(__cluster_map_shared_rank(&shared.sums[row][column], block));
-    }
-    return sum;
+// Adds up the cluster's sums of some rows, in this block's memory. A thread has all its loads in
+// flight at once, since those from another block are slow.
+template <int kSplit, int kTileM>
+__device__ inline void gather_sums(float (*sums)[kTileN + 4]) {
+  constexpr int kVectors = kTileN / 4, kOwn = kTileM / kSplit * kVectors / kConsumerThreads;
+  const auto own = [&](int i) {
+    const int index = i * kConsumerThreads + threadIdx.x - kWarpgroup;
+    return reinterpret_cast<float4*>(sums[index / kVectors]) + index % kVectors;
   };
-  cute::cluster_sync();
-  finish_sums<T>(given.work, tile, kFactor, blockIdx.x % n_split * kConsumerThreads + thread,
-                 n_split * kConsumerThreads, sum_of_blocks);
+  float4 totals[kOwn] = {};
+#pragma unroll
+  for (int n = 0; n < kSplit * kOwn; ++n) {
+    const float4 part = *static_cast<float4*>(__cluster_map_shared_rank(own(n % kOwn), n / kOwn));
+    float4& total = totals[n % kOwn];
+    total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
+  }
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) *own(i) = totals[i];
+}
+
+// Each block of a cluster finishes a share of the tile's rows.
+template <typename T, typename Decoder, int kTileM>
+__device__ inline void finish(const Parameters& given, Tile tile,
+                              Shared<Decoder::kBits, kTileM>& shared) {
+  const int n_split = given.n_split, share = kTileM / n_split, top = blockIdx.x % n_split * share;
+  tile.rows = {tile.rows.first + top, min(share, tile.rows.count - top)};
+  auto* const sums = shared.sums + top;
+  if (n_split > 1) {
+    cute::cluster_sync();
+    n_split == 2 ? gather_sums<2, kTileM>(sums) : gather_sums<kMaxSplit, kTileM>(sums);
+    cute::cluster_arrive_relaxed();
+  }
+  sync_consumers();
+  const TileEpilogue<T, kTileN, kConsumerThreads, false> epilogue(given.epilogue, tile,
+                                                                  threadIdx.x - kWarpgroup);
+  epilogue.template run<Form::kPlain>([&](int row, int v) {
+    const auto* from = reinterpret_cast<const float4*>(sums[row]) + 2 * v;
+    const float4 a = from[0], b = from[1];
+    return gpu::round_to<T>({a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w});
+  });
   __syncwarp();
-  cute::cluster_sync();  // The other blocks may still read this one's sums.
+  if (n_split > 1) cute::cluster_wait();  // The other blocks may still read this one's sums.
 }
 
 template <typename T, typename Decoder, int kTileM>
@@ -233,15 +254,14 @@ __global__ void __launch_bounds__(kThreads, Shared<Decoder::kBits, kTileM>::kMax
   const int all_steps = (given.work.k + Own::kTileK - 1) / Own::kTileK;
   const int first = all_steps * split / n_split, n_step = all_steps * (split + 1) / n_split - first;
   tile.k_range.first = first * Own::kTileK;
-  // The shuffle shows the compiler that a warp does not diverge here.
-  if (gpu::shuffle(threadIdx.x / kWarpgroup, 0) == 0) {
+  if (uniform(threadIdx.x / kWarpgroup) == 0) {
     cutlass::arch::warpgroup_reg_dealloc<48>();
     produce<T, Decoder>(given, tile, shared, n_step);
     __syncwarp();
     for (int i = 0; i < 2 && n_split > 1; ++i) cute::cluster_sync();  // To match those in `finish`.
   } else {
     cutlass::arch::warpgroup_reg_alloc<Own::kMaxBlocks == 2 ? 96 : 224>();
-    consume<T, Decoder>(shared, n_step, given.n_stage, std::make_index_sequence<kTileM / 2>());
+    consume<T, Decoder>(given, tile, shared, n_step);
     finish<T, Decoder>(given, tile, shared);
   }
 }
@@ -249,26 +269,23 @@ __global__ void __launch_bounds__(kThreads, Shared<Decoder::kBits, kTileM>::kMax
 template <typename T, typename Decoder, int kTileM>
 void launch(Gpu device, const Product& product, const Plan& plan) {
   using Own = Shared<Decoder::kBits, kTileM>;
-  Parameters given{{}, {}, Tiled(product, plan, kTileN)};
-  given.a = map_slices(product.a_data<char>(), 1, gpu::kVectorBytes, product.m, product.k, kTileM);
+  Parameters given{{}, {}, Tiled(product, plan, kTileN), product.epilogue.without_biases()};
+  given.a = map_rows(product.a_data<char>(), product.m, product.k, kTileM);
   for (int part = 0; part < product.n_part; ++part) {
-    const Arrays& codes = product.b[part].elements();
-    given.codes[part] =
-        map_slices(codes.base, codes.max_index + 1, max<int64_t>(codes.step, gpu::kVectorBytes),
-                   product.is_joined() ? product.widths[part] : product.n, row_bytes(product) / 2,
-                   kBox, Own::kRowVectors * 8);
+    given.codes[part] = map_matrices(product.b[part].elements(), product.width_of(part),
+                                     row_bytes(product) / 2, kBox, Own::kRowVectors * 8);
   }
   const int64_t n_tile = given.work.n_tile(), n_processor = gpu::multiprocessors();
-  // With a block on each multiprocessor, clusters of more than two do not all fit at once.
-  const int max_split = min<int>(2 * Own::kMaxBlocks, product.k / kMinSplitK);
+  // Clusters of four leave some multiprocessors of each group unused.
+  const int max_split = min<int>(n_tile <= n_processor / 5 ? kMaxSplit : 2, product.k / kMinSplitK);
   given.n_split = 1;
   while (gpu::kLaunchesClusters && 2 * given.n_split <= max_split &&
          2 * given.n_split * n_tile <= n_processor) {
     given.n_split *= 2;
   }
   // Two blocks on a multiprocessor hide each other's start and end. One alone gets more stages.
-  const int n_block = n_tile > n_processor || given.n_split > 1 ? Own::kMaxBlocks : 1;
-  constexpr int kHeader = alignof(Own), kStage = sizeof(typename Own::Stage);
+  const int n_block = n_tile > n_processor ? Own::kMaxBlocks : 1;
+  constexpr int kHeader = offsetof(Own, stages), kStage = sizeof(typename Own::Stage);
   const int room = (gpu::max_shared_memory() - (n_block - 1) * gpu::kReservedSharedBytes) / n_block;
   given.n_stage = min((room - kHeader) / kStage, kMaxStages);
   const int bytes = kHeader + max<int>(given.n_stage * kStage, sizeof(Own::sums));
@@ -282,7 +299,7 @@ void launch(Gpu device, const Product& product, const Plan& plan) {
 void multiply_wgmma(Gpu device, const Product& product, const Plan& given) {
   Plan plan = given;
   // Shorter tiles decode the weights more often, but that is better than idle multiprocessors.
-  while (!plan.tiles && plan.tile_m > 64 &&
+  while (!plan.tiles && plan.tile_m > 32 &&
          4 * Tiled(product, plan, kTileN).n_tile() <= gpu::multiprocessors()) {
     plan.tile_m /= 2;
   }
@@ -291,8 +308,7 @@ void multiply_wgmma(Gpu device, const Product& product, const Plan& given) {
     using Decoder = decltype(decoder);
     if (plan.tile_m == 32) return launch<T, Decoder, 32>(device, product, plan);
     if (plan.tile_m == 64) return launch<T, Decoder, 64>(device, product, plan);
-    if (plan.tile_m == 128) return launch<T, Decoder, 128>(device, product, plan);
-    launch<T, Decoder, 256>(device, product, plan);
+    launch<T, Decoder, 128>(device, product, plan);
   });
 }
 

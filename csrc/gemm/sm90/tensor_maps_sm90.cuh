@@ -9,7 +9,7 @@
 #include <cute/arch/mma_sm90_gmma.hpp>
 
 #include "gemm/kernels.h"
-#include "gpu/launch.cuh"
+#include "gpu/vector.cuh"
 
 namespace pco::gemm {
 
@@ -56,8 +56,16 @@ inline CUtensorMap map_slices(const char* base, uint64_t n_slice, uint64_t step,
 }
 
 // An expert's matrix is slice `index_of(expert)`.
-inline CUtensorMap map_matrices(const Arrays& matrices, int n_row, int width) {
-  return map_slices(matrices.base, matrices.max_index + 1, matrices.step, n_row, width);
+inline CUtensorMap map_matrices(const Arrays& matrices, int n_row, int width,
+                                uint32_t box_rows = kBox, uint32_t box_width = kBox) {
+  return map_slices(matrices.base, matrices.max_index + 1,
+                    max<int64_t>(matrices.step, gpu::kVectorBytes), n_row, width, box_rows,
+                    box_width);
+}
+
+inline CUtensorMap map_rows(const void* matrix, int64_t n_row, int width,
+                            uint32_t box_rows = kBox) {
+  return map_slices(static_cast<const char*>(matrix), 1, gpu::kVectorBytes, n_row, width, box_rows);
 }
 
 // Slice z is the 64 rows from row z on. So a box can begin with zeros, and end at any row.

@@ -39,7 +39,8 @@ class Experts {
         allocate({keep ? block_.n_row : 0, 2 * block_.width}, x().dtype(), x().place());
     WeightProduct down = of_choices(block_.down);
     down.epilogue.bias[0] = products_.arrays(block_.down_bias);
-    const Tensor outputs = down_adapter_.forward(activate(projections), down);
+    const bool may_be_fp8 = !down_adapter_ && products_.takes_fp8(down);
+    const Tensor outputs = down_adapter_.forward(activate(projections, may_be_fp8), down);
     Tensor out = allocate({block_.n_token, block_.out}, x().dtype(), x().place());
     sum_by_token(outputs, routing_.weights, out);
     return {out, projections};
@@ -139,9 +140,10 @@ class Experts {
     return work;
   }
 
-  Tensor activate(Tensor& projections) {
+  Tensor activate(Tensor& projections, bool may_be_fp8 = false) {
     WeightProduct work = of_choices(block_.gate_up, block_.up);
     make_gated(work, projections);
+    work.epilogue.may_be_fp8 = may_be_fp8;
     work.epilogue.bias[0] = products_.arrays(block_.gate_up_bias);
     work.epilogue.bias[1] = products_.arrays(block_.up_bias);
     if (x().numel() == 0 || !products_.can_gather(work) || !gate_up_adapter_.can_gather()) {
@@ -154,7 +156,7 @@ class Experts {
   // Returns the gradient of the projections.
   Tensor through_down(Tensor& projections, const Tensor& grad, Tensor& ones, const Grads& grads) {
     const DataType sums = x().dtype() == DataType::FLOAT64 ? x().dtype() : DataType::FLOAT32;
-    const int n_dot = gemm::dots_for(device_, routing_.type, block_.width);
+    const int n_dot = gemm::dots_for(device_, block_.width);
     Tensor row_weights = allocate({block_.n_row}, sums, x().place());
     Tensor dots = allocate({block_.n_row, n_dot}, sums, x().place());
     Tensor factors = products_.new_rows(is_wanted(grads[kDownBias]) ? kFactorColumns : 0);

@@ -6,6 +6,7 @@ That must be quick for hundreds of experts, so the loops over them are native.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -125,7 +126,7 @@ def _weights_of(
                 return None
     if len({dropout for product, *_, dropout in adapters if product != DOWN}) > 1:
         return None
-    matrices = [_matrices(children[name][0], members[name]) for name in names]
+    matrices = [_matrices(children[name], members[name]) for name in names]
     biases = [members[name].get("bias", []) for name in names]
     if not all(weight.tensors for weight in matrices):
         return None
@@ -154,9 +155,12 @@ def _columns(layers: list[Any]) -> dict[str, list[Any]] | None:
     return NATIVE.columns(layers) if type(layers[0]).__call__ is nn.Layer.__call__ else None
 
 
-def _matrices(first: Any, columns: dict[str, list[Tensor]]) -> Weight:
+def _matrices(layers: list[Any], columns: dict[str, list[Tensor]]) -> Weight:
     """`OMITTED` unless the layers compute a plain product."""
+    first = layers[0]
     if type(first).forward is QuantizedLinear.forward:
+        if len(set(map(operator.attrgetter("activations"), layers))) > 1:
+            return OMITTED
         # The buffers' names hold their format and group size, and the op compares their shapes.
         names = list(filter(None, first._buffer_names["weight"]))
         fields = columns[names[0]] * len(names)
@@ -165,7 +169,8 @@ def _matrices(first: Any, columns: dict[str, list[Tensor]]) -> Weight:
         fields = list(map(ops.detached, fields)) if ops.needs_gradient(fields) else fields
         has_order = bool(first._buffer_names["weight"][-1])
         shape, format, group_size = first._descriptions["weight"]
-        return Weight(fields, description_of("accelerate", shape, format, group_size, has_order))
+        weight = Weight(fields, description_of("accelerate", shape, format, group_size, has_order))
+        return weight.taking("QuantizedLinear", "the weight", first.activations)
     weights = columns.get("weight") if type(first).forward is nn.Linear.forward else None
     # The op would gather the shards of a distributed weight.
     if not weights or (modes.in_dynamic_mode() and weights[0].is_dist()):
