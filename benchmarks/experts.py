@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
@@ -13,7 +13,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from harness import HAS_TORCH, Array, Work, backward_of, noise, to_paddle, to_torch
+from harness import HAS_TORCH, Array, Work, backward_of, compiled, noise, to_paddle, to_torch
 from paddle_custom_ops import moe
 from timer import Call, on_gpu
 
@@ -39,7 +39,7 @@ _MIN_QUEUED, _ROUTINGS = 2048, 8
 
 
 def _torch_block(x: Any, logits: Any, experts: Any, gate_up: Any, down: Any, k: int) -> Any:
-    """If `experts` are given, they replace those that the logits choose."""
+    """For eager torch, where it counts to have few kernels. `experts` replace the logits' choice."""
     import torch
 
     weights, chosen = logits.softmax(1).topk(k)
@@ -84,16 +84,9 @@ class Block:
         shapes = [(n_expert, hidden, 2 * width), (n_expert, width, hidden)]
         self.arrays = [noise(shape, self.dtype, scale=shape[1] ** -0.5) for shape in shapes]
         self.weights = [to_paddle(array, grad=True) for array in self.arrays]
-        self.forms: dict[str, Callable[..., Any]] = {}
+        self.their_weights = []
         if HAS_TORCH and on_gpu():
-            import torch
-
-            torch.compiler.reset()
             self.their_weights = [to_torch(array, grad=True) for array in self.arrays]
-            self.forms = {
-                "torch": _torch_block,
-                "torch.compile": torch.compile(_torch_block, dynamic=False),
-            }
 
     def run(self, x: Tensor, logits: Tensor, experts: Tensor | None) -> Tensor:
         routing = moe.route(logits, self.model.k)
@@ -106,13 +99,32 @@ class Block:
             out = self.run(x, logits, experts)
         return backward_of(out, [x, logits, *self.weights], x.detach())() if trains else out
 
-    def their_step(self, form: str, trains: bool, experts: Any, x: Any, logits: Any) -> Any:
+    def their_step(self, trains: bool, forward: Call, x: Any, scores: Any) -> Any:
         import torch
 
         with torch.set_grad_enabled(trains):
-            out = self.forms[form](x, logits, experts, *self.their_weights, self.model.k)
-        inputs = [x, logits, *self.their_weights]
+            out = forward()
+        inputs = [x, scores, *self.their_weights]
         return torch.autograd.grad(out, inputs, x.detach()) if trains else out
+
+    def peers(
+        self, trains: bool, ids: Array | None, tokens: Array, sets: list[Array]
+    ) -> dict[str, Call]:
+        """The compiled one gets its routing beforehand."""
+        import torch_experts
+
+        x, experts, steps = to_torch(tokens, trains), None if ids is None else to_torch(ids), []
+        for logits in (to_torch(own, trains) for own in sets):
+            block = partial(_torch_block, x, logits, experts, *self.their_weights, self.model.k)
+            steps.append(partial(self.their_step, trains, block, x, logits))
+        peers = {"torch": steps[0] if len(steps) == 1 else _torch_replay(steps)}
+        if len(tokens) == MAX_TOKENS:
+            routing = torch_experts.route(to_torch(sets[0]), experts, self.model.k)
+            given = x, routing, self.their_weights[:1], self.their_weights[1:]
+            forward = compiled(torch_experts.run, *given)["torch.compile"]
+            weights = routing[0].requires_grad_(trains)
+            peers["torch.compile"] = partial(self.their_step, trains, forward, x, weights)
+        return peers
 
     def logits(self, n_token: int, seed: int = 0) -> Array:
         shape = (n_token, self.model.n_expert)
@@ -157,12 +169,8 @@ class Block:
         calls = [partial(step, to_paddle(logits, trains)) for logits in sets]
         if n_token in (1, 32, MAX_TOKENS) and not (trains or skewed):
             self.check(calls[0](), tokens, sets[0])
-        peers = {}
-        for form in self.forms if n_token == MAX_TOKENS else [*self.forms][:1]:
-            their_ids = to_torch(ids) if skewed else None
-            step = partial(self.their_step, form, trains, their_ids, to_torch(tokens, trains))
-            steps = [partial(step, to_torch(logits, trains)) for logits in sets]
-            peers[form] = steps[0] if is_queued else _torch_replay(steps)
+        given = trains, ids if skewed else None, tokens, sets
+        peers = self.peers(*given) if self.their_weights else {}
         n_read = np.mean([len(np.unique(np.argsort(-s)[:, : self.model.k])) for s in sets])
         return Work(
             f"{self.model.name}, {n_token} tokens"

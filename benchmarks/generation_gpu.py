@@ -20,6 +20,13 @@ CASES = {"Qwen3-30B-A3B": (1, 32), "Qwen3-8B": (1,)}  # The numbers of sequences
 CONTEXT, LONG_PROMPT, ROUNDS = 1024, 4096, 2
 STEPS = 256  # Those that are timed. Their contexts lie around CONTEXT.
 UNTIMED_STEPS = 8
+# The format and the activations.
+FORMATS = {
+    "bfloat16": (None, None),
+    "fp8_e4m3": ("fp8_e4m3", None),
+    "fp8_activations": ("fp8_e4m3", "fp8"),
+    "nvfp4": ("nvfp4", None),
+}
 
 
 class Figures(NamedTuple):
@@ -74,7 +81,7 @@ def measure(name: str, format: str) -> Figures:
     import paddle
 
     config = random_models.CONFIGS[name]
-    model = random_models.load(config, None if format == "bfloat16" else format)
+    model = random_models.load(config, *FORMATS[format])
     weights = sum(int(np.prod(t.shape)) * t.element_size() for t in model.state_dict().values())
     token_bytes = (
         4 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"]
@@ -101,7 +108,7 @@ def _alone(*call: Any) -> Any:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--formats", nargs="+", default=["bfloat16", "fp8_e4m3", "nvfp4"])
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--no-peer", action="store_true")
     options = parser.parse_args()
     for name, batches in CASES.items():

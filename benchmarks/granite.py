@@ -1,6 +1,7 @@
 """Prints the speed, memory and quality of Granite in pco.models and transformers on one CPU thread.
 
     python benchmarks/granite.py [--formats nvfp4 ...]
+    python benchmarks/granite.py --formats fp8_e4m3 fp8_activations --dense-format fp8_e4m3
     python benchmarks/granite.py --dense-format float --torchao    # only the experts quantized
 
 It needs torch, transformers and 20 GB of memory. docs/quantized-quality.md gives the method.
@@ -60,6 +61,8 @@ def _ours(name: str, format: str, dense: str | None) -> tuple[Any, Any]:
     paddle.set_device("cpu")
     if format in ("float32", "bfloat16"):
         return models, models.load(name, dtype=format)
+    if format == "fp8_activations":
+        return models, models.load(name, "fp8_e4m3", dense_format=dense, activations="fp8")
     return models, models.load(name, format, dense_format=dense)
 
 

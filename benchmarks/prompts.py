@@ -43,10 +43,11 @@ def _torch_fp8(n_row: int, n_expert: int, shapes: Sequence[tuple[int, int]]) -> 
         grouped.append(
             partial(torch._scaled_grouped_mm, a, b.mT, ones(n_row), ones(n_expert, n), ends, **out)
         )
-        n_group = k // 128
-        scales = ones(n_group, n_row).T, ones(n // 128, n_group + -n_group % 4)[:, :n_group].T
+        scales = ones(k // 128, n_row).T, ones(n // 128, k // 128).T
         blocks.append(partial(torch._scaled_mm, a, b[0].T, *scales, **out))
-    peers = {"torch blocks": blocks, **({"torch grouped": grouped} if n_expert > 1 else {})}
+    peers = {"torch grouped": grouped} if n_expert > 1 else {}
+    if all(k % 512 == 0 for _, k in shapes):  # It refuses any other.
+        peers["torch blocks"] = blocks
     return {name: partial(_call_all, calls) for name, calls in peers.items()}
 
 

@@ -105,7 +105,7 @@ class _Checkpoint:
         return False
 
 
-def load(config: dict[str, Any], format: str | None) -> Any:
+def load(config: dict[str, Any], format: str | None, activations: str | None = None) -> Any:
     """In bfloat16, or with every matrix but the routers in `format`."""
     from paddle_custom_ops import models
 
@@ -115,4 +115,4 @@ def load(config: dict[str, Any], format: str | None) -> Any:
         mock.patch.object(models.weights, "open_checkpoint", lambda _: checkpoint),
     ):
         Path(folder, "config.json").write_text(json.dumps(config))
-        return models.load(folder, format, dense_format=format)
+        return models.load(folder, format, dense_format=format, activations=activations)

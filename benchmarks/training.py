@@ -30,27 +30,15 @@ def _compiled_peer(function: Any, inputs: list[Any], trained: list[Any], grad: A
 
 def _torch_experts(block: Block, tokens: Array, logits: Array) -> Call:
     """Its routing is done beforehand."""
-    import torch
+    import torch_experts
 
     _, hidden, width, n_expert, k = block.model
     shapes = [(hidden, RANK), (RANK, 2 * width), (width, RANK), (RANK, hidden)]
     adapters = [to_torch(noise((n_expert, *s), "bf16", scale=0.02), True) for s in shapes]
     gate_up, down = (weight.detach() for weight in block.their_weights)
-    weights, chosen = to_torch(logits).softmax(1).topk(k)
-    order = chosen.flatten().argsort(stable=True)
-    places, ends = order.argsort(), chosen.flatten().bincount(minlength=n_expert).cumsum(0).int()
-
-    def product(rows: Any, weight: Any, a: Any, b: Any) -> Any:
-        multiply = partial(torch._grouped_mm, offs=ends)
-        return multiply(rows, weight) + multiply(multiply(rows, a), b)
-
-    def experts(x: Any) -> Any:
-        gate, up = product(x[order // k], gate_up, *adapters[:2]).chunk(2, 1)
-        y = product(torch.nn.functional.silu(gate) * up, down, *adapters[2:])
-        return (y[places].view(len(x), k, hidden) * weights[..., None]).sum(1).to(x.dtype)
-
-    x = to_torch(tokens, True)
-    return _compiled_peer(experts, [x], [x, *adapters], x.detach())
+    x, routing = to_torch(tokens, True), torch_experts.route(to_torch(logits), None, k)
+    inputs = [x, routing, [gate_up, *adapters[:2]], [down, *adapters[2:]]]
+    return _compiled_peer(torch_experts.run, inputs, [x, *adapters], x.detach())
 
 
 def _adapted(block: Block, format: str | None) -> tuple[nn.Layer, list[Tensor]]:
@@ -71,7 +59,9 @@ def _experts(block: Block, counts: list[int]) -> Iterator[Work]:
     for n_token in counts:
         tokens, logits = noise((n_token, block.model.hidden), block.dtype), block.logits(n_token)
         x, routing = to_paddle(tokens, True), moe.route(to_paddle(logits), block.model.k)
-        peers = {"torch.compile": _torch_experts(block, tokens, logits)} if block.forms else {}
+        peers = (
+            {"torch.compile": _torch_experts(block, tokens, logits)} if block.their_weights else {}
+        )
         for format, (layer, adapters) in forms.items():
             if n_token == counts[0]:
                 if format == block.dtype:  # The adapters start at zero.

@@ -69,7 +69,7 @@ __device__ inline void produce(const Parameters& given, Shared& shared) {
   const bool gathers = work.sources;
   const int place = warp * kBox + place_of_scale(gpu::lane());
   Cursor at;
-  given.queue.for_each(shared.queue, [&](const Tile& tile) {
+  given.queue.for_each(shared.queue, [&](const Tile& tile, auto draw_next) {
     RowGather<kTileM> gather(work, tile, work.k);
     const Tiled::Source own = work.source(tile, warp * kBox);
     const int matrix = own.b.elements().index_of(tile.expert);
@@ -112,6 +112,7 @@ __device__ inline void produce(const Parameters& given, Shared& shared) {
       at.advance(kStages);
     };
     for (int first = 0; first < n_step; first += kRunSteps, a_scales += kRunSteps) {
+      if (first + kRunSteps >= n_step) draw_next();
 #pragma unroll
       for (int i = 0; i < kRunSteps; ++i) {
         if (i == 0 || first + i < n_step) load_step(first + i, i);

@@ -57,22 +57,21 @@ __device__ inline void produce(const Parameters& given, const Tile& tile,
                                Shared<Decoder::kBits, kTileM>& shared, int n_step) {
   using Own = Shared<Decoder::kBits, kTileM>;
   const auto& work = given.work;
-  const Tiled::Source boxes[] = {work.source(tile, 0), work.source(tile, kBox)};
-  const int matrices[] = {static_cast<int>(boxes[0].b.elements().index_of(tile.expert)),
-                          static_cast<int>(boxes[1].b.elements().index_of(tile.expert))};
+  // Each warp starts one of a stage's four copies.
+  const int warp = uniform(gpu::warp_in_block()), box = warp % 2;
+  const bool copies_codes = warp < 2;
+  const Tiled::Source own = work.source(tile, box * kBox);
+  const int matrix = own.b.elements().index_of(tile.expert);
+  const int n_byte = (copies_codes ? sizeof(Own::Stage::codes) : sizeof(Own::Stage::a)) / 2;
   const auto copy = [&](int step, int stage) {
     auto& to = shared.stages[stage];
     const int start = tile.k_range.first + step * Own::kTileK;
-    shared.ring.full[stage].arrive_and_expect_tx(sizeof(to.a) + sizeof(to.codes));
-#pragma unroll
-    for (int i = 0; i < kConsumers; ++i) {
-      shared.ring.load(stage, given.codes[boxes[i].part],
-                       {start / 16 * Decoder::kBits, boxes[i].row, matrices[i]},
-                       to.codes[i * kBox]);
-    }
-#pragma unroll
-    for (int i = 0; i < Own::kTileK / kBox; ++i) {
-      shared.ring.load(stage, given.a, {start + i * kBox, tile.rows.first, 0}, to.a[i]);
+    if (!cute::elect_one_sync()) return;
+    if (copies_codes) {
+      shared.ring.load(stage, given.codes[own.part], {start / 16 * Decoder::kBits, own.row, matrix},
+                       to.codes[box * kBox]);
+    } else {
+      shared.ring.load(stage, given.a, {start + box * kBox, tile.rows.first, 0}, to.a[box]);
     }
   };
 
@@ -89,10 +88,6 @@ __device__ inline void produce(const Parameters& given, const Tile& tile,
       scales[i] = work.template scales_of<Decoder::kIsInteger>(tile, from.b, from.row, kScale);
     }
     gpu::wait_for_previous_kernel();
-    if (threadIdx.x == 0) {
-      for (int step = 0; step < min(n_step, given.n_stage); ++step) copy(step, step);
-    }
-
     StoredScales stored[kCount];
     const auto load = [&](int step) {
       const int start = tile.k_range.first + step * Own::kTileK + slot * kScaledColumns;
@@ -101,22 +96,21 @@ __device__ inline void produce(const Parameters& given, const Tile& tile,
         stored[i] = Decoder::load(work, kScale, scales[i], min(start, work.k - 1));
     };
     load(0);
+    const int n_stage = uniform(given.n_stage);
+    for (int step = 0; step < min(n_step, n_stage); ++step) copy(step, step);
     Cursor at;
-    for (int step = 0; step < n_step; ++step, at.advance(given.n_stage)) {
+    for (int step = 0; step < n_step; ++step, at.advance(n_stage)) {
       uint32_t pairs[kCount];
 #pragma unroll
       for (int i = 0; i < kCount; ++i) pairs[i] = Decoder::factors(work, kScale, stored[i]);
       load(step + 1);
-      if (step >= given.n_stage) {
-        shared.ring.wait_until_empty(at);
-        if (threadIdx.x == 0) copy(step, at.stage);
-      }
+      if (step >= n_stage) shared.ring.wait_until_empty(at), copy(step, at.stage);
 #pragma unroll
       for (int i = 0; i < Own::kScales; ++i) {
         auto& to = shared.stages[at.stage].factors[column(i % kCount)];
         to.pairs[kCount == 1 ? i : slot] = pairs[i % kCount];
       }
-      shared.ring.full[at.stage].arrive();
+      shared.ring.arrive_as_warp(at.stage, n_byte, false);
     }
   };
   visit_scales<Decoder>(work.b[0].scale_type, [&](auto scale_type) {
@@ -135,46 +129,62 @@ __device__ inline void consume(const Parameters& given, const Tile& tile,
   constexpr int kRuns = Own::kTileK / kRun / 2;  // In each half of a stage.
   const uint32_t column = (threadIdx.x - kWarpgroup) / gpu::kWarp * 16 + gpu::lane() / 4;
   const uint32_t flips = column * Own::kRowVectors / 8 % Own::kRowVectors;
-  const uint32_t selector = Decoder::selector(gpu::lane() % 4);
+  const uint32_t selector = selector_of_pairs<Decoder>();
   gpu::wait_for_previous_kernel();
   if (const int own = threadIdx.x - kWarpgroup; own < kTileN) {
     shared.terms[own] = column_terms<T>(given.work, tile, own);
     if (tile.k_range.first > 0) shared.terms[own].bias = 0;
   }
   float sums[kTileM / 2] = {};
+  // For half a stage, and each of the thread's two columns: the words that hold its pairs.
+  gpu::Vector<T> codes[2][2];
+  uint2 factors[2];
+  const auto load = [&](int stage, int half) {
+    const auto& own = shared.stages[stage];
+#pragma unroll
+    for (int n = 0; n < 4; ++n) {
+      const uint32_t row = column + n / 2 * 8;
+      codes[n / 2][n % 2] = load_pairs<T, Decoder::kBits>([&](int v) {
+        return &own.codes[row][((2 * half + n % 2) * Decoder::kBits / 4 + v) ^ flips];
+      });
+      factors[n / 2] = reinterpret_cast<const uint2*>(&own.factors[row])[half];
+    }
+  };
   uint32_t fragments[2][kRuns][4];  // One half is decoded while the other is multiplied.
   Cursor at;
-  for (int step = 0, previous = 0; step < n_step; ++step, at.advance(given.n_stage)) {
-    const auto& own = shared.stages[at.stage];
-    const uint64_t a = describe<gmma::Major::K>(own.a, 0);
-    shared.ring.wait_until_full(at);
-    const typename Own::Factors factors[] = {own.factors[column], own.factors[column + 8]};
+  shared.ring.wait_until_full(at);
+  load(0, 0);
+  for (int step = 0, previous = 0; step < n_step; ++step) {
+    const int stage = at.stage;
+    const uint64_t a = describe<gmma::Major::K>(shared.stages[stage].a, 0);
+    at.advance(given.n_stage);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
+      const bool has_next = half == 1 && step + 1 < n_step, is_full = half == 1 && shared.ring.is_full(at);
 #pragma unroll
-      for (int n = 0; n < 4 * kRuns; ++n) {
-        const int run = half * kRuns + n / 4, lower = n % 2,
-                  word = (2 * run + n / 2 % 2) * Decoder::kBits / 4;
-        const auto [words] =
-            bit_cast<gpu::Vector<T>>(own.codes[column + 8 * lower][word / 4 ^ flips]);
-        uint32_t& pair = fragments[half][n / 4][n % 4];
-        pair = Decoder::decode(words[word % 4], words[word % 4 | 1], selector,
-                               factors[lower].pairs[run / 2], run % 2);
-        cute::warpgroup_fence_operand(pair);
+      for (int run = 0; run < kRuns; ++run) {
+#pragma unroll
+        for (int n = 0; n < 4; ++n) {
+          const uint2 own = factors[n % 2];
+          fragments[half][run][n] = Decoder::decode(codes[n % 2][run / 2].words[run % 2 * 2 + n / 2], 0, selector,
+                                                    run < 2 ? own.x : own.y, run % 2);
+        }
+        pin(fragments[half][run]);
       }
+      if (has_next && !__all_sync(~0u, is_full)) shared.ring.wait_until_full(at);
+      load(has_next ? at.stage : stage, 1 - half);
       pin(sums);
       cute::warpgroup_arrive();
 #pragma unroll
-      for (int i = 0; i < kRuns; ++i) {
-        const int run = half * kRuns + i;
-        multiply_add<T>(fragments[half][i],
-                        a + (run / 4 * sizeof(own.a[0]) + run % 4 * 2 * kRun) / 16, sums);
+      for (int run = 0; run < kRuns; ++run) {
+        multiply_add<T>(fragments[half][run],
+                        a + (half * sizeof(shared.stages[0].a[0]) + run * 2 * kRun) / 16, sums);
       }
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<1>();
-      if (half == 0 && step > 0) shared.ring.empty[previous].arrive();
+      if (half == 0) shared.ring.release_as_warp(previous, step > 0);
     }
-    previous = at.stage;
+    previous = stage;
   }
   cute::warpgroup_wait<0>();
   pin(sums);
@@ -239,7 +249,7 @@ __global__ void __launch_bounds__(kThreads, Shared<Decoder::kBits, kTileM>::kMax
   extern __shared__ __align__(1024) uint4 memory[];
   Own& shared = *reinterpret_cast<Own*>(memory);
   if (threadIdx.x < kMaxStages) {
-    shared.ring.init(threadIdx.x, 1 + kWarpgroup, kConsumerThreads);
+    shared.ring.init(threadIdx.x, kWarpgroup / gpu::kWarp, kConsumerThreads / gpu::kWarp);
     cutlass::arch::fence_barrier_init();
   }
   if (threadIdx.x == gpu::kWarp) {

@@ -57,7 +57,7 @@ class RowGather {
  private:
   static constexpr int kRowsAtOnce = kWarpgroup / 8, kOwn = kRows / kRowsAtOnce;
 
-  __device__ static int row(int i) { return i * kRowsAtOnce + threadIdx.x / 8; }
+  __device__ static int row(int i) { return i * kRowsAtOnce + threadIdx.x % kWarpgroup / 8; }
 
   int n_left_;      // A row's vectors, from the thread's first of this run on.
   uint32_t place_;  // Of the thread's first vector in a stage, in bytes.

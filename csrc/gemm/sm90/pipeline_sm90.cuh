@@ -52,19 +52,25 @@ __device__ inline void pin(Word (&registers)[kCount]) {
   for (int i = 0; i < kCount; ++i) cute::warpgroup_fence_operand(registers[i]);
 }
 
-template <typename T, int kCount, size_t... kIndex>
-__device__ inline void multiply_add(const uint32_t (&a)[4], uint64_t b, float (&sums)[kCount],
+template <typename T, size_t... kIndex>
+__device__ inline void multiply_add(const uint32_t (&a)[4], uint64_t b, float* sums,
                                     std::index_sequence<kIndex...>) {
   using Own = std::conditional_t<std::is_same_v<T, BFloat16>, cute::bfloat16_t, cute::half_t>;
-  using Shape = cute::Shape<cute::_64, cute::Int<2 * kCount>, cute::_16>;
+  using Shape = cute::Shape<cute::_64, cute::Int<2 * sizeof...(kIndex)>, cute::_16>;
   decltype(gmma::rs_op_selector<Own, Own, float, Shape>())::fma(a[0], a[1], a[2], a[3], b,
                                                                 sums[kIndex]...);
 }
 
-// Starts a wgmma of 64 x 16 elements in registers, by 16 x `2 * kCount` in shared memory.
+// Starts multiplying 64 x 16 elements in registers by 16 x `2 * kCount` in shared memory. ptxas wants
+// each wgmma to fit the registers that a thread starts with, which may be as few as 128.
 template <typename T, int kCount>
 __device__ inline void multiply_add(const uint32_t (&a)[4], uint64_t b, float (&sums)[kCount]) {
-  multiply_add<T>(a, b, sums, std::make_index_sequence<kCount>());
+  constexpr int kFirst = kCount > 96 ? 64 : kCount;
+  multiply_add<T>(a, b, sums, std::make_index_sequence<kFirst>());
+  if constexpr (kFirst < kCount) {
+    multiply_add<T>(a, b + 2 * kFirst * 2 * kBox / 16, sums + kFirst,
+                    std::make_index_sequence<kCount - kFirst>());
+  }
 }
 
 // Starts copying a box out of shared memory.
@@ -96,6 +102,7 @@ struct Ring {
   }
 
   __device__ void wait_until_full(Cursor at) const { full[at.stage].wait(at.phase); }
+  __device__ bool is_full(Cursor at) const { return full[at.stage].test_wait(at.phase); }
   // On the first trip it returns at once.
   __device__ void wait_until_empty(Cursor at) const { empty[at.stage].wait(at.phase ^ 1); }
 

@@ -29,23 +29,26 @@ class TileQueue {
 
   int64_t blocks() const { return min<int64_t>(max_tiles(), gpu::multiprocessors()); }
 
-  // The producer warpgroup calls this. `load` gets each of the block's tiles that has rows.
-  template <typename Load>
+  // The first warpgroups call this. `load` gets each of the block's tiles that has rows,
+  // and a function that it must call once, shortly before its end.
+  template <int kWarpgroups = 1, typename Load>
   __device__ void for_each(Shared& shared, Load load) const {
     const int n_row_tile = plan_.tiles ? *plan_.n_tile : plan_.max_tiles;
     const int n_tile = n_row_tile * n_column_;
     const bool draws = plan_.tiles && threadIdx.x == 0;
     for (int index = blockIdx.x, turn = 0; index < n_tile; index += gridDim.x, turn ^= 1) {
       // Each tile draws once, so the count is back at 0 for the plan's next product.
-      const int drawn = draws ? atomicInc(plan_.n_drawn, n_tile - 1) : 0;
+      int drawn;
+      const auto draw = [&] { drawn = draws ? atomicInc(plan_.n_drawn, n_tile - 1) : 0; };
       const auto [row, column] = place_in_bands(index, band_, n_row_tile, n_column_);
       const int first = row * plan_.tile_m;
       const RowTile own =
           plan_.tiles ? plan_.tiles[row] : RowTile{0, {first, min(m_ - first, plan_.tile_m)}};
-      if (own.rows.count > 0) load(Tile{own.expert, own.rows, column});
+      own.rows.count > 0 ? load(Tile{own.expert, own.rows, column}, draw) : draw();
       if (!plan_.tiles) continue;
       if (draws) shared[turn] = drawn;
-      sync_warpgroup(0);
+      __syncwarp();
+      cutlass::arch::NamedBarrier::sync(kWarpgroups * kWarpgroup, 0);
       index = shared[turn];
     }
   }

@@ -37,7 +37,10 @@ class Fragments<T, Decoder, Form::kPlain> {
  public:
   __device__ explicit Fragments(uint32_t warp) : warp_(warp) {}
 
-  __device__ uint32_t column(int i) const { return 16 * warp_ + gpu::lane() / 4 + 8 * i; }
+  // One from each half of the consumer's, which makes them a gate and its up.
+  __device__ uint32_t column(int i) const {
+    return warp_ / kWarps * kBox + kBox / 2 * i + warp_ % kWarps * 8 + gpu::lane() / 4;
+  }
 
   // For each column, the words that hold the thread's four pairs.
   struct Loaded {
@@ -49,25 +52,17 @@ class Fragments<T, Decoder, Form::kPlain> {
     Loaded own;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const auto vector = [&](int v) {  // The swizzle repeats after 8 rows.
-        return &swizzled<Own::kVectors>(stage.weights, column(0), v) + 8 * Own::kVectors * i;
-      };
-      if constexpr (Decoder::kBits == 4) {
-        own.codes[i] = bit_cast<gpu::Vector<T>>(*vector(half));
-      } else {
-#pragma unroll
-        for (int w = 0; w < 4; ++w) {
-          const auto* words = reinterpret_cast<const uint32_t*>(vector(2 * half + w / 2));
-          own.codes[i].words[w] = words[w % 2 * 2 + gpu::lane() % 4 / 2];
-        }
-      }
+      own.codes[i] = load_pairs<T, Decoder::kBits>([&](int v) {  // The swizzle repeats after 8 rows.
+        return &swizzled<Own::kVectors>(stage.weights, column(0), half * Own::kVectors / 2 + v) +
+               kBox / 2 * Own::kVectors * i;
+      });
       own.factors[i] = stage.factors[half][column(i)];
     }
     return own;
   }
 
   __device__ void decode(const Loaded& own, int run, Fragment& to) const {
-    const uint32_t selector = Decoder::selector(gpu::lane() % (16 / Decoder::kBits));
+    const uint32_t selector = selector_of_pairs<Decoder>();
 #pragma unroll
     for (int n = 0; n < 4; ++n)
       to[n] = Decoder::decode(own.codes[n % 2].words[2 * run + n / 2], 0, selector,
@@ -76,22 +71,38 @@ class Fragments<T, Decoder, Form::kPlain> {
 
   // Each box is 16 ranks by 32 columns.
   __device__ void load_low_rank(const Own& stage, Fragment& to) const {
-    const uint32_t row = warp_ / 2 * kRanks + gpu::lane() / 16 * 8 + gpu::lane() % 8;
-    load_matrices<true>(swizzled<4>(stage.weights, row, warp_ % 2 * 2 + gpu::lane() / 8 % 2), to);
+    const uint32_t box = warp_ / kWarps * 2 + gpu::lane() / 8 % 2;
+    const uint32_t row = box * kRanks + gpu::lane() / 16 * 8 + gpu::lane() % 8;
+    load_matrices<true>(swizzled<4>(stage.weights, row, warp_ % kWarps), to);
   }
 
   __device__ static gpu::Vector<T> round(const float* s) {
     return gpu::round_to<T>({s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7]});
   }
 
-  __device__ void store(const gpu::Vector<T>& rounded, int first, uint4 (*to)[8]) const {
-    const uint32_t row = first + gpu::lane() / 16 * 8 + gpu::lane() % 8;
-    uint4& own = to[row][(warp_ % kWarps * 2 + gpu::lane() / 8 % 2) ^ gpu::lane() % 8];
-    const auto& [w0, w1, w2, w3] = rounded.words;
-    cute::SM90_U16x8_STSM_T::copy(w0, w1, w2, w3, reinterpret_cast<cute::uint128_t&>(own));
+  __device__ void store(const gpu::Vector<T>& rounded, int first, uint4* to) const {
+    const uint32_t row = gpu::lane() / 16 * 8 + gpu::lane() % 8;
+    store_transposed(rounded, swizzled<8>(to + 8 * first, row, gpu::lane() / 8 % 2 * 4 + warp_ % kWarps));
+  }
+
+  // Both steps at once for the SwiGLU of 32 rows, whose result has half the columns.
+  __device__ void store_swiglu(const float* sums, int first, uint4* to) const {
+    float values[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const gpu::Vector<T> own = round(sums + i / 4 * 8);
+      const auto get = [&](int j) { return static_cast<float>(own.get(i % 4 / 2 * 4 + i % 2 + j)); };
+      values[i] = activate<Activation::kSwiGlu>(get(0), get(2)).value;
+    }
+    store_transposed(gpu::round_to<T>(values), swizzled<4>(to + 4 * first, gpu::lane(), warp_ % kWarps));
   }
 
  private:
+  __device__ static void store_transposed(const gpu::Vector<T>& matrices, uint4& row) {
+    const auto& [w0, w1, w2, w3] = matrices.words;
+    cute::SM90_U16x8_STSM_T::copy(w0, w1, w2, w3, reinterpret_cast<cute::uint128_t&>(row));
+  }
+
   uint32_t warp_;  // Among both consumers.
 };
 
@@ -139,12 +150,12 @@ class Fragments<T, Decoder, Form::kTransposed> {
     return gpu::round_to<T>({s[0], s[2], s[1], s[3], s[4], s[6], s[5], s[7]});
   }
 
-  __device__ void store(const gpu::Vector<T>& rounded, int first, uint4 (*to)[8]) const {
+  __device__ void store(const gpu::Vector<T>& rounded, int first, uint4* to) const {
     const uint32_t word = first_column(gpu::lane() / 4) % kBox / 2;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const uint32_t row = gpu::lane() % 4 * 2 + i % 2;
-      uint4& own = to[first + i / 2 * 8 + row][word / 4 ^ row];
+      uint4& own = swizzled<8>(to + 8 * (first + i / 2 * 8), row, word / 4);
       reinterpret_cast<uint32_t*>(&own)[word % 4] = rounded.words[i];
     }
   }

@@ -1,5 +1,5 @@
-// Fills the stages of wgmma_sm90.cu. Each of the producer's warps takes a quarter of `a`, of the
-// codes and of their scales.
+// Fills the stages of wgmma_sm90.cu. One warpgroup loads `a`, and another the weights, since a warp
+// has no time for both. Each of their warps takes a quarter.
 #pragma once
 
 #include "gemm/quantized/large/stages_sm90.cuh"
@@ -44,7 +44,7 @@ class ScaleReader {
   static constexpr bool kHasOuter = kForm == Form::kTransposed && kScale == ScaleType::kE4M3;
 
   __device__ static int own_step() { return gpu::lane() / kScales % kRunSteps; }
-  __device__ static int first_row() { return threadIdx.x / (kScales * kRunSteps) * kScaledRows; }
+  __device__ static int first_row() { return threadIdx.x % kWarpgroup / (kScales * kRunSteps) * kScaledRows; }
 
   __device__ void load(int first_step) {
     const Tiled& work = given_.work;
@@ -86,88 +86,150 @@ class ScaleReader {
   uint32_t factors_[kScaledRows];
 };
 
+struct Step {
+  int index, in_run;
+  int part, start;  // Where it is along K.
+  bool is_last;
+};
+
+// A tile's rows of `a`.
+template <typename T, Form kForm>
+class RowLoader {
+ public:
+  static constexpr bool kLoadsRows = true;
+
+  __device__ RowLoader(const Parameters& given, const Tile& tile, int warp)
+      : given_(given),
+        gather_(given.work, tile, given.work.k * sizeof(T)),
+        first_(warp * kBox),
+        top_(tile.rows.first + first_),
+        has_rows_(first_ < tile.rows.count) {}
+
+  // These return the bytes that they have asked TMA for.
+  template <typename Shared>
+  __device__ int load(Shared& shared, int stage, Step step) {
+    if (!given_.gathers<kForm>())
+      return load_box(shared, stage, given_.a, {step.start, top_ + step.part * given_.work.m, 0});
+    gather_.copy(step.in_run, shared.stages[stage].a);
+    if (step.in_run == kRunSteps - 1) gather_.start_next_run();
+    return 0;
+  }
+
+  template <typename Shared>
+  __device__ int load_low_rank(Shared& shared, int stage, int rank) const {
+    return load_box(shared, stage, given_.low_rank_a, {rank, top_, 0});
+  }
+
+ private:
+  template <typename Shared>
+  __device__ int load_box(Shared& shared, int stage, const CUtensorMap& map, BoxAt box) const {
+    if (!has_rows_) return 0;
+    if (cute::elect_one_sync()) shared.ring.load(stage, map, box, shared.stages[stage].a[first_]);
+    return kBox * kTileK * sizeof(T);
+  }
+
+  const Parameters& given_;
+  RowGather<kTallRows> gather_;
+  int first_, top_;
+  bool has_rows_;
+};
+
+// The same for its codes, and all that goes with them.
 template <typename T, typename Decoder, ScaleType kScale, Form kForm>
-__device__ inline void produce(const Parameters& given, Shared<Decoder::kBits, kForm>& shared) {
-  constexpr bool kIsPlain = kForm == Form::kPlain;
-  constexpr int kBits = Decoder::kBits, kRowsBytes = kBox * 2 * kTileK;
-  constexpr int kCodesBytes = kTileN * kTileK * kBits / 8 / kWarps;
-  constexpr int kRanksBytes = kTileN * kRanks * sizeof(T) / kWarps;
-  const Tiled& work = given.work;
-  const bool gathers = kIsPlain && work.sources;
-  const int warp = uniform(gpu::warp_in_block());
+class WeightLoader {
+ public:
+  static constexpr bool kLoadsRows = false;
+
+  __device__ WeightLoader(const Parameters& given, const Tile& tile, int warp)
+      : given_(given),
+        tile_(tile),
+        warp_(warp),
+        own_(given.work.source(half_of(tile, warp / 2), warp % 2 * kBox / 2)),
+        matrices_{matrix_of(kIsPlain ? own_.part : 0), kIsPlain ? 0 : matrix_of(1)},
+        scales_(given, tile),
+        terms_(given.work, half_of(tile, warp / 2), threadIdx.x % kBox) {}
+
+  __device__ int load(Shared<Decoder::kBits, kForm>& shared, int stage, Step step) {
+    constexpr int kBits = Decoder::kBits, kBytes = kTileN * kTileK * kBits / 8 / kWarps;
+    auto& to = shared.stages[stage];
+    if (cute::elect_one_sync()) {
+      const BoxAt box =
+          kIsPlain ? BoxAt{step.start / 16 * kBits, own_.row, matrices_[0]}
+                   : BoxAt{tile_.column * (kTileN / 16 * kBits), step.start + warp_ * (kTileK / kWarps),
+                           step.part ? matrices_[1] : matrices_[0]};
+      shared.ring.load(stage, given_.codes[kIsPlain ? own_.part : step.part], box,
+                       &to.weights[warp_ * kBytes / 16]);
+    }
+    if (step.in_run == 0) scales_.start_run(step.index);
+    scales_.write(step.in_run, to);
+    if (step.in_run == 0 && step.index == 0 && gpu::lane() == 0 && warp_ == 0) shared.tiles[stage] = tile_;
+    if (kIsPlain && step.is_last) to.terms[threadIdx.x % kWarpgroup] = terms_.get();
+    return kBytes;
+  }
+
+  __device__ int load_low_rank(Shared<Decoder::kBits, kForm>& shared, int stage, int rank) const {
+    constexpr int kBytes = kTileN * kRanks * sizeof(T) / kWarps;
+    if (cute::elect_one_sync()) {
+      const BoxAt box = kIsPlain ? BoxAt{own_.row / 8 * 8, rank, tile_.expert}
+                                 : BoxAt{rank, own_.row, tile_.expert};
+      shared.ring.load(stage, given_.low_rank_b[kIsPlain ? own_.part : 0], box,
+                       &shared.stages[stage].weights[warp_ * kBytes / 16]);
+    }
+    return kBytes;
+  }
+
+ private:
+  static constexpr bool kIsPlain = kForm == Form::kPlain;
+
+  __device__ int matrix_of(int part) const {
+    return given_.work.b[part].elements().index_of(tile_.expert);
+  }
+
+  const Parameters& given_;
+  const Tile& tile_;
+  const int warp_;
+  const Tiled::Source own_;
+  const int matrices_[2];
+  ScaleReader<Decoder, kScale, kForm> scales_;
+  const StoredTerms<T> terms_;
+};
+
+// `warp` counts within its warpgroup.
+template <typename Loader, int kBits, Form kForm>
+__device__ __forceinline__ void produce(const Parameters& given, Shared<kBits, kForm>& shared, int warp) {
+  const bool has_copies = Loader::kLoadsRows && given.gathers<kForm>();
   const int n_step = uniform(given.n_step), part_steps = uniform(given.part_steps);
   Cursor at;
-  const auto hand_over = [&](int bytes) {
-    shared.ring.arrive_as_warp(at.stage, bytes, gathers);
+  const auto fill = [&](auto load) {
+    shared.ring.wait_until_empty(at);
+    shared.ring.arrive_as_warp(at.stage, load(), has_copies);
     at.advance(kStages);
   };
-
-  given.queue.for_each(shared.queue, [&](const Tile& tile) {
-    RowGather<kTallRows> gather(work, tile, work.k * sizeof(T));
-    ScaleReader<Decoder, kScale, kForm> scales(given, tile);
-    const Tiled::Source own = work.source(half_of(tile, warp / 2), warp % 2 * kBox / 2);
-    const StoredTerms<T> terms(work, half_of(tile, warp / 2), threadIdx.x % kBox);
-    const auto matrix_of = [&](int part) -> int {
-      return work.b[part].elements().index_of(tile.expert);
-    };
-    const int matrices[] = {matrix_of(kIsPlain ? own.part : 0), kIsPlain ? 0 : matrix_of(1)};
-    const int top = tile.rows.first + warp * kBox;
-    const bool has_rows = warp * kBox < tile.rows.count, loads_rows = has_rows && !gathers;
-
-    const auto load_step = [&](int step, int in_run) {
-      auto& stage = shared.stages[at.stage];
-      shared.ring.wait_until_empty(at);
-      const int part = !kIsPlain && step >= part_steps;
-      const int start = (step - part * part_steps) * kTileK;
-      if (cute::elect_one_sync()) {
-        const BoxAt box =
-            kIsPlain ? BoxAt{start / 16 * kBits, own.row, matrices[0]}
-                     : BoxAt{tile.column * (kTileN / 16 * kBits), start + warp * (kTileK / kWarps),
-                             part ? matrices[1] : matrices[0]};
-        shared.ring.load(at.stage, given.codes[kIsPlain ? own.part : part], box,
-                         &stage.weights[warp * kCodesBytes / 16]);
-        if (loads_rows) {
-          shared.ring.load(at.stage, given.a, {start, top + part * work.m, 0},
-                           stage.a[warp * kBox]);
-        }
-      }
-      if (gathers) gather.copy(in_run, stage.a);
-      if (in_run == 0) scales.start_run(step);
-      scales.write(in_run, stage);
-      if (in_run == 0 && step == 0 && threadIdx.x == 0) shared.tiles[at.stage] = tile;
-      if (kIsPlain && step == n_step - 1) stage.terms[threadIdx.x] = terms.get();
-      hand_over(kCodesBytes + loads_rows * kRowsBytes);
-    };
+  // A tile's stages for results are handed over late, so that the next one's lookups start early.
+  int n_owed = 0;
+  const auto hand_over_results = [&] {
+#pragma unroll 1
+    for (; n_owed > 0; --n_owed) fill([] { return 0; });
+  };
+  given.queue.for_each<kProducers>(shared.queue, [&](const Tile& tile, auto draw_next) {
+    Loader loader(given, tile, warp);
+    hand_over_results();
     for (int first = 0; first < n_step; first += kRunSteps) {
+      if (first + kRunSteps >= n_step) draw_next();
 #pragma unroll
       for (int i = 0; i < kRunSteps; ++i) {
-        if (i == 0 || first + i < n_step) load_step(first + i, i);
+        const int index = first + i, part = kForm != Form::kPlain && index >= part_steps;
+        const Step step{index, i, part, (index - part * part_steps) * kTileK, index == n_step - 1};
+        if (i == 0 || index < n_step) fill([&] { return loader.load(shared, at.stage, step); });
       }
-      if (gathers) gather.start_next_run();
     }
-
-    for (int step = 0; step < given.low_rank_steps; ++step) {
-      auto& stage = shared.stages[at.stage];
-      shared.ring.wait_until_empty(at);
-      if (cute::elect_one_sync()) {
-        const int rank = step * kRanks;
-        shared.ring.load(at.stage, given.low_rank_b[kIsPlain ? own.part : 0],
-                         kIsPlain ? BoxAt{own.row / 8 * 8, rank, tile.expert}
-                                  : BoxAt{rank, own.row, tile.expert},
-                         &stage.weights[warp * kRanksBytes / 16]);
-        if (has_rows)
-          shared.ring.load(at.stage, given.low_rank_a, {rank, top, 0}, stage.a[warp * kBox]);
-      }
-      hand_over(kRanksBytes + has_rows * kRowsBytes);
-    }
-
-    for (int result = 0; result < kConsumers; ++result)
-      shared.ring.wait_until_empty(at), hand_over(0);
+#pragma unroll 1
+    for (int step = 0; step < given.low_rank_steps; ++step)
+      fill([&] { return loader.load_low_rank(shared, at.stage, step * kRanks); });
+    n_owed = given.result_stages();
   });
-
-  shared.ring.wait_until_empty(at);
-  if (threadIdx.x == 0) shared.tiles[at.stage] = {};
-  hand_over(0);
+  hand_over_results();
+  fill([&] { return threadIdx.x == 0 ? (shared.tiles[at.stage] = {}, 0) : 0; });
 }
 
 }  // namespace pco::gemm::quantized::large

@@ -8,7 +8,7 @@ namespace pco::gemm::quantized::large {
 
 using gpu::kWarp;
 
-constexpr int kTileN = kConsumers * kBox, kTileK = kBox, kStages = 5;
+constexpr int kTileN = kConsumers * kBox, kTileK = kBox, kStages = 5, kProducers = 2;
 constexpr int kWarps = kWarpgroup / kWarp;
 constexpr int kRanks = 16;  // Of a step of the low-rank product.
 
@@ -21,8 +21,8 @@ struct Slab {
 };
 
 // Rows of `kVectors` vectors, with TMA's swizzle: vector v of the i-th 128 bytes lies at v ^ i.
-template <int kVectors>
-__device__ inline const uint4& swizzled(const uint4* rows, uint32_t row, uint32_t v) {
+template <int kVectors, typename Vector>
+__device__ inline Vector& swizzled(Vector* rows, uint32_t row, uint32_t v) {
   return rows[row * kVectors + (v ^ row * kVectors / 8 % kVectors)];
 }
 
@@ -30,7 +30,7 @@ template <int kBits, Form kForm>
 struct alignas(1024) Stage {
   static constexpr int kVectors = Slab<kForm>::kCodes * kBits / 128;  // In a row of codes.
 
-  uint4 a[kTallRows][8];  // After a tile's steps, each consumer gets a stage for its result.
+  uint4 a[kTallRows][8];  // After a tile's steps, the consumers get stages for their results.
   uint4 weights[Slab<kForm>::kRows * kVectors];  // Codes, or a part of the low-rank `b`.
   uint32_t factors[Slab<kForm>::kScales][Slab<kForm>::kRows];
   ColumnTerms terms[kTileN];  // In the last step that has codes.
@@ -44,14 +44,26 @@ struct Shared {
   TileQueue::Shared queue;
 };
 
+// How a result leaves the block.
+enum class Exit {
+  kCopied,     // By TMA, as it is.
+  kActivated,  // The same after SwiGLU, which is done in registers. Both consumers' fit one stage.
+  kByEpilogue,
+};
+
 struct Parameters {
   CUtensorMap a, out, codes[kMaxParts], low_rank_a, low_rank_b[2];
   Tiled work;         // Its tiles are the consumers' halves.
   Epilogue epilogue;  // Without the biases, which are added with the outer scales.
   TileQueue queue;
-  bool copies_out;   // Whether the epilogue only copies, which TMA can do.
+  Exit exit;
   int scales_pitch;  // The bytes from a row's scales to the next one's, within kScaledRows.
   int part_steps, n_step, low_rank_steps;  // `n_step` is for all the parts that are summed.
+
+  template <Form kForm>
+  __device__ bool gathers() const { return kForm == Form::kPlain && work.sources; }
+
+  __device__ int result_stages() const { return exit == Exit::kActivated ? 1 : kConsumers; }
 };
 
 __device__ inline Tile half_of(const Tile& tile, int consumer) {
