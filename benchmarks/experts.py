@@ -39,7 +39,7 @@ _MIN_QUEUED, _ROUTINGS = 2048, 8
 
 
 def _torch_block(x: Any, logits: Any, experts: Any, gate_up: Any, down: Any, k: int) -> Any:
-    """For eager torch, where it counts to have few kernels. `experts` replace the logits' choice."""
+    """For eager torch, with few kernels. `experts` replace the logits' choice."""
     import torch
 
     weights, chosen = logits.softmax(1).topk(k)
@@ -114,13 +114,14 @@ class Block:
         import torch_experts
 
         x, experts, steps = to_torch(tokens, trains), None if ids is None else to_torch(ids), []
+        gate_up, down = self.their_weights
         for logits in (to_torch(own, trains) for own in sets):
-            block = partial(_torch_block, x, logits, experts, *self.their_weights, self.model.k)
+            block = partial(_torch_block, x, logits, experts, gate_up, down, self.model.k)
             steps.append(partial(self.their_step, trains, block, x, logits))
         peers = {"torch": steps[0] if len(steps) == 1 else _torch_replay(steps)}
         if len(tokens) == MAX_TOKENS:
             routing = torch_experts.route(to_torch(sets[0]), experts, self.model.k)
-            given = x, routing, self.their_weights[:1], self.their_weights[1:]
+            given = x, routing, [gate_up], [down]
             forward = compiled(torch_experts.run, *given)["torch.compile"]
             weights = routing[0].requires_grad_(trains)
             peers["torch.compile"] = partial(self.their_step, trains, forward, x, weights)

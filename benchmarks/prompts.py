@@ -25,7 +25,7 @@ KINDS: dict[str, tuple[tuple[Any, ...], str | None]] = {
 }
 
 
-def _torch_fp8(n_row: int, n_expert: int, shapes: Sequence[tuple[int, int]]) -> dict[str, Call]:
+def _torch_fp8(n_row: int, n_expert: int, shapes: Sequence[Sequence[int]]) -> dict[str, Call]:
     """Only the products, on inputs that are quantized and in order already, in even groups.
 
     Torch has no grouped product with block scales on Hopper, so that one has a single matrix.

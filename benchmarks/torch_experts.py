@@ -21,7 +21,7 @@ def _to_tokens(by_row: Any, rows: Any) -> Any:
     return total.to(by_row.dtype)
 
 
-class _Dispatch(torch.autograd.Function):  # type: ignore[misc]
+class _Dispatch(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Any, order: Any, rows: Any) -> Any:
         context.save_for_backward(rows)
@@ -32,7 +32,7 @@ class _Dispatch(torch.autograd.Function):  # type: ignore[misc]
         return _to_tokens(grad, *context.saved_tensors), None, None
 
 
-class _Combine(torch.autograd.Function):  # type: ignore[misc]
+class _Combine(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, y: Any, order: Any, rows: Any) -> Any:
         context.save_for_backward(order)

@@ -179,7 +179,7 @@ bool fits_fp8_wgmma(const Product& product, int64_t) {
          !(product.epilogue.gated && product.epilogue.order == Order::kInterleaved);
 }
 
-bool fits_large_wgmma(const Product& product, int64_t n_row) {
+bool fits_large_wgmma(const Product& product, int64_t) {
   using quantized::large::kScaledRows;
   const bool is_plain = product.form == Form::kPlain;
   const int height = is_plain ? product.n : product.k, width = is_plain ? product.k : product.n;
@@ -189,13 +189,11 @@ bool fits_large_wgmma(const Product& product, int64_t n_row) {
         (!is_plain && b.outer_rows % kScaledRows))
       return false;
   }
-  // With fewer rows or tiles, `quantized::multiply_wgmma` is faster. With more, dequantizing is,
-  // unless the parts' results would then need a pass of their own.
-  constexpr int kMinRows = 64, kMinTiles = 66, kMaxRows = 3072;
+  // With fewer rows or tiles, `quantized::multiply_wgmma` is faster.
+  constexpr int kMinRows = 64, kMinTiles = 66;
   const bool has_few = busy_rows(product) <= kMinRows ||
                        (product.n_expert == 0 && count_tiles(product, 128, 128) <= kMinTiles);
-  const bool has_many = n_row > kMaxRows && (product.n_expert > 0 || product.n_part == 1);
-  return !(is_plain && has_few) && !has_many && height % kScaledRows == 0 &&
+  return !(is_plain && has_few) && height % kScaledRows == 0 &&
          has_scaled_columns(product, width) && fits_tile_queue(product);
 }
 

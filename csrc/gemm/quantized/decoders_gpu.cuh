@@ -241,7 +241,8 @@ __device__ inline gpu::Vector<T> load_pairs(Vectors vector) {
   gpu::Vector<T> own;
 #pragma unroll
   for (int w = 0; w < 4; ++w)
-    own.words[w] = reinterpret_cast<const uint32_t*>(vector(w / 2))[w % 2 * 2 + gpu::lane() % 4 / 2];
+    own.words[w] =
+        reinterpret_cast<const uint32_t*>(vector(w / 2))[w % 2 * 2 + gpu::lane() % 4 / 2];
   return own;
 }
 

@@ -17,7 +17,7 @@ constexpr int kConsumerThreads = kConsumers * kWarpgroup, kTileN = kConsumers * 
 constexpr int kMaxSplit = 4, kMaxStages = 8;
 constexpr int kMinSplitK = 512;  // A shorter share is not worth the sum across blocks.
 
-__device__ inline void sync_consumers() { cutlass::arch::NamedBarrier::sync(kConsumerThreads, 0); }
+__device__ inline void sync_consumers() { sync_warpgroups(kConsumers, 1); }
 
 struct Parameters {
   CUtensorMap a, codes[kMaxParts];
@@ -160,14 +160,16 @@ __device__ inline void consume(const Parameters& given, const Tile& tile,
     at.advance(given.n_stage);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const bool has_next = half == 1 && step + 1 < n_step, is_full = half == 1 && shared.ring.is_full(at);
+      const bool has_next = half == 1 && step + 1 < n_step,
+                 is_full = half == 1 && shared.ring.is_full(at);
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
 #pragma unroll
         for (int n = 0; n < 4; ++n) {
           const uint2 own = factors[n % 2];
-          fragments[half][run][n] = Decoder::decode(codes[n % 2][run / 2].words[run % 2 * 2 + n / 2], 0, selector,
-                                                    run < 2 ? own.x : own.y, run % 2);
+          fragments[half][run][n] =
+              Decoder::decode(codes[n % 2][run / 2].words[run % 2 * 2 + n / 2], 0, selector,
+                              run < 2 ? own.x : own.y, run % 2);
         }
         pin(fragments[half][run]);
       }

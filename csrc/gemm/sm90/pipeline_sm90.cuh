@@ -3,7 +3,6 @@
 // many there are, is up to the kernel.
 #pragma once
 
-#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // For 160 and 224 columns.
 #include <cutlass/arch/barrier.h>
 #include <cutlass/arch/reg_reconfig.h>
 
@@ -39,10 +38,10 @@ __device__ inline Shared& shared_memory() {
       __cvta_shared_to_generic(uniform(cute::cast_smem_ptr_to_uint(all_shared))));
 }
 
-// The producer is warpgroup 0.
-__device__ inline void sync_warpgroup(int warpgroup) {
+// The producers use barrier 0.
+__device__ inline void sync_warpgroups(int count, int barrier) {
   __syncwarp();
-  cutlass::arch::NamedBarrier::sync(kWarpgroup, warpgroup);
+  cutlass::arch::NamedBarrier::sync(count * kWarpgroup, barrier);
 }
 
 // Keeps the compiler from moving the use of these registers across a wgmma's start or end.
@@ -61,8 +60,8 @@ __device__ inline void multiply_add(const uint32_t (&a)[4], uint64_t b, float* s
                                                                 sums[kIndex]...);
 }
 
-// Starts multiplying 64 x 16 elements in registers by 16 x `2 * kCount` in shared memory. ptxas wants
-// each wgmma to fit the registers that a thread starts with, which may be as few as 128.
+// Starts multiplying 64 x 16 elements in registers by 16 x `2 * kCount` in shared memory. ptxas
+// wants each wgmma to fit the registers that a thread starts with, which may be as few as 128.
 template <typename T, int kCount>
 __device__ inline void multiply_add(const uint32_t (&a)[4], uint64_t b, float (&sums)[kCount]) {
   constexpr int kFirst = kCount > 96 ? 64 : kCount;

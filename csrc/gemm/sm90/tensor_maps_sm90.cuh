@@ -63,9 +63,10 @@ inline CUtensorMap map_matrices(const Arrays& matrices, int n_row, int width,
                     box_width);
 }
 
-inline CUtensorMap map_rows(const void* matrix, int64_t n_row, int width,
-                            uint32_t box_rows = kBox, uint32_t box_width = kBox) {
-  return map_slices(static_cast<const char*>(matrix), 1, gpu::kVectorBytes, n_row, width, box_rows, box_width);
+inline CUtensorMap map_rows(const void* matrix, int64_t n_row, int width, uint32_t box_rows = kBox,
+                            uint32_t box_width = kBox) {
+  return map_slices(static_cast<const char*>(matrix), 1, gpu::kVectorBytes, n_row, width, box_rows,
+                    box_width);
 }
 
 // Slice z is the 64 rows from row z on. So a box can begin with zeros, and end at any row.

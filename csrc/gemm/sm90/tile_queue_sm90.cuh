@@ -47,8 +47,7 @@ class TileQueue {
       own.rows.count > 0 ? load(Tile{own.expert, own.rows, column}, draw) : draw();
       if (!plan_.tiles) continue;
       if (draws) shared[turn] = drawn;
-      __syncwarp();
-      cutlass::arch::NamedBarrier::sync(kWarpgroups * kWarpgroup, 0);
+      sync_warpgroups(kWarpgroups, 0);
       index = shared[turn];
     }
   }

@@ -52,10 +52,12 @@ class Fragments<T, Decoder, Form::kPlain> {
     Loaded own;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      own.codes[i] = load_pairs<T, Decoder::kBits>([&](int v) {  // The swizzle repeats after 8 rows.
-        return &swizzled<Own::kVectors>(stage.weights, column(0), half * Own::kVectors / 2 + v) +
-               kBox / 2 * Own::kVectors * i;
-      });
+      own.codes[i] =
+          load_pairs<T, Decoder::kBits>([&](int v) {  // The swizzle repeats after 8 rows.
+            return &swizzled<Own::kVectors>(stage.weights, column(0),
+                                            half * Own::kVectors / 2 + v) +
+                   kBox / 2 * Own::kVectors * i;
+          });
       own.factors[i] = stage.factors[half][column(i)];
     }
     return own;
@@ -82,7 +84,8 @@ class Fragments<T, Decoder, Form::kPlain> {
 
   __device__ void store(const gpu::Vector<T>& rounded, int first, uint4* to) const {
     const uint32_t row = gpu::lane() / 16 * 8 + gpu::lane() % 8;
-    store_transposed(rounded, swizzled<8>(to + 8 * first, row, gpu::lane() / 8 % 2 * 4 + warp_ % kWarps));
+    store_transposed(rounded,
+                     swizzled<8>(to + 8 * first, row, gpu::lane() / 8 % 2 * 4 + warp_ % kWarps));
   }
 
   // Both steps at once for the SwiGLU of 32 rows, whose result has half the columns.
@@ -91,10 +94,13 @@ class Fragments<T, Decoder, Form::kPlain> {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const gpu::Vector<T> own = round(sums + i / 4 * 8);
-      const auto get = [&](int j) { return static_cast<float>(own.get(i % 4 / 2 * 4 + i % 2 + j)); };
+      const auto get = [&](int j) {
+        return static_cast<float>(own.get(i % 4 / 2 * 4 + i % 2 + j));
+      };
       values[i] = activate<Activation::kSwiGlu>(get(0), get(2)).value;
     }
-    store_transposed(gpu::round_to<T>(values), swizzled<4>(to + 4 * first, gpu::lane(), warp_ % kWarps));
+    store_transposed(gpu::round_to<T>(values),
+                     swizzled<4>(to + 4 * first, gpu::lane(), warp_ % kWarps));
   }
 
  private:

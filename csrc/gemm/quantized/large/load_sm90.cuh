@@ -44,7 +44,9 @@ class ScaleReader {
   static constexpr bool kHasOuter = kForm == Form::kTransposed && kScale == ScaleType::kE4M3;
 
   __device__ static int own_step() { return gpu::lane() / kScales % kRunSteps; }
-  __device__ static int first_row() { return threadIdx.x % kWarpgroup / (kScales * kRunSteps) * kScaledRows; }
+  __device__ static int first_row() {
+    return threadIdx.x % kWarpgroup / (kScales * kRunSteps) * kScaledRows;
+  }
 
   __device__ void load(int first_step) {
     const Tiled& work = given_.work;
@@ -153,16 +155,17 @@ class WeightLoader {
     constexpr int kBits = Decoder::kBits, kBytes = kTileN * kTileK * kBits / 8 / kWarps;
     auto& to = shared.stages[stage];
     if (cute::elect_one_sync()) {
-      const BoxAt box =
-          kIsPlain ? BoxAt{step.start / 16 * kBits, own_.row, matrices_[0]}
-                   : BoxAt{tile_.column * (kTileN / 16 * kBits), step.start + warp_ * (kTileK / kWarps),
-                           step.part ? matrices_[1] : matrices_[0]};
+      const BoxAt box = kIsPlain ? BoxAt{step.start / 16 * kBits, own_.row, matrices_[0]}
+                                 : BoxAt{tile_.column * (kTileN / 16 * kBits),
+                                         step.start + warp_ * (kTileK / kWarps),
+                                         step.part ? matrices_[1] : matrices_[0]};
       shared.ring.load(stage, given_.codes[kIsPlain ? own_.part : step.part], box,
                        &to.weights[warp_ * kBytes / 16]);
     }
     if (step.in_run == 0) scales_.start_run(step.index);
     scales_.write(step.in_run, to);
-    if (step.in_run == 0 && step.index == 0 && gpu::lane() == 0 && warp_ == 0) shared.tiles[stage] = tile_;
+    if (step.in_run == 0 && step.index == 0 && gpu::lane() == 0 && warp_ == 0)
+      shared.tiles[stage] = tile_;
     if (kIsPlain && step.is_last) to.terms[threadIdx.x % kWarpgroup] = terms_.get();
     return kBytes;
   }
@@ -196,7 +199,8 @@ class WeightLoader {
 
 // `warp` counts within its warpgroup.
 template <typename Loader, int kBits, Form kForm>
-__device__ __forceinline__ void produce(const Parameters& given, Shared<kBits, kForm>& shared, int warp) {
+__device__ __forceinline__ void produce(const Parameters& given, Shared<kBits, kForm>& shared,
+                                        int warp) {
   const bool has_copies = Loader::kLoadsRows && given.gathers<kForm>();
   const int n_step = uniform(given.n_step), part_steps = uniform(given.part_steps);
   Cursor at;

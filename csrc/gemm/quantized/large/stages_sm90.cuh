@@ -52,16 +52,18 @@ enum class Exit {
 };
 
 struct Parameters {
-  CUtensorMap a, out, codes[kMaxParts], low_rank_a, low_rank_b[2];
   Tiled work;         // Its tiles are the consumers' halves.
   Epilogue epilogue;  // Without the biases, which are added with the outer scales.
   TileQueue queue;
   Exit exit;
   int scales_pitch;  // The bytes from a row's scales to the next one's, within kScaledRows.
   int part_steps, n_step, low_rank_steps;  // `n_step` is for all the parts that are summed.
+  CUtensorMap a, out, codes[kMaxParts], low_rank_a, low_rank_b[2];
 
   template <Form kForm>
-  __device__ bool gathers() const { return kForm == Form::kPlain && work.sources; }
+  __device__ bool gathers() const {
+    return kForm == Form::kPlain && work.sources;
+  }
 
   __device__ int result_stages() const { return exit == Exit::kActivated ? 1 : kConsumers; }
 };

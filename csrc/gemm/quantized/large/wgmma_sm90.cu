@@ -4,7 +4,12 @@
 //
 // The rows are wgmma's N, so a tile costs only as many as it has, in steps of 32. A block takes one
 // tile after another. Its two consumer warpgroups have 64 columns each, and run their own epilogues
-// while the producer loads the next tile.
+// while the producers load the next tile.
+//
+// On an H100, the power limit sets the speed as much as idle tensor cores do. It gained nothing to
+// let one consumer run ahead, so that its epilogue overlaps with the other's products.
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // For tiles of 160 rows.
+
 #include "gemm/epilogue/rounded_gpu.cuh"
 #include "gemm/quantized/large/fragments_sm90.cuh"
 #include "gemm/quantized/large/load_sm90.cuh"
@@ -19,7 +24,12 @@ template <typename T, typename Decoder, Form kForm>
 class Consumer {
  public:
   __device__ Consumer(const Parameters& given, Shared<Decoder::kBits, kForm>& shared, int warp)
-      : given_(given), shared_(shared), warp_(warp), index_(warp / kWarps), n_step_(uniform(given.n_step)), fragments_(warp) {}
+      : given_(given),
+        shared_(shared),
+        warp_(warp),
+        index_(warp / kWarps),
+        n_step_(uniform(given.n_step)),
+        fragments_(warp) {}
 
   __device__ __forceinline__ void run() {
     while (true) {
@@ -66,7 +76,8 @@ class Consumer {
     if constexpr (kForm == Form::kPlain) {
       if (given_.exit == Exit::kActivated) {
 #pragma unroll
-        for (int row = 0; row < kRows; row += 32) fragments_.store_swiglu(sums + row / 2, row, result());
+        for (int row = 0; row < kRows; row += 32)
+          fragments_.store_swiglu(sums + row / 2, row, result());
         return;
       }
     }
@@ -76,7 +87,8 @@ class Consumer {
   }
 
   __device__ uint4* result() const {
-    return shared_.stages[result_stage_].a[given_.exit == Exit::kActivated ? index_ * kTallRows / 2 : 0];
+    return shared_.stages[result_stage_]
+        .a[given_.exit == Exit::kActivated ? index_ * kTallRows / 2 : 0];
   }
 
   // Half of a stage is decoded while the other half is multiplied. That is 3% to 8% faster than
@@ -89,7 +101,8 @@ class Consumer {
     Loaded loaded[2];
     Fragment weights[2][2];
     const auto load = [&](int stage) {
-      for (int half = 0; half < 2; ++half) loaded[half] = fragments_.load(shared_.stages[stage], half);
+      for (int half = 0; half < 2; ++half)
+        loaded[half] = fragments_.load(shared_.stages[stage], half);
     };
     const auto decode = [&](int half) {
       for (int i = 0; i < 2; ++i) fragments_.decode(loaded[half], i, weights[half][i]);
@@ -99,7 +112,8 @@ class Consumer {
       cute::warpgroup_arrive();
 #pragma unroll
       for (int i = 0; i < 2; ++i)
-        multiply_add<T>(weights[half][i], describe<Major::K>(shared_.stages[stage].a, 2 * half + i), sums);
+        multiply_add<T>(weights[half][i], describe<Major::K>(shared_.stages[stage].a, 2 * half + i),
+                        sums);
       cute::warpgroup_commit_batch();
     };
     load(at_.stage), decode(0);
@@ -157,7 +171,7 @@ class Consumer {
 
   __device__ __forceinline__ void finish(const Tile& tile) {
     cute::tma_store_fence();
-    sync_warpgroup(1 + index_);
+    sync_warpgroups(1, 1 + index_);
     if (tile.column >= given_.work.column_tiles.value()) return;
     if (given_.exit == Exit::kCopied) return copy_out<8>(tile);
     if (kForm == Form::kPlain && given_.exit == Exit::kActivated) return copy_out<4>(tile);
@@ -178,7 +192,8 @@ class Consumer {
 #pragma unroll
       for (int i = 0; i < kTallRows / kRowStep / kWarps; ++i) {
         const int row = (i * kWarps + warp_ % kWarps) * kRowStep;
-        if (row < n_whole) store(given_.out, {left, tile.rows.first + row, 0}, from + row * kVectors);
+        if (row < n_whole)
+          store(given_.out, {left, tile.rows.first + row, 0}, from + row * kVectors);
       }
       cute::tma_store_arrive();
     }
@@ -208,7 +223,8 @@ __global__ void __launch_bounds__(kAllThreads, 1)
     product_kernel(const __grid_constant__ Parameters given) {
   auto& shared = shared_memory<Shared<Decoder::kBits, kForm>>();
   if (threadIdx.x < kStages) {
-    shared.ring.init(threadIdx.x, kProducers * kWarps + given.gathers<kForm>() * kWarpgroup, kConsumers * kWarps);
+    shared.ring.init(threadIdx.x, kProducers * kWarps + given.gathers<kForm>() * kWarpgroup,
+                     kConsumers * kWarps);
     cutlass::arch::fence_barrier_init();
   }
   __syncthreads();
@@ -253,14 +269,7 @@ Parameters parameters_for(const Product& product, Plan plan) {
   const Tiled work(product, plan, kBox);
   const int n_column = ceil_div(work.column_tiles.value(), kConsumers);
   if (!plan.tiles) plan.tile_m = best_height(product.m, n_column);
-  Parameters given{{},
-                   {},
-                   {},
-                   {},
-                   {},
-                   work,
-                   product.epilogue.without_biases(),
-                   {product, plan, n_column, kTileN}};
+  Parameters given{work, product.epilogue.without_biases(), {product, plan, n_column, kTileN}};
   const Operand& first = product.b[0];
   given.scales_pitch = first.block_rows > 1 ? 0 : first.row_groups * size_of(first.scale_type);
   const int n_summed = is_plain ? 1 : product.n_part;
@@ -297,8 +306,8 @@ template <typename T, typename Decoder, Form kForm>
 void launch(Gpu device, const Parameters& given) {
   constexpr int kBytes = sizeof(Shared<Decoder::kBits, kForm>);
   gpu::allow_shared_memory(product_kernel<T, Decoder, kForm>, kBytes);
-  gpu::launch(device, {given.queue.blocks(), kAllThreads, kBytes}, product_kernel<T, Decoder, kForm>,
-              given);
+  gpu::launch(device, {given.queue.blocks(), kAllThreads, kBytes},
+              product_kernel<T, Decoder, kForm>, given);
 }
 
 }  // namespace
