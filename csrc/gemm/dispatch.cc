@@ -137,12 +137,24 @@ bool fits_tensor_maps(const Product& product) {
   return fit(product.b[0].elements()) && fit(product.b[1].elements());
 }
 
+// The tiles of a product without groups.
+int64_t count_tiles(const Product& product, int tile_m, int tile_n) {
+  return ceil_div(product.m, tile_m) *
+         ceil_div(int64_t{product.n} * (1 + (product.n_part == 2)), tile_n);
+}
+
 bool fits_quantized_wgmma(const Product& product, int64_t) {
   // A small matrix has too few of this kernel's tiles.
   const bool is_small = product.n_expert == 0 &&
                         int64_t{product.n} * product.k * (1 + product.epilogue.gated) <= 1 << 24;
-  return busy_rows(product) > (is_small ? 32 : 16) && fits_quantized_mma(product) &&
-         fits_tensor_maps(product);
+  // In 4 bits, the other kernel spends its time on reading `a` again for each of its tiles.
+  const bool is_wide = product.n_expert == 0 &&
+                       formats::encoding_of(product.b[0].element).bits() == 4 &&
+                       count_tiles(product, 128, 128) >= 100;
+  return busy_rows(product) > (is_small  ? 32
+                               : is_wide ? kIndependentRows
+                                         : 16) &&
+         fits_quantized_mma(product) && fits_tensor_maps(product);
 }
 
 // Whether all of the epilogue's rows are whole, aligned vectors.
@@ -157,12 +169,6 @@ bool fits_tile_queue(const Product& product) {
   return product.m > 0 && product.m < kMaxSize / 2 && product.k > 0 && product.k < kMaxSize / 2 &&
          (!product.sources || product.n_token > 0) && has_aligned_results(product) &&
          has_whole_runs(product) && fits_tensor_maps(product);
-}
-
-// The tiles of a product without groups.
-int64_t count_tiles(const Product& product, int tile_m, int tile_n) {
-  return ceil_div(product.m, tile_m) *
-         ceil_div(int64_t{product.n} * (1 + (product.n_part == 2)), tile_n);
 }
 
 // Otherwise `a` is rounded and widened again, for one of the kernels below.
@@ -190,7 +196,7 @@ bool fits_large_wgmma(const Product& product, int64_t) {
       return false;
   }
   // With fewer rows or tiles, `quantized::multiply_wgmma` is faster.
-  constexpr int kMinRows = 64, kMinTiles = 66;
+  constexpr int kMinRows = 64, kMinTiles = 132;
   const bool has_few = busy_rows(product) <= kMinRows ||
                        (product.n_expert == 0 && count_tiles(product, 128, 128) <= kMinTiles);
   return !(is_plain && has_few) && height % kScaledRows == 0 &&

@@ -69,7 +69,7 @@ def test_against_numpy(products, rng, widths, format, dtype):
 @pytest.mark.parametrize("format", ["nvfp4", "fp8_e4m3"])
 def test_a_prompt(gpu, rng, widths, format):
     made = [make(rng, 160, n, "bfloat16", format, True) for n in widths]
-    check(rng, "bfloat16", 160, made, [600, 3100])
+    check(rng, "bfloat16", 160, made, [800, 3100])
 
 
 @pytest.mark.parametrize("widths", [[1544, 1544], [2048, 512, 512], [2112, 448, 448]])

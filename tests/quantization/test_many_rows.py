@@ -64,7 +64,7 @@ def test_blocks_that_take_many_tiles(gpu, rng, format, n, k):
 
 
 @pytest.mark.parametrize(
-    ("n_row", "n"), [(1, 200), (100, 9000), (333, 4200), (3000, 520), (9100, 8)]
+    ("n_row", "n"), [(1, 200), (100, 17000), (333, 6200), (3000, 776), (17100, 8)]
 )
 @pytest.mark.parametrize(("format", "group_size"), [KINDS[0], KINDS[5], KINDS[7]], ids=str)
 def test_a_linear_layer(gpu, rng, format, group_size, n_row, n):

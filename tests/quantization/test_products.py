@@ -51,6 +51,12 @@ def test_deep_and_wide_weights(products, rng, format, shape):
     check(rng, *exact(rng, shape, format), bfloat16, ROWS if products != "cpu" else [1, 17])
 
 
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("format", TUNED[1:])
+def test_a_dozen_rows_on_a_large_weight(gpu, rng, format, dtype):
+    check(rng, *exact(rng, (12804, 1312), format), dtype, [9, 16])
+
+
 @pytest.mark.parametrize("format", [*TUNED, "fp6_e3m2"])
 @pytest.mark.parametrize("depth", [1, 33, 48, 130])
 def test_a_depth_that_fits_no_tile_or_group(products, rng, format, depth):

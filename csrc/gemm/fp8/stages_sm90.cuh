@@ -53,7 +53,6 @@ struct Parameters {
   Tiled work;
   TileQueue queue;
   int n_step, low_rank_steps;
-  Scaled scaled;
 };
 
 __device__ inline void copy_scale(const float* from, float& to) {

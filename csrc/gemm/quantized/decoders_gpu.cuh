@@ -233,25 +233,6 @@ struct PlainPairs {
   __device__ static uint32_t factors(const Tiled&, ScaleType, StoredScales) { return 0; }
 };
 
-// In a wgmma's fragment, a thread has a pair from each 8 codes of a row. These are the four words
-// that hold its pairs of 32 codes, which lie in `vector(0)`, or in 8 bits also in `vector(1)`.
-template <typename T, int kBits, typename Vectors>
-__device__ inline gpu::Vector<T> load_pairs(Vectors vector) {
-  if constexpr (kBits == 4) return bit_cast<gpu::Vector<T>>(*vector(0));
-  gpu::Vector<T> own;
-#pragma unroll
-  for (int w = 0; w < 4; ++w)
-    own.words[w] =
-        reinterpret_cast<const uint32_t*>(vector(w / 2))[w % 2 * 2 + gpu::lane() % 4 / 2];
-  return own;
-}
-
-// What `decode` takes for each of those words.
-template <typename Decoder>
-__device__ inline uint32_t selector_of_pairs() {
-  return Decoder::selector(gpu::lane() % (16 / Decoder::kBits));
-}
-
 // Calls `function` with the `type` that a decoder's functions take, as a compile-time constant. For
 // integers, kFloat16 stands for both types of that size. Choosing the size at run time would make a
 // load wait for the one that was not chosen.

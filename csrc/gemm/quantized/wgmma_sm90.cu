@@ -14,7 +14,7 @@ namespace pco::gemm::quantized {
 namespace {
 
 constexpr int kConsumerThreads = kConsumers * kWarpgroup, kTileN = kConsumers * kBox;
-constexpr int kMaxSplit = 4, kMaxStages = 8;
+constexpr int kMaxStages = 8;
 constexpr int kMinSplitK = 512;  // A shorter share is not worth the sum across blocks.
 
 __device__ inline void sync_consumers() { sync_warpgroups(kConsumers, 1); }
@@ -30,7 +30,7 @@ template <int kBits, int kTileM>
 struct Shared {
   // The blocks whose registers fit on a multiprocessor.
   static constexpr int kMaxBlocks = kTileM <= 64 ? 2 : 1;
-  static constexpr int kTileK = 2 * kBox;
+  static constexpr int kTileK = 2 * kBox, kMaxSplit = kTileM > 16 ? 4 : 2;
   static constexpr int kRowVectors = kTileK * kBits / 128, kScales = kTileK / kScaledColumns;
 
   struct alignas(4 * kScales) Factors {
@@ -129,64 +129,46 @@ __device__ inline void consume(const Parameters& given, const Tile& tile,
   constexpr int kRuns = Own::kTileK / kRun / 2;  // In each half of a stage.
   const uint32_t column = (threadIdx.x - kWarpgroup) / gpu::kWarp * 16 + gpu::lane() / 4;
   const uint32_t flips = column * Own::kRowVectors / 8 % Own::kRowVectors;
-  const uint32_t selector = selector_of_pairs<Decoder>();
+  const uint32_t selector = Decoder::selector(gpu::lane() % 4);
   gpu::wait_for_previous_kernel();
   if (const int own = threadIdx.x - kWarpgroup; own < kTileN) {
     shared.terms[own] = column_terms<T>(given.work, tile, own);
     if (tile.k_range.first > 0) shared.terms[own].bias = 0;
   }
   float sums[kTileM / 2] = {};
-  // For half a stage, and each of the thread's two columns: the words that hold its pairs.
-  gpu::Vector<T> codes[2][2];
-  uint2 factors[2];
-  const auto load = [&](int stage, int half) {
-    const auto& own = shared.stages[stage];
-#pragma unroll
-    for (int n = 0; n < 4; ++n) {
-      const uint32_t row = column + n / 2 * 8;
-      codes[n / 2][n % 2] = load_pairs<T, Decoder::kBits>([&](int v) {
-        return &own.codes[row][((2 * half + n % 2) * Decoder::kBits / 4 + v) ^ flips];
-      });
-      factors[n / 2] = reinterpret_cast<const uint2*>(&own.factors[row])[half];
-    }
-  };
   uint32_t fragments[2][kRuns][4];  // One half is decoded while the other is multiplied.
   Cursor at;
-  shared.ring.wait_until_full(at);
-  load(0, 0);
-  for (int step = 0, previous = 0; step < n_step; ++step) {
-    const int stage = at.stage;
-    const uint64_t a = describe<gmma::Major::K>(shared.stages[stage].a, 0);
-    at.advance(given.n_stage);
+  for (int step = 0, previous = 0; step < n_step; ++step, at.advance(given.n_stage)) {
+    const auto& own = shared.stages[at.stage];
+    const uint64_t a = describe<gmma::Major::K>(own.a, 0);
+    shared.ring.wait_until_full(at);
+    const typename Own::Factors factors[] = {own.factors[column], own.factors[column + 8]};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const bool has_next = half == 1 && step + 1 < n_step,
-                 is_full = half == 1 && shared.ring.is_full(at);
 #pragma unroll
-      for (int run = 0; run < kRuns; ++run) {
-#pragma unroll
-        for (int n = 0; n < 4; ++n) {
-          const uint2 own = factors[n % 2];
-          fragments[half][run][n] =
-              Decoder::decode(codes[n % 2][run / 2].words[run % 2 * 2 + n / 2], 0, selector,
-                              run < 2 ? own.x : own.y, run % 2);
-        }
-        pin(fragments[half][run]);
+      for (int n = 0; n < 4 * kRuns; ++n) {
+        const int run = half * kRuns + n / 4, lower = n % 2,
+                  word = (2 * run + n / 2 % 2) * Decoder::kBits / 4;
+        const auto [words] =
+            bit_cast<gpu::Vector<T>>(own.codes[column + 8 * lower][word / 4 ^ flips]);
+        uint32_t& pair = fragments[half][n / 4][n % 4];
+        pair = Decoder::decode(words[word % 4], words[word % 4 | 1], selector,
+                               factors[lower].pairs[run / 2], run % 2);
+        cute::warpgroup_fence_operand(pair);
       }
-      if (has_next && !__all_sync(~0u, is_full)) shared.ring.wait_until_full(at);
-      load(has_next ? at.stage : stage, 1 - half);
       pin(sums);
       cute::warpgroup_arrive();
 #pragma unroll
-      for (int run = 0; run < kRuns; ++run) {
-        multiply_add<T>(fragments[half][run],
-                        a + (half * sizeof(shared.stages[0].a[0]) + run * 2 * kRun) / 16, sums);
+      for (int i = 0; i < kRuns; ++i) {
+        const int run = half * kRuns + i;
+        multiply_add<T>(fragments[half][i],
+                        a + (run / 4 * sizeof(own.a[0]) + run % 4 * 2 * kRun) / 16, sums);
       }
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<1>();
       if (half == 0) shared.ring.release_as_warp(previous, step > 0);
     }
-    previous = stage;
+    previous = at.stage;
   }
   cute::warpgroup_wait<0>();
   pin(sums);
@@ -229,7 +211,8 @@ __device__ inline void finish(const Parameters& given, Tile tile,
   auto* const sums = shared.sums + top;
   if (n_split > 1) {
     cute::cluster_sync();
-    n_split == 2 ? gather_sums<2, kTileM>(sums) : gather_sums<kMaxSplit, kTileM>(sums);
+    n_split == 2 ? gather_sums<2, kTileM>(sums)
+                 : gather_sums<Shared<Decoder::kBits, kTileM>::kMaxSplit, kTileM>(sums);
     cute::cluster_arrive_relaxed();
   }
   sync_consumers();
@@ -289,7 +272,8 @@ void launch(Gpu device, const Product& product, const Plan& plan) {
   }
   const int64_t n_tile = given.work.n_tile(), n_processor = gpu::multiprocessors();
   // Clusters of four leave some multiprocessors of each group unused.
-  const int max_split = min<int>(n_tile <= n_processor / 5 ? kMaxSplit : 2, product.k / kMinSplitK);
+  const int max_split =
+      min<int>(n_tile <= n_processor / 5 ? Own::kMaxSplit : 2, product.k / kMinSplitK);
   given.n_split = 1;
   while (gpu::kLaunchesClusters && 2 * given.n_split <= max_split &&
          2 * given.n_split * n_tile <= n_processor) {
@@ -318,6 +302,10 @@ void multiply_wgmma(Gpu device, const Product& product, const Plan& given) {
   visit_decoder(product, [&](auto element, auto decoder) {
     using T = decltype(element);
     using Decoder = decltype(decoder);
+    if constexpr (Decoder::kBits == 4) {
+      if (!plan.tiles && product.m <= 16)
+        return plan.tile_m = 16, launch<T, Decoder, 16>(device, product, plan);
+    }
     if (plan.tile_m == 32) return launch<T, Decoder, 32>(device, product, plan);
     if (plan.tile_m == 64) return launch<T, Decoder, 64>(device, product, plan);
     launch<T, Decoder, 128>(device, product, plan);

@@ -52,19 +52,25 @@ class Fragments<T, Decoder, Form::kPlain> {
     Loaded own;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      own.codes[i] =
-          load_pairs<T, Decoder::kBits>([&](int v) {  // The swizzle repeats after 8 rows.
-            return &swizzled<Own::kVectors>(stage.weights, column(0),
-                                            half * Own::kVectors / 2 + v) +
-                   kBox / 2 * Own::kVectors * i;
-          });
+      const auto vector = [&](int v) {  // The swizzle repeats after 8 rows.
+        return &swizzled<Own::kVectors>(stage.weights, column(0), v) + kBox / 2 * Own::kVectors * i;
+      };
+      if constexpr (Decoder::kBits == 4) {
+        own.codes[i] = bit_cast<gpu::Vector<T>>(*vector(half));
+      } else {
+#pragma unroll
+        for (int w = 0; w < 4; ++w) {
+          const auto* words = reinterpret_cast<const uint32_t*>(vector(2 * half + w / 2));
+          own.codes[i].words[w] = words[w % 2 * 2 + gpu::lane() % 4 / 2];
+        }
+      }
       own.factors[i] = stage.factors[half][column(i)];
     }
     return own;
   }
 
   __device__ void decode(const Loaded& own, int run, Fragment& to) const {
-    const uint32_t selector = selector_of_pairs<Decoder>();
+    const uint32_t selector = Decoder::selector(gpu::lane() % (16 / Decoder::kBits));
 #pragma unroll
     for (int n = 0; n < 4; ++n)
       to[n] = Decoder::decode(own.codes[n % 2].words[2 * run + n / 2], 0, selector,

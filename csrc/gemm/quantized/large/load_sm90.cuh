@@ -25,12 +25,10 @@ class ScaleReader {
     load(0);
   }
 
-  __device__ void start_run(int first_step) {
-    convert();
-    load(first_step + kRunSteps);
-  }
-
-  __device__ void write(int in_run, Stage<Decoder::kBits, kForm>& stage) const {
+  // A step has no time for both converting and loading.
+  __device__ void write(int step, int in_run, Stage<Decoder::kBits, kForm>& stage) {
+    if (in_run == 0) convert();
+    if (in_run == 1) load(step - 1 + kRunSteps);
     if (in_run != own_step()) return;
     auto* to = reinterpret_cast<uint4*>(&stage.factors[gpu::lane() % kScales][first_row()]);
     to[0] = {factors_[0], factors_[1], factors_[2], factors_[3]};
@@ -162,8 +160,7 @@ class WeightLoader {
       shared.ring.load(stage, given_.codes[kIsPlain ? own_.part : step.part], box,
                        &to.weights[warp_ * kBytes / 16]);
     }
-    if (step.in_run == 0) scales_.start_run(step.index);
-    scales_.write(step.in_run, to);
+    scales_.write(step.index, step.in_run, to);
     if (step.in_run == 0 && step.index == 0 && gpu::lane() == 0 && warp_ == 0)
       shared.tiles[stage] = tile_;
     if (kIsPlain && step.is_last) to.terms[threadIdx.x % kWarpgroup] = terms_.get();
