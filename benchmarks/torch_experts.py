@@ -57,8 +57,13 @@ def route(logits: Any, experts: Any, k: int) -> tuple[Any, ...]:
     return scores.softmax(1), order, rows.view_as(experts), ends
 
 
-def run(x: Any, routing: Sequence[Any], gate_up: Sequence[Any], down: Sequence[Any]) -> Any:
-    """Each of the last two is a stack of weights, and perhaps an adapter's A and B."""
+def run(
+    x: Any, routing: Sequence[Any], gate_up: Sequence[Any], down: Sequence[Any], plain: bool = False
+) -> Any:
+    """`gate_up` and `down` are a stack of weights, and perhaps an adapter's A and B.
+
+    With adapters and few tokens, the `plain` form is faster.
+    """
     weights, order, rows, ends = routing
 
     def product(inputs: Any, matrices: Sequence[Any]) -> Any:
@@ -69,6 +74,10 @@ def run(x: Any, routing: Sequence[Any], gate_up: Sequence[Any], down: Sequence[A
             torch._grouped_mm(inputs, matrices[1], ends), matrices[2], ends
         )
 
+    if plain:
+        gate, up = product(_to_rows(x, order), gate_up).chunk(2, 1)
+        y = product(torch.nn.functional.silu(gate) * up, down)
+        return (y[rows] * weights[..., None]).sum(1).to(x.dtype)
     gate, up = product(_Dispatch.apply(x, order, rows), gate_up).chunk(2, 1)
     activated = torch.nn.functional.silu(gate) * up * weights.flatten()[order, None]
     return _Combine.apply(product(activated.to(x.dtype), down), order, rows)

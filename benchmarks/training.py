@@ -11,7 +11,7 @@ import paddle
 from paddle import Tensor, nn
 
 import paddle_custom_ops as pco
-from experts import GRANITE, MODELS, Block
+from experts import GRANITE, MAX_TOKENS, MODELS, Block
 from harness import HAS_TORCH, Array, Work, backward_of, compiled, noise, to_paddle, to_torch
 from paddle_custom_ops import moe
 from paddle_custom_ops._paddle import memory
@@ -37,7 +37,7 @@ def _torch_experts(block: Block, tokens: Array, logits: Array) -> Call:
     adapters = [to_torch(noise((n_expert, *s), "bf16", scale=0.02), True) for s in shapes]
     gate_up, down = (weight.detach() for weight in block.their_weights)
     x, routing = to_torch(tokens, True), torch_experts.route(to_torch(logits), None, k)
-    inputs = [x, routing, [gate_up, *adapters[:2]], [down, *adapters[2:]]]
+    inputs = [x, routing, [gate_up, *adapters[:2]], [down, *adapters[2:]], len(tokens) < MAX_TOKENS]
     return _compiled_peer(torch_experts.run, inputs, [x, *adapters], x.detach())
 
 

@@ -9,7 +9,6 @@ from paddle import Tensor, nn
 
 from .. import _checks
 from .._paddle import dtypes, tracing
-from .arguments import check_activations
 from .functions import selective_dequantize
 from .products import multiply
 from .quantized_layer import ByRole, QuantizedLayer, as_bias, quantize_weight
@@ -53,7 +52,7 @@ class QuantizedLinear(QuantizedLayer):
         if not isinstance(linear, nn.Linear):
             raise _checks.wrong_type(op, "linear", "an nn.Linear", linear)
         q = quantize_weight(op, "linear.weight", linear.weight, True, format, group_size)
-        self._fill(op, q, linear.bias, activations)
+        self._fill(q, linear.bias, activations)
         self.training = linear.training
 
     @classmethod
@@ -75,19 +74,16 @@ class QuantizedLinear(QuantizedLayer):
         op = "from_quantized"
         q = as_planar(op, "q", q, 2)
         layer = cls._empty()
-        layer._fill(op, q, as_bias(op, "bias", bias, q.shape[:1]), activations)
+        layer._fill(q, as_bias(op, "bias", bias, q.shape[:1]), activations)
         return layer
 
     @classmethod
     def _replacing(cls, layer: nn.Layer, weights: ByRole) -> QuantizedLinear:
         return cls.from_quantized(weights["weight"], getattr(layer, "bias", None))
 
-    def _fill(
-        self, op: str, q: QuantizedTensor, bias: Tensor | None, activations: str | None
-    ) -> None:
-        check_activations(op, activations, "the weight", q.format)
-        self.activations = activations
+    def _fill(self, q: QuantizedTensor, bias: Tensor | None, activations: str | None) -> None:
         self._hold({"weight": q})
+        self._set_activations("QuantizedLinear", activations)
         (self.out_features, self.in_features), self.format, self.group_size = self._descriptions[
             "weight"
         ]
@@ -177,6 +173,10 @@ class QuantizedEmbedding(QuantizedLayer):
             padding_idx = _checks.integer(op, "padding_idx", padding_idx, -count, count - 1) % count
         self._padding_idx = padding_idx
         self.validate = True
+
+    def _check_activations(self, op: str, activations: str | None) -> None:
+        if activations is not None:
+            raise ValueError(f"{op}: an embedding has no activations to round")
 
     def quantized_weight(self) -> QuantizedTensor:
         """The table, not copied. `QuantizedLinear.from_quantized` makes a tied layer of it."""

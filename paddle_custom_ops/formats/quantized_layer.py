@@ -15,6 +15,7 @@ from .. import _checks
 from .._paddle import dtypes, modes, tracing
 from .._paddle.read_only import ReadOnly
 from . import schemes
+from .arguments import check_activations
 from .functions import dequantize, quantize
 from .schemes import GroupSize
 from .tensor import FIELDS, Flat, QuantizedTensor, unflatten
@@ -127,7 +128,19 @@ class QuantizedLayer(nn.Layer):
             return  # It ties this layer to one whose codes it shares already.
         if name in ("weight", "gate_up_proj", "down_proj"):
             raise ValueError(f"{type(self).__name__}: {_READ_ONLY}")
+        if name == "activations" and value != self.activations:
+            self._check_activations(type(self).__name__, value)
+            tracing.forget_programs(list(self.buffers()))
         super().__setattr__(name, value)
+
+    def _set_activations(self, op: str, activations: str | None) -> None:
+        """For a layer that no program holds. Looking for those takes milliseconds."""
+        self._check_activations(op, activations)
+        vars(self)["activations"] = activations
+
+    def _check_activations(self, op: str, activations: str | None) -> None:
+        for role, (_, format, _) in self._descriptions.items():
+            check_activations(op, activations, role, format)
 
     def _apply(self, func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> None:
         """`Layer.to` and `amp.decorate` come through here: move the buffers, but cast none."""

@@ -115,7 +115,7 @@ def _round_activations(model: Decoder, activations: str) -> None:
     if not layers:
         raise weights.no_fp8_weights()
     for layer in layers:
-        layer.activations = activations
+        layer._set_activations(_OP, activations)
 
 
 def _find_folder(name_or_folder: str | os.PathLike[str]) -> Path:

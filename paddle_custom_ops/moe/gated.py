@@ -10,7 +10,6 @@ from paddle import Tensor, nn
 
 from .. import _checks
 from .._paddle import tracing
-from ..formats.arguments import check_activations
 from ..formats.quantized_layer import ByRole, QuantizedLayer, as_bias
 from ..formats.stacking import as_planar, stack
 from ..formats.tensor import QuantizedTensor
@@ -126,10 +125,8 @@ class GatedExperts(StackedLayer):
         }
         if has_pairs and interleaved:
             raise ValueError(f"{op}: interleaved must be False when gate_up holds (gate, up) pairs")
-        for name, q in zip(("gate_up", "down"), weights.values()):
-            check_activations(op, activations, name, q.format)
         layer = QuantizedExperts._made_of(weights, activation, gate_up_bias, down_bias)
-        layer.activations = activations
+        layer._set_activations(op, activations)
         return layer
 
     @tracing.traced_forward

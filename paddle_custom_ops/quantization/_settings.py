@@ -39,15 +39,17 @@ def settings_of(layer: nn.Layer) -> dict[str, Any]:
 
 
 def stored_settings(layer: nn.Layer) -> dict[str, Any]:
-    """Those, and what `restore` gives a layer instead of checking it."""
+    """Those, and what `load` gives a layer instead of checking it."""
     activations = layer.activations if isinstance(layer, QuantizedLayer) else None
     return settings_of(layer) | ({"activations": activations} if activations else {})
 
 
-def restore(saved: SavedModel, layers: Mapping[str, nn.Layer]) -> None:
-    for name in saved.layers.keys() & saved.settings.keys():
-        if activations := saved.settings[name].get("activations"):
-            layers[name].activations = activations
+def activations_of(op: str, saved: SavedModel, layers: Mapping[str, nn.Layer]) -> dict[str, Any]:
+    """The saved option of each quantized layer, by name. These layers can take it."""
+    found = {name: saved.settings.get(name, {}).get("activations") for name in saved.layers}
+    for name, activations in found.items():
+        layers[name]._check_activations(f"{op}: {name!r} in {saved.path}", activations)
+    return found
 
 
 def check(op: str, saved: SavedModel, layers: Mapping[str, nn.Layer]) -> None:

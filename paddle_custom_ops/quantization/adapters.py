@@ -99,7 +99,7 @@ class LoRALinear(Adapter):
         return getattr(self.base, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("weight", "bias"):
+        if name in ("weight", "bias", "activations"):
             setattr(self.base, name, value)
         else:
             super().__setattr__(name, value)

@@ -103,6 +103,7 @@ def _merged(name: str, layer: nn.Layer, adapters: dict[str, Adapter]) -> nn.Laye
             weights[stored] = _requantized(weights[stored], adapter, stored == _INTERLEAVED)
         merged = replacement.replacements(_OP, {name: layer}, {name: weights})[name]
         merged._has_float_weights = layer._has_float_weights
+        merged._set_activations(_OP, layer.activations)
         return merged
     rule = rules.rule_for(layer)
     for role, adapter in adapters.items():

@@ -120,8 +120,6 @@ def _replacement(op: str, name: str, layer: nn.Layer, weights: ByRole) -> Quanti
 
     new = cls._replacing(layer, weights)
     new.training, new._dtype, new._has_float_weights = layer.training, dtype, True
-    if isinstance(layer, QuantizedLayer):
-        new.activations = layer.activations
     for key, value in vars(layer).items():  # Model code may read what it has set on the layer.
         if not (key.startswith("_") or hasattr(cls, key) or hasattr(new, key)):
             setattr(new, key, value)

@@ -104,6 +104,7 @@ def _fill(op: str, model: nn.Layer, saved: SavedModel) -> list[tuple[Any, Any, s
     values = _keep_fitting_layers(layers, weights)
     replacements = replacement.replacements(op, layers, weights)
     tensors = _plain_tensors(layers | replacements)
+    activations = _settings.activations_of(op, saved, layers | replacements)
     kept = {id(tensor): name for name, tensor in tensors.items()}
     replaced = []
     for name, new in replacements.items():
@@ -123,10 +124,16 @@ def _fill(op: str, model: nn.Layer, saved: SavedModel) -> list[tuple[Any, Any, s
     # Nothing has changed so far, and nothing can fail from here on.
     for tensor, value in values:
         memory.assign(tensor, value)
-    _settings.restore(saved, layers | replacements)
+    changed = [
+        layers[n]
+        for n in activations.keys() - replacements.keys()
+        if layers[n].activations != activations[n]
+    ]
+    for name, own in activations.items():
+        replacements.get(name, layers[name])._set_activations(op, own)
     if adapters:
         lora.install(model, adapters, op)
-    replacement.install(model, replacements, op)
+    replacement.install(model, replacements, op, changed)
     for name in saved.layers.keys() - replacements.keys():
         layers[name]._has_float_weights = True
     return replaced

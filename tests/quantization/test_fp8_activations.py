@@ -311,6 +311,49 @@ def test_a_layer_keeps_the_option_when_it_is_saved_or_merged(rng, tmp_path):
     assert model[0].activations == "fp8"
 
 
+@pytest.mark.parametrize("format", ["fp8_e4m3", "nvfp4"])
+def test_load_takes_the_option_away_if_the_saved_layer_had_none(rng, tmp_path, format):
+    group_size = BLOCKS if format == "fp8_e4m3" else 16
+    saved = nn.Sequential(QuantizedLinear(nn.Linear(200, 24), format, group_size))
+    model, x = linear_model("fp8"), tensor(uneven(rng, (5, 200), np.float32))
+    save(saved, tmp_path)
+    load(model, tmp_path)
+    assert_same_bits(model(x), numpy(saved(x)))
+
+
+@pytest.mark.parametrize("full_graph", [False, True])
+@pytest.mark.parametrize("how", ["set", "set on an adapter", "loaded"])
+def test_a_change_of_the_option_reaches_a_traced_model(rng, tmp_path, full_graph, how):
+    model, x = linear_model(None), tensor(uneven(rng, (5, 200), np.float32))
+    expected = numpy(matmul(x, model[0].quantized_weight()))
+    other = copy.deepcopy(model)
+    other[0].activations = "fp8"
+    save(other, tmp_path)
+    if "adapter" in how:
+        add_lora(model, ["0"])
+    traced = paddle.jit.to_static(model, full_graph=full_graph)
+    assert experts.error(numpy(traced(x)), expected) > 0.01
+    if how == "loaded":
+        load(model, tmp_path)
+    else:
+        model[0].activations = "fp8"
+    np.testing.assert_array_equal(numpy(traced(x)), expected)
+
+
+def test_a_wrong_attribute_is_refused_when_it_is_set_or_loaded(tmp_path):
+    model, table = linear_model("fp8"), pco.quantization.QuantizedEmbedding(nn.Embedding(2, 8))
+    with pytest.raises(ValueError, match="activations must be"):
+        model[0].activations = "FP8"
+    with pytest.raises(ValueError, match="embedding has no activations"):
+        table.activations = "fp8"
+    save(model, tmp_path)
+    manifest = tmp_path / "quantized_model.json"
+    manifest.write_text(manifest.read_text().replace('"fp8"', '"fp4"'))
+    with pytest.raises(ValueError, match=r"quantized_model\.json: activations must be"):
+        load(model, tmp_path)
+    assert model[0].activations == "fp8"
+
+
 def test_other_weights_and_values_are_refused():
     square, counts = paddle.ones([2, 32, 32]), tensor([16, 16])
     fp8, fp4, x = pco.quantize(square), pco.quantize(square, "mxfp4"), square[0]
@@ -320,7 +363,7 @@ def test_other_weights_and_values_are_refused():
         (lambda: matmul(x, pco.quantize(x, "mxfp8")), "q in fp8_e4m3, but it is in mxfp8"),
         (lambda: moe.grouped_matmul(x, square, counts, **fp8_only), "weight in .* is in floats"),
         (lambda: moe.fused_experts(x, routing, gate_up, fp4, **fp8_only), "down in .* in mxfp4"),
-        (lambda: moe.GatedExperts.from_quantized(gate_up, fp4, **fp8_only), "down in .* in mxfp4"),
+        (lambda: moe.GatedExperts.from_quantized(gate_up, fp4, **fp8_only), "down_proj .* mxfp4"),
         (lambda: QuantizedLinear(nn.Linear(32, 2), "int8", **fp8_only), "weight in .* in int8"),
         (lambda: moe.grouped_matmul(x, fp8, counts, activations="int8"), "activations must be"),
     ]:

@@ -206,7 +206,28 @@ class Layers3(nn.Layer):
         return [k + 0, v + 0, attended, y, loss]
 
 
-MODELS = {kind.__name__: kind for kind in (Ops, Layers, Ops2, Layers2, Ops3, Layers3)}
+class Layers4(nn.Layer):
+    """FP8 activations, which came in the same release."""
+
+    def __init__(self):
+        super().__init__()
+        self.up = pco.quantization.QuantizedLinear(nn.Linear(8, 8), activations="fp8")
+        self.experts = pco.moe.GatedExperts(4, 8, 2)
+        pco.quantization.quantize_model(self, group_size=(4, 4))
+        self.experts.activations = "fp8"
+
+    def forward(self, x):
+        routing, q = pco.moe.route(x[:, :4], 2), pco.quantize(x[:8].reshape([4, 2, 8]))
+        rows = pco.moe.dispatch(x, routing)
+        return [
+            self.up(x),
+            self.experts(x, routing),
+            pco.quantized_matmul(x, self.up.quantized_weight(), activations="fp8"),
+            pco.moe.grouped_matmul(rows, q, routing.counts, activations="fp8"),
+        ]
+
+
+MODELS = {kind.__name__: kind for kind in (Ops, Layers, Ops2, Layers2, Ops3, Layers3, Layers4)}
 
 
 def input_names(kind):
@@ -320,8 +341,9 @@ def record(root):
         outputs = model(*(paddle.to_tensor(inputs[key]) for key in input_names(kind)))
         np.savez_compressed(folder / f"{name}-outputs", *(output.numpy() for output in outputs))
         paddle.save(model.state_dict(), str(folder / f"{name}-state.pdparams"))
-        if kind is Layers3:
+        if kind in (Layers3, Layers4):
             pco.quantization.save(model, folder / f"{name}-quantized")
+        if kind is Layers3:
             _save_tensors(rng, folder / "tensors.pdparams", folder / "tensors-values")
             _save_published(rng, folder)
         save_program(model, folder / name)

@@ -147,7 +147,8 @@ class WeightLoader {
         own_(given.work.source(half_of(tile, warp / 2), warp % 2 * kBox / 2)),
         matrices_{matrix_of(kIsPlain ? own_.part : 0), kIsPlain ? 0 : matrix_of(1)},
         scales_(given, tile),
-        terms_(given.work, half_of(tile, warp / 2), threadIdx.x % kBox) {}
+        terms_(given.work, kIsPlain ? half_of(tile, warp / 2) : Tile{},
+               kIsPlain ? threadIdx.x % kBox : 0) {}
 
   __device__ int load(Shared<Decoder::kBits, kForm>& shared, int stage, Step step) {
     constexpr int kBits = Decoder::kBits, kBytes = kTileN * kTileK * kBits / 8 / kWarps;
@@ -191,7 +192,7 @@ class WeightLoader {
   const Tiled::Source own_;
   const int matrices_[2];
   ScaleReader<Decoder, kScale, kForm> scales_;
-  const StoredTerms<T> terms_;
+  const StoredTerms<T> terms_;  // Only Form::kPlain has any.
 };
 
 // `warp` counts within its warpgroup.
