@@ -136,7 +136,7 @@ class QuantizedLayer(nn.Layer):
     def _set_activations(self, op: str, activations: str | None) -> None:
         """For a layer that no program holds. Looking for those takes milliseconds."""
         self._check_activations(op, activations)
-        vars(self)["activations"] = activations
+        object.__setattr__(self, "activations", activations)
 
     def _check_activations(self, op: str, activations: str | None) -> None:
         for role, (_, format, _) in self._descriptions.items():
