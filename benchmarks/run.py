@@ -1,4 +1,20 @@
-"""Times the ops beside their floors and their peers: python benchmarks/run.py --help."""
+"""Times the ops beside their floors and their peers: python benchmarks/run.py --help.
+
+On the H100, this work stays well above its floor, by what limits it:
+
+- Access by elements: odd widths, and views at odd offsets.
+- Instructions: a broadcast `x` in `masked_scatter`, short groups, stochastic FP4, long histories
+  of penalties, 4-bit products of 16 rows, and probably `append_kv_`.
+- Launches: the routing and capacity ops at usual sizes, `masked_scatter_` on rows, and a few
+  experts or tokens.
+- Scattered accesses: `masked_scatter` with 99% selected, and short histories of penalties.
+- Idle or part-empty tiles: quantized products of 64 to 256 rows, experts of a few hundred rows,
+  and batches of short prompts.
+- A second pass, or latency: `prune_gate_by_capacity` on millions of tokens, and
+  `limit_by_capacity` on thousands of workers.
+- No tensor cores: a float32 prompt in `attention`.
+- Waiting, about 60 us: `validate=True`, where the check needs the whole op.
+"""
 
 from __future__ import annotations
 
@@ -72,7 +88,7 @@ def _save(path: Path, rows: list[dict[str, str]]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--family", nargs="+", choices=FAMILIES, default=FAMILIES)
     parser.add_argument("--device", default=paddle.device.get_device(), help="cpu or gpu")
     parser.add_argument("--threads", type=int, default=1, help="CPU threads, for the peers too")
