@@ -52,7 +52,7 @@ class QuantizedLinear(QuantizedLayer):
         if not isinstance(linear, nn.Linear):
             raise _checks.wrong_type(op, "linear", "an nn.Linear", linear)
         q = quantize_weight(op, "linear.weight", linear.weight, True, format, group_size)
-        self._fill(q, linear.bias, activations)
+        self._fill(op, q, linear.bias, activations)
         self.training = linear.training
 
     @classmethod
@@ -74,16 +74,18 @@ class QuantizedLinear(QuantizedLayer):
         op = "from_quantized"
         q = as_planar(op, "q", q, 2)
         layer = cls._empty()
-        layer._fill(q, as_bias(op, "bias", bias, q.shape[:1]), activations)
+        layer._fill(op, q, as_bias(op, "bias", bias, q.shape[:1]), activations)
         return layer
 
     @classmethod
     def _replacing(cls, layer: nn.Layer, weights: ByRole) -> QuantizedLinear:
         return cls.from_quantized(weights["weight"], getattr(layer, "bias", None))
 
-    def _fill(self, q: QuantizedTensor, bias: Tensor | None, activations: str | None) -> None:
+    def _fill(
+        self, op: str, q: QuantizedTensor, bias: Tensor | None, activations: str | None
+    ) -> None:
         self._hold({"weight": q})
-        self._set_activations("QuantizedLinear", activations)
+        self._set_activations(op, activations)
         (self.out_features, self.in_features), self.format, self.group_size = self._descriptions[
             "weight"
         ]

@@ -279,6 +279,7 @@ OPS = {name: _entry_of(name) for name in SAMPLES if SAMPLES[name].function.split
 
 FACTOR = Argument(1.5, [None, "2", True, 1j, ones(())], [0, -1, np.nan, np.inf, 10**400, HUGE])
 FORMAT = choice("fp8_e4m3")
+ACTIVATIONS = choice("fp8").optional()
 GROUP_SIZE = bounds(1)(integer(2)).optional()
 LINEAR = partial(nn.Linear, 2, 2)
 LAYER = Argument(LINEAR, [None, -1, nn.Linear, ones((2, 2))], [])
@@ -474,6 +475,7 @@ ENTRIES = {
             "linear": LAYER.also(partial(not_finite), types=[nn.ReLU(), partial(in_float64)]),
             "format": FORMAT,
             "group_size": GROUP_SIZE,
+            "activations": ACTIVATIONS,
         },
         static=False,
     ),
@@ -484,7 +486,9 @@ ENTRIES = {
         static=False,
     ),
     "QuantizedLinear.from_quantized": Entry(
-        QuantizedLinear.from_quantized, {"q": weight_of(2, 4), "bias": bias_of(2)}, static=False
+        QuantizedLinear.from_quantized,
+        {"q": weight_of(2, 4), "bias": bias_of(2), "activations": ACTIVATIONS},
+        static=False,
     ),
     "QuantizedEmbedding": Entry(
         QuantizedEmbedding,
@@ -515,6 +519,7 @@ ENTRIES = {
             "gate_up_bias": bias_of(2, 8),
             "down_bias": bias_of(2, 6),
             "interleaved": flag(True),
+            "activations": ACTIVATIONS,
         },
         static=False,
     ),

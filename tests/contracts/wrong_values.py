@@ -82,7 +82,8 @@ def number(good):
 
 
 def choice(good):
-    return Argument(good, [None, 1, [good], good.encode()], ["other", ""])
+    text = good or "text"  # An optional one is left out.
+    return Argument(good, [None, 1, [text], text.encode()], ["other", ""])
 
 
 def flag(good):
