@@ -13,7 +13,8 @@ from matplotlib import pyplot
 ROOT = Path(__file__).parents[1]
 # A bar's label, its row in the results, and the peer that it is compared with.
 LAYERS = [
-    ("Qwen3-30B's experts in mxfp4, 32 tokens", "Qwen3-30B mxfp4, 32 tokens", "bf16"),
+    ("Qwen3-30B's experts, 16,384 tokens", "Qwen3-30B, 16384 tokens", "torch.compile"),
+    ("the same in mxfp4, 32 tokens", "Qwen3-30B mxfp4, 32 tokens", "bf16"),
     ("a linear layer in mxfp4, 1 token", "quantized_matmul 14336x4096 mxfp4, 1 rows", "bf16"),
     ("top-k and top-p, 32 rows", "sample 32x151936 f32, top-k 50, top-p 0.9", "torch"),
 ]
@@ -82,7 +83,7 @@ def main() -> None:
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "speed", "font.size": 9})
     heights = list(map(len, panels.values()))
     figure, all_axes = pyplot.subplots(
-        len(panels), figsize=(8, 6.2), sharex=True, layout="constrained", height_ratios=heights
+        len(panels), figsize=(8, 6.5), sharex=True, layout="constrained", height_ratios=heights
     )
     for axes, (title, bars) in zip(all_axes, panels.items()):
         names, gains, peers = zip(*bars)
