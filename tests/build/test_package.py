@@ -64,6 +64,7 @@ def test_every_gpu_kernel_waits_for_the_one_before():
     # These first do what needs no input.
     folders, names = ("attention", "dense", "quantized"), ("mma_gpu.cu", "wgmma_sm90.cu")
     others = ["attention/attention_gpu.cu", "transformer/append_gpu.cu", "transformer/norm_gpu.cu"]
+    others += ["fp8/round_gpu.cu", "fp8/wgmma_sm90.cu", "large/wgmma_sm90.cu"]
     assert sorted(late) == sorted([f"{a}/{b}" for a in folders for b in names] + others)
 
 
