@@ -2,6 +2,7 @@
 
 import collections
 import re
+import struct
 import sys
 
 import pytest
@@ -52,12 +53,21 @@ def test_the_library_loads_and_registers_every_op(source):
     assert declared <= set(registered)
 
 
-def test_each_architecture_has_every_kernel(source):
-    library = source / "paddle_custom_ops/_lib.so"
-    listing = run("roc-obj-ls", library, cwd=source)
+def code_by_architecture(library):
+    """Reads clang's offload bundles, one for each source. roc-obj-ls may stop before the last."""
     contents, code = library.read_bytes(), collections.defaultdict(bytes)
-    for arch, offset, size in re.findall(r"--(gfx\w+)\s.*offset=(\d+)&size=(\d+)", listing):
-        code[arch] += contents[int(offset) :][: int(size)]
+    for bundle in re.finditer(b"__CLANG_OFFLOAD_BUNDLE__", contents):
+        (n_entry,), at = struct.unpack_from("<Q", contents, bundle.end()), bundle.end() + 8
+        for _ in range(n_entry):
+            offset, size, name_size = struct.unpack_from("<3Q", contents, at)
+            name, at = contents[at + 24 : at + 24 + name_size].decode(), at + 24 + name_size
+            if arch := re.search(r"gfx\w+", name):
+                code[arch[0]] += contents[bundle.start() + offset :][:size]
+    return code
+
+
+def test_each_architecture_has_every_kernel(source):
+    code = code_by_architecture(source / "paddle_custom_ops/_lib.so")
     sources = "".join(path.read_text() for path in ROOT.glob("csrc/**/*.cu*"))
     kernels = re.findall(r"__global__[^{]*?(\w+_kernel)\(", sources)
     assert len(kernels) == sources.count("__global__")
