@@ -54,7 +54,7 @@ def test_the_library_loads_and_registers_every_op(source):
 
 
 def code_by_architecture(library):
-    """Reads clang's offload bundles, one for each source. roc-obj-ls may stop before the last."""
+    """Reads clang's offload bundles. roc-obj-ls stops at one that ends on a page boundary."""
     contents, code = library.read_bytes(), collections.defaultdict(bytes)
     for bundle in re.finditer(b"__CLANG_OFFLOAD_BUNDLE__", contents):
         (n_entry,), at = struct.unpack_from("<Q", contents, bundle.end()), bundle.end() + 8
