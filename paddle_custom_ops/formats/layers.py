@@ -106,9 +106,8 @@ class QuantizedLinear(QuantizedLayer):
         return multiply("QuantizedLinear", x, self.bias, self._flat("weight"), self.activations)
 
     def extra_repr(self) -> str:
-        return (
-            _described(self, "in_features", "out_features", "format", "group_size") + self._in_fp8()
-        )
+        weight = _described(self, "in_features", "out_features", "format", "group_size")
+        return weight + self._activations_repr()
 
 
 class QuantizedEmbedding(QuantizedLayer):

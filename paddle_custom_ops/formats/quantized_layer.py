@@ -72,7 +72,7 @@ class QuantizedLayer(nn.Layer):
             self._descriptions[role] = list(q.shape), q.format, group_size
             self._dtype = dtypes.name_of(q.dtype)
 
-    def _in_fp8(self) -> str:
+    def _activations_repr(self) -> str:
         """For the end of `extra_repr`."""
         return f", activations={self.activations}" if self.activations else ""
 

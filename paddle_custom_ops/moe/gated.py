@@ -202,9 +202,8 @@ class QuantizedExperts(QuantizedLayer, GatedExperts):
 
     def extra_repr(self) -> str:
         (n_expert, hidden, width), format, _ = self._descriptions["down_proj"]
-        return (
-            f"n_expert={n_expert}, hidden={hidden}, width={width}, format={format}{self._in_fp8()}"
-        )
+        weights = f"n_expert={n_expert}, hidden={hidden}, width={width}, format={format}"
+        return weights + self._activations_repr()
 
 
 class InterleavedExperts(QuantizedExperts):
