@@ -133,7 +133,7 @@ def test_the_gradient_of_x_in_short_tiles_and_blocks(rng, instructions, format):
 
 
 @pytest.mark.parametrize("format", ["fp8_e4m3", "nvfp4"])
-@pytest.mark.parametrize("n_row", [5, 100, 800])
+@pytest.mark.parametrize("n_row", [1, 4, 5, 100, 800])
 def test_the_gradient_of_x_with_blocks_outer_scales_and_threads(rng, format, n_row):
     weight, grad = (rng.standard_normal(shape, np.float32) for shape in [(300, 592), (n_row, 300)])
     q = pco.quantize(tensor(weight), format, 16 if format == "nvfp4" else (40, 96))
@@ -144,6 +144,19 @@ def test_the_gradient_of_x_with_blocks_outer_scales_and_threads(rng, format, n_r
     np.testing.assert_allclose(found, grad.astype(float) @ pco.dequantize(q).numpy(), atol=2e-4)
     if n_row <= 128:  # With more, some CPUs use Paddle's BLAS.
         assert_same_bits(gradient_of_x(q, grad), found)
+
+
+@pytest.mark.parametrize("format", ["fp8_e4m3", "mxfp4", "nvfp4", "uint4"])
+@pytest.mark.parametrize("n_row", [1, 4, 5])
+def test_a_huge_gradient_meets_the_weights_before_it_overflows(instructions, format, n_row):
+    """The second row has a large scale, and zeros in all but the last column."""
+    weight = np.zeros((2, 128), np.float32)
+    weight[0], weight[1, -1] = 1.5, 2688
+    q, grad = pco.quantize(tensor(weight), format), np.full((n_row, 2), 2.0**126, np.float32)
+    expected = grad.astype(float) @ pco.dequantize(q).numpy()
+    found = gradient_of_x(q, grad)
+    np.testing.assert_allclose(found[:, :-1], expected[:, :-1], 1e-6)
+    assert np.isposinf(found[:, -1]).all()
 
 
 @pytest.mark.parametrize("zero", [0, 16, 17, 40, 255])

@@ -1,8 +1,5 @@
 // The gradient of `x`: rows times a quantized weight that is summed over its rows. The
 // multiplications are the limit, or with few rows the decoding.
-//
-// A block of weights is decoded into the cache. A tile of the result stays in registers while it
-// goes down the block, and each step broadcasts one element of each of its rows of `x`.
 #pragma once
 
 #include "gemm/quantized/rows_cpu.h"
@@ -10,6 +7,86 @@
 namespace pco::gemm::quantized {
 namespace {
 
+constexpr int kMaxStreamedRows = 4;
+
+// Turns the lanes of the result's runs into columns, and applies the decoder's factor.
+template <typename Decoder>
+void put_in_order(const PackedProduct& product, int first, int end) {
+  for (int64_t row = 0; row < product.n_row; ++row) {
+    for (int left = first; left < end; left += kRun) {
+      float lanes[kRun], *const run = product.result + row * product.k + left;
+      std::memcpy(lanes, run, sizeof(lanes));
+#pragma GCC unroll 16
+      for (int lane = 0; lane < kRun; ++lane)
+        run[column_of(lane, Decoder::kBits)] = lanes[lane] * Decoder::kFactor;
+    }
+  }
+}
+
+// For a few rows, as an expert often has. The result stays in the cache while the weight's rows
+// pass, several at a time. Scales go into `x`, so a sum may overflow before the true one does.
+// kGroupRuns is as in kernel_cpu.h.
+template <typename Isa, typename Decoder, int kGroupRuns, int kRows = kMaxStreamedRows>
+void stream_gradient(const PackedProduct& product, int first, int end) {
+  if constexpr (kRows > 1) {
+    if (product.n_row < kRows)
+      return stream_gradient<Isa, Decoder, kGroupRuns, kRows - 1>(product, first, end);
+  }
+  using Floats = typename Isa::Floats;
+  constexpr int kParts = kRun / Isa::kLanes, kDepth = 4;
+  const int64_t n = product.n, k = product.k, first_run = first / kRun, end_run = end / kRun;
+  const int64_t group_runs = kGroupRuns ? kGroupRuns : product.b.group_size / kRun;
+  const int64_t row_bytes = k / kRun * Row<Decoder>::kRunBytes;
+  const float* const byte_scales = product.byte_scales;
+  const ScaleType scale_type = product.b.scale_type;
+  if (kGroupRuns && !byte_scales) __builtin_unreachable();  // It spares the loop a branch.
+  float* const result = product.result;
+  for (int m = 0; m < kRows; ++m) std::fill(result + m * k + first, result + m * k + end, 0.0f);
+  for (int64_t top = 0; top < n; top += kDepth) {
+    Row<Decoder> rows[kDepth];
+    Floats x[kDepth][kRows];
+    for (int d = 0; d < kDepth; ++d) {  // Past its end, the last row meets zeros.
+      rows[d] = Row<Decoder>(product, min(top + d, n - 1));
+      for (int m = 0; m < kRows; ++m)
+        x[d][m] = (top + d < n ? product.x[m * n + top + d] : 0) - Floats{};
+    }
+    for (int64_t group = first_run / group_runs, run = first_run; run < end_run; ++group) {
+      typename Decoder::Scale unscaled[kDepth];
+      Floats scaled_x[kDepth][kRows];
+#pragma GCC unroll 4
+      for (int d = 0; d < kDepth; ++d) {
+        const auto [scale, zero] = rows[d].group(scale_type, byte_scales, group);
+        unscaled[d] = rows[d].prepare({1, zero});
+#pragma GCC unroll 4
+        for (int m = 0; m < kRows; ++m) scaled_x[d][m] = x[d][m] * scale;
+      }
+      const int64_t group_end = min((group + 1) * group_runs, end_run);
+      do {
+        const auto place = [&](int s) {
+          return result + s / kParts * k + run * kRun + s % kParts * Isa::kLanes;
+        };
+        Floats sums[kRows * kParts];
+#pragma GCC unroll 8
+        for (int s = 0; s < kRows * kParts; ++s) std::memcpy(&sums[s], place(s), sizeof(Floats));
+        rows[0].prefetch(run, (kDepth + (run & (kDepth - 1))) * row_bytes);
+#pragma GCC unroll 8
+        for (int i = 0; i < kDepth * kParts; ++i) {
+          const int d = i / kParts, part = i % kParts;
+          const Floats values = Decoder::decode(rows[d].codes(run), part, unscaled[d]);
+#pragma GCC unroll 4
+          for (int m = 0; m < kRows; ++m)
+            sums[m * kParts + part] = Isa::fma(values, scaled_x[d][m], sums[m * kParts + part]);
+        }
+#pragma GCC unroll 8
+        for (int s = 0; s < kRows * kParts; ++s) std::memcpy(place(s), &sums[s], sizeof(Floats));
+      } while (++run < group_end && kGroupRuns != 1);
+    }
+  }
+  put_in_order<Decoder>(product, first, end);
+}
+
+// A block of weights is decoded into the cache. A tile of the result stays in registers while it
+// goes down the block, and each step broadcasts one element of each of its rows of `x`.
 template <typename Isa, typename Decoder>
 class Gradient {
  public:
@@ -35,10 +112,7 @@ class Gradient {
         }
       }
     }
-    for (int64_t row = 0; row < product.n_row; ++row) {
-      for (int left = first; left < end; left += kRun)
-        put_in_order(product.result + row * product.k + left);
-    }
+    put_in_order<Decoder>(product, first, end);
   }
 
  private:
@@ -93,21 +167,28 @@ class Gradient {
       add_tile<kRows, kRuns>(product, block, run, x, result);
     for (; run < block.n_run; ++run) add_tile<kRows, 1>(product, block, run, x, result);
   }
-
-  static void put_in_order(float* run) {
-    float lanes[kRun];
-    std::memcpy(lanes, run, sizeof(lanes));
-#pragma GCC unroll 16
-    for (int lane = 0; lane < kRun; ++lane)
-      run[column_of(lane, Decoder::kBits)] = lanes[lane] * Decoder::kFactor;
-  }
 };
 
 template <typename Isa>
 void multiply_gradient(const PackedProduct& product, int first, int end) {
-  visit_decoder<Isa>(product.b.element, [&](auto decoder) {
-    Gradient<Isa, decltype(decoder)>::multiply(product, first, end);
+  const auto in_blocks = [&](int left, int right) {
+    visit_decoder<Isa>(product.b.element, [&](auto decoder) {
+      Gradient<Isa, decltype(decoder)>::multiply(product, left, right);
+    });
+  };
+  if (product.n_row > kMaxStreamedRows) return in_blocks(first, end);
+  visit_decoder<Isa, /*kIsExact=*/false>(product.b.element, [&](auto decoder) {
+    using Decoder = decltype(decoder);
+    if constexpr (Decoder::kBits == 4 && !Decoder::kIsInteger) {
+      if (product.byte_scales && product.b.group_size == kRun)
+        return stream_gradient<Isa, Decoder, 1>(product, first, end);
+    }
+    stream_gradient<Isa, Decoder, 0>(product, first, end);
   });
+  // Run by run, so that the bits do not depend on how threads share the columns.
+  for (int left = first; left < end; left += kRun) {
+    if (!are_finite(product, product.k, left, left + kRun)) in_blocks(left, left + kRun);
+  }
 }
 
 }  // namespace

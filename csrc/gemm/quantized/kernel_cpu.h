@@ -210,10 +210,11 @@ void multiply_fp4(const PackedProduct& product, int first, int end) {
   Kernel<Isa, Decoder, 0>::multiply(product, first, end);
 }
 
-inline bool are_finite(const PackedProduct& product, int first, int end) {
+// For some columns of a result of this width.
+inline bool are_finite(const PackedProduct& product, int width, int first, int end) {
   int has_inf_or_nan = 0;  // A bool would not vectorize.
   for (int64_t row = 0; row < product.n_row; ++row) {
-    const float* results = product.result + row * product.n;
+    const float* results = product.result + row * width;
     for (int i = first; i < end; ++i) has_inf_or_nan |= results[i] - results[i] != 0;
   }
   return !has_inf_or_nan;
@@ -235,7 +236,8 @@ void multiply_rows(const PackedProduct& product, int first, int end) {
     if constexpr (decltype(element)::value == Element::kE2M1) {
       multiply_fp4<Isa, false>(product, first, end);
       if constexpr (Isa::kFp4Factor != 1) {
-        if (!are_finite(product, first, end)) multiply_fp4<Isa, true>(product, first, end);
+        if (!are_finite(product, product.n, first, end))
+          multiply_fp4<Isa, true>(product, first, end);
       }
     } else if constexpr (formats::is_integer(decltype(element)::value)) {
       using Decoder = IntegerDecoder<Isa, formats::kBitsOf<decltype(element)::value>>;

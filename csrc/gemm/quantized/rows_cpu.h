@@ -1,4 +1,4 @@
-// Decodes a stretch of a weight's row into memory, for the kernels that use each value many times.
+// Reads along a weight's rows, for the kernels that do not sum along them in registers.
 #pragma once
 
 #include "gemm/quantized/kernel_cpu.h"
@@ -7,21 +7,72 @@ namespace pco::gemm::quantized {
 namespace {
 
 // Calls `function` with the decoder of kernel_cpu.h that serves any groups of these codes.
-template <typename Isa, typename Function>
+template <typename Isa, bool kIsExact = true, typename Function>
 void visit_decoder(Element element, Function function) {
   visit_encoding(element, [&](auto constant) {
     constexpr Element kElement = decltype(constant)::value;
     if constexpr (formats::is_integer(kElement)) {
       function(IntegerDecoder<Isa, formats::kBitsOf<kElement>>{});
     } else if constexpr (kElement == Element::kE2M1) {
-      function(E2M1Decoder<Isa, Isa::kFp4Factor != 1>{});
+      function(E2M1Decoder<Isa, (kIsExact && Isa::kFp4Factor != 1)>{});
     } else {
       function(HalfDecoder<Isa, kElement>{});
     }
   });
 }
 
-// The same columns of several rows.
+// Where a row of the weight is stored.
+template <typename Decoder>
+class Row {
+ public:
+  static constexpr int kRunBytes = kRun * Decoder::kBits / 8;
+
+  struct Group {
+    float scale, zero;
+  };
+
+  Row() = default;
+  Row(const PackedProduct& product, int row) {
+    const Operand& b = product.b;
+    const int64_t first_group = product.block_rows.divide(row) * b.row_groups;
+    codes_ = b.elements().of<uint8_t>(product.expert) + int64_t{row} * product.k / kRun * kRunBytes;
+    scales_ = b.scales().of<uint8_t>(product.expert) + first_group * size_of(b.scale_type);
+    if (Decoder::kIsInteger && b.stored.contains(formats::kZeros))
+      zeros_ = b.fields[formats::kZeros].of<uint8_t>(product.expert) + first_group;
+  }
+
+  const uint8_t* codes(int64_t run) const { return codes_ + run * kRunBytes; }
+
+  void prefetch(int64_t run, int64_t bytes_ahead) const {
+    __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(codes(run)) + bytes_ahead), 0, 2);
+  }
+
+  // The first two are the product's. As local variables, they need not be read after each store.
+  Group group(ScaleType type, const float* byte_scales, int64_t index) const {
+    const auto* floats = reinterpret_cast<const float*>(scales_);
+    if constexpr (Decoder::kIsInteger) {
+      const auto* halves = reinterpret_cast<const uint16_t*>(scales_);
+      return {
+          type == ScaleType::kFloat32 ? floats[index] : formats::half_scale(type, halves[index]),
+          static_cast<float>(zeros_ ? zeros_[index] : 1 << (Decoder::kBits - 1))};
+    } else {
+      return {byte_scales ? byte_scales[scales_[index]] : floats[index], 0};
+    }
+  }
+
+  static typename Decoder::Scale prepare(Group group) {
+    if constexpr (Decoder::kIsInteger) {
+      return Decoder::prepare(group.scale, group.zero);
+    } else {
+      return Decoder::prepare(group.scale);
+    }
+  }
+
+ private:
+  const uint8_t *codes_, *scales_, *zeros_ = nullptr;
+};
+
+// Decodes the same columns of several rows into memory.
 template <typename Isa, typename Decoder>
 class Stretch {
  public:
@@ -30,9 +81,9 @@ class Stretch {
   // Its caller reads on along the rows, and after their end goes on `n_row` rows further down.
   Stretch(const PackedProduct& product, int left, int width, int n_row)
       : product_(product),
-        row_bytes_(int64_t{product.k} / kRun * kRunBytes),
-        skipped_(left / kRun * kRunBytes),
-        ahead_(left + width < product.k ? width / kRun * kRunBytes : n_row * row_bytes_ - skipped_),
+        ahead_((left + width < product.k ? width : int64_t{n_row} * product.k - left) / kRun *
+               kRunBytes),
+        first_run_(left / kRun),
         n_run_(width / kRun),
         first_group_(left / product.b.group_size),
         group_runs_(product.b.group_size / kRun),
@@ -40,38 +91,28 @@ class Stretch {
 
   // The runs go `step` vectors apart, with their columns in the order of `column_of`.
   __attribute__((always_inline)) void decode(int row, typename Isa::Floats* out, int step) const {
-    const Operand& b = product_.b;
-    const uint8_t* codes = b.elements().of<uint8_t>(product_.expert) + row * row_bytes_ + skipped_;
-    const uint8_t* scales = b.scales().of<uint8_t>(product_.expert) +
-                            product_.block_rows.divide(row) * b.row_groups * size_of(b.scale_type);
-    const float* const byte_scales = product_.byte_scales;
-    const auto scale_of = [&](int group) {
-      if constexpr (Decoder::kIsInteger) {
-        float scale, zero;
-        read_groups(product_, int64_t{row} * b.row_groups + group, 1, &scale, &zero);
-        return Decoder::prepare(scale, zero);
-      } else {
-        return Decoder::prepare(byte_scales ? byte_scales[scales[group]]
-                                            : reinterpret_cast<const float*>(scales)[group]);
-      }
+    const Row<Decoder> own(product_, row);
+    const auto scale_of = [&, type = product_.b.scale_type,
+                           byte_scales = product_.byte_scales](int group) {
+      return own.prepare(own.group(type, byte_scales, group));
     };
     const int64_t ahead = ahead_;
-    const int n_run = n_run_, group_runs = group_runs_;
+    const int first_run = first_run_, n_run = n_run_, group_runs = group_runs_;
     auto scale = scale_of(first_group_);
     for (int run = 0, group = first_group_, runs_left = first_runs_; run < n_run; ++run) {
       if (runs_left-- == 0) scale = scale_of(++group), runs_left = group_runs - 1;
-      __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(codes + run * kRunBytes) + ahead), 0, 2);
+      own.prefetch(first_run + run, ahead);
       typename Isa::Floats values[kParts];
       for (int part = 0; part < kParts; ++part)
-        values[part] = Decoder::decode(codes + run * kRunBytes, part, scale);
+        values[part] = Decoder::decode(own.codes(first_run + run), part, scale);
       for (int part = 0; part < kParts; ++part) out[run * step + part] = values[part];
     }
   }
 
  private:
   const PackedProduct& product_;
-  int64_t row_bytes_, skipped_, ahead_;  // The last is the distance to what the next call reads.
-  int n_run_, first_group_, group_runs_, first_runs_;
+  int64_t ahead_;  // The distance to what the next call reads.
+  int first_run_, n_run_, first_group_, group_runs_, first_runs_;
 };
 
 }  // namespace
