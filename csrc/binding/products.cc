@@ -272,7 +272,10 @@ Tensor Products<Device>::multiply_rounded(const Tensor& a, WeightProduct product
   float* const scales = in_codes ? scales_in(rounded, n_row * product.k) : nullptr;
   if (!is_rounded)
     gemm::fp8::round(device_, {type_, a.data(), n_row, product.k, rounded.data(), scales});
-  if (!in_codes) return product.rounds_a = false, multiply(rounded, product);
+  if (!in_codes) {
+    product.rounds_a = false;
+    return multiply(rounded, product);
+  }
 
   product.a.fields[formats::kCodes] = Arrays::at(rounded.data());
   product.a.fields[formats::kScales] = Arrays::at(scales);

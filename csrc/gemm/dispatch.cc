@@ -143,18 +143,19 @@ int64_t count_tiles(const Product& product, int tile_m, int tile_n) {
          ceil_div(int64_t{product.n} * (1 + (product.n_part == 2)), tile_n);
 }
 
+// The most rows at which `quantized::multiply_mma` is the faster kernel.
+int most_mma_rows(const Product& product) {
+  if (product.n_expert > 0) return 16;
+  // A small matrix has too few of the wgmma kernel's tiles.
+  if (int64_t{product.n} * product.k * (1 + product.epilogue.gated) <= 1 << 24) return 32;
+  // On a wide one in 4 bits, the time goes into reading `a` again for each tile.
+  const bool is_wide = count_tiles(product, 128, 128) >= 100;
+  return is_wide && formats::encoding_of(product.b[0].element).bits() == 4 ? kIndependentRows : 16;
+}
+
 bool fits_quantized_wgmma(const Product& product, int64_t) {
-  // A small matrix has too few of this kernel's tiles.
-  const bool is_small = product.n_expert == 0 &&
-                        int64_t{product.n} * product.k * (1 + product.epilogue.gated) <= 1 << 24;
-  // In 4 bits, the other kernel spends its time on reading `a` again for each of its tiles.
-  const bool is_wide = product.n_expert == 0 &&
-                       formats::encoding_of(product.b[0].element).bits() == 4 &&
-                       count_tiles(product, 128, 128) >= 100;
-  return busy_rows(product) > (is_small  ? 32
-                               : is_wide ? kIndependentRows
-                                         : 16) &&
-         fits_quantized_mma(product) && fits_tensor_maps(product);
+  return busy_rows(product) > most_mma_rows(product) && fits_quantized_mma(product) &&
+         fits_tensor_maps(product);
 }
 
 // Whether all of the epilogue's rows are whole, aligned vectors.
