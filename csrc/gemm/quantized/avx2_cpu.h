@@ -50,10 +50,16 @@ struct Avx2 : X86 {
     return _mm256_shuffle_epi8(_mm256_set_m128i(table, table), __m256i(codes));
   }
 
+  // A run's 4-bit codes, with the first part's in the low half of each lane. On AMD's CPUs, the
+  // multiplication is faster than shifting each lane by its own count.
+  static Words nibbles(const uint8_t* run) {
+    const __m256i words = _mm256_set1_epi64x(*reinterpret_cast<const int64_t*>(run));
+    const Words to_top = 0x10001000 >> kLane / 2 * 4;
+    return Words(_mm256_srli_epi16(_mm256_mullo_epi16(words, __m256i(to_top)), 12));
+  }
+
   static Floats fp4(const uint8_t* run, int part, float scale) {
-    const auto words = Words(_mm256_set1_epi64x(*reinterpret_cast<const int64_t*>(run)));
-    const Words codes = words >> kLane / 2 * 4 & 0x000f000f;  // The codes of both parts.
-    const __m256i both = twice_fp4(codes);
+    const __m256i both = twice_fp4(nibbles(run));
     const Words third_to_top = kLane % 4 * 0x04000000 + 0x02808080;
     const __m256i top =
         part ? _mm256_shuffle_epi8(both, __m256i(third_to_top)) : _mm256_slli_epi32(both, 24);
@@ -66,8 +72,7 @@ struct Avx2 : X86 {
       const __m128i bytes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(run + 8 * part));
       return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(bytes));
     } else {
-      const auto words = Words(_mm256_set1_epi64x(*reinterpret_cast<const int64_t*>(run)));
-      return _mm256_cvtepi32_ps(__m256i(words >> (kLane / 2 * 4 + 16 * part) & 15));
+      return _mm256_cvtepi32_ps(__m256i(part ? nibbles(run) >> 16 : nibbles(run) & 15));
     }
   }
 

@@ -60,8 +60,8 @@ void stream_gradient(const PackedProduct& product, int first, int end) {
 #pragma GCC unroll 4
         for (int m = 0; m < kRows; ++m) scaled_x[d][m] = x[d][m] * scale;
       }
-      const int64_t group_end = min((group + 1) * group_runs, end_run);
-      do {
+      const int64_t n_run = kGroupRuns ? kGroupRuns : min((group + 1) * group_runs, end_run) - run;
+      for (int64_t left = n_run; left > 0; --left, ++run) {
         const auto place = [&](int s) {
           return result + s / kParts * k + run * kRun + s % kParts * Isa::kLanes;
         };
@@ -79,7 +79,7 @@ void stream_gradient(const PackedProduct& product, int first, int end) {
         }
 #pragma GCC unroll 8
         for (int s = 0; s < kRows * kParts; ++s) std::memcpy(place(s), &sums[s], sizeof(Floats));
-      } while (++run < group_end && kGroupRuns != 1);
+      }
     }
   }
   put_in_order<Decoder>(product, first, end);
@@ -182,6 +182,8 @@ void multiply_gradient(const PackedProduct& product, int first, int end) {
     if constexpr (Decoder::kBits == 4 && !Decoder::kIsInteger) {
       if (product.byte_scales && product.b.group_size == kRun)
         return stream_gradient<Isa, Decoder, 1>(product, first, end);
+      if (product.byte_scales && product.b.group_size == 2 * kRun && product.k % (2 * kRun) == 0)
+        return stream_gradient<Isa, Decoder, 2>(product, first, end);
     }
     stream_gradient<Isa, Decoder, 0>(product, first, end);
   });
