@@ -75,6 +75,20 @@ def test_a_linear_layer(gpu, rng, format, group_size, n_row, n):
     assert experts.error(found, x.astype(float) @ weight.T + bias) < 2**-8
 
 
+@pytest.mark.parametrize(
+    ("n_row", "n", "k"), [(40, 392, 2208), (50, 4000, 1312), (120, 4000, 1312), (250, 4000, 1312)]
+)
+@pytest.mark.parametrize(("format", "group_size"), [KINDS[0], KINDS[5], KINDS[7]], ids=str)
+def test_blocks_that_share_k_unevenly(gpu, rng, format, group_size, n_row, n, k):
+    """Hopper splits these among four blocks or two, with each height of tile."""
+    weight, q = exact(rng, (n, k), format, group_size, bfloat16)
+    x, bias = (rng.integers(-2, 3, shape).astype(bfloat16) for shape in [(n_row, k), n])
+    found = [numpy(pco.quantized_matmul(tensor(x), q, tensor(bias))) for _ in range(10)]
+    assert experts.error(found[0], x.astype(float) @ weight.T + bias) < 2**-8
+    for again in found[1:]:
+        support.assert_same_bits(again, found[0])
+
+
 @pytest.mark.parametrize("rows_of_part", [4, 40, 200])
 def test_outer_scales_that_change_along_the_gradients_sum(device, rng, rows_of_part):
     weight, q = exact(rng, (2, 200, 96), "nvfp4", 16, bfloat16)

@@ -8,29 +8,40 @@
 #include "gemm/epilogue/rounded_gpu.cuh"
 #include "gemm/quantized/decoders_gpu.cuh"
 #include "gemm/quantized/tiles_gpu.cuh"
-#include "gemm/sm90/pipeline_sm90.cuh"
+#include "gemm/sm90/cluster_sum_sm90.cuh"
 
 namespace pco::gemm::quantized {
 namespace {
 
 constexpr int kConsumerThreads = kConsumers * kWarpgroup, kTileN = kConsumers * kBox;
-constexpr int kMaxStages = 8;
+constexpr int kEarlyStages = 2, kMaxStages = 8;
 constexpr int kMinSplitK = 512;  // A shorter share is not worth the sum across blocks.
 
 __device__ inline void sync_consumers() { sync_warpgroups(kConsumers, 1); }
+
+// A consumer's thread has this column of the tile, and the one 8 further on.
+__device__ inline uint32_t own_column() {
+  return (threadIdx.x - kWarpgroup) / gpu::kWarp * 16 + gpu::lane() / 4;
+}
 
 struct Parameters {
   CUtensorMap a, codes[kMaxParts];
   Tiled work;
   Epilogue epilogue;  // Without the biases, which are added with the outer scales.
-  int n_split, n_stage;
+  int n_split, n_stage, all_steps;
+
+  // A block's share of K, by its rank in the cluster.
+  __device__ Rows steps_of(int rank) const {
+    const int shift = n_split / 2, first = all_steps * rank >> shift;  // It divides by 1, 2 or 4.
+    return {first, (all_steps * (rank + 1) >> shift) - first};
+  }
 };
 
 template <int kBits, int kTileM>
 struct Shared {
   // The blocks whose registers fit on a multiprocessor.
   static constexpr int kMaxBlocks = kTileM <= 64 ? 2 : 1;
-  static constexpr int kTileK = 2 * kBox, kMaxSplit = kTileM > 16 ? 4 : 2;
+  static constexpr int kTileK = 2 * kBox, kMaxSplit = kTileM == 32 ? 4 : 2;
   static constexpr int kRowVectors = kTileK * kBits / 128, kScales = kTileK / kScaledColumns;
 
   struct alignas(4 * kScales) Factors {
@@ -45,6 +56,7 @@ struct Shared {
   };
 
   Ring<kMaxStages> ring;
+  ClusterTransactionBarrier has_sums;  // Those of the cluster's other blocks.
   ColumnTerms terms[kTileN];
   union {
     Stage stages[kMaxStages];        // Only `Parameters::n_stage` of them are allocated.
@@ -97,7 +109,13 @@ __device__ inline void produce(const Parameters& given, const Tile& tile,
     };
     load(0);
     const int n_stage = uniform(given.n_stage);
-    for (int step = 0; step < min(n_step, n_stage); ++step) copy(step, step);
+    // The ring is filled in two goes. Otherwise a block that starts late would find its first stage
+    // queued behind all the stages of the others.
+    const auto copy_first = [&](int step, int end) {
+#pragma unroll 1
+      for (; step < min(n_step, end); ++step) copy(step, step);
+    };
+    copy_first(0, kEarlyStages);
     Cursor at;
     for (int step = 0; step < n_step; ++step, at.advance(n_stage)) {
       uint32_t pairs[kCount];
@@ -111,7 +129,12 @@ __device__ inline void produce(const Parameters& given, const Tile& tile,
         to.pairs[kCount == 1 ? i : slot] = pairs[i % kCount];
       }
       shared.ring.arrive_as_warp(at.stage, n_byte, false);
+      if (step == 0) copy_first(kEarlyStages, n_stage);
     }
+    if (given.n_split == 1) return;
+    shared.ring.wait_until_empty(at);  // The next stage is for the other blocks' sums.
+    __syncwarp();
+    cute::cluster_sync();
   };
   visit_scales<Decoder>(work.b[0].scale_type, [&](auto scale_type) {
     if constexpr (size_of(decltype(scale_type)::value) > 1) {
@@ -123,19 +146,17 @@ __device__ inline void produce(const Parameters& given, const Tile& tile,
 }
 
 template <typename T, typename Decoder, int kTileM>
-__device__ inline void consume(const Parameters& given, const Tile& tile,
-                               Shared<Decoder::kBits, kTileM>& shared, int n_step) {
+__device__ inline void multiply(const Parameters& given, const Tile& tile,
+                                Shared<Decoder::kBits, kTileM>& shared, int n_step,
+                                float (&sums)[kTileM / 2]) {
   using Own = Shared<Decoder::kBits, kTileM>;
   constexpr int kRuns = Own::kTileK / kRun / 2;  // In each half of a stage.
-  const uint32_t column = (threadIdx.x - kWarpgroup) / gpu::kWarp * 16 + gpu::lane() / 4;
+  const uint32_t column = own_column();
   const uint32_t flips = column * Own::kRowVectors / 8 % Own::kRowVectors;
   const uint32_t selector = Decoder::selector(gpu::lane() % 4);
   gpu::wait_for_previous_kernel();
-  if (const int own = threadIdx.x - kWarpgroup; own < kTileN) {
+  if (const int own = threadIdx.x - kWarpgroup; own < kTileN)
     shared.terms[own] = column_terms<T>(given.work, tile, own);
-    if (tile.k_range.first > 0) shared.terms[own].bias = 0;
-  }
-  float sums[kTileM / 2] = {};
   uint32_t fragments[2][kRuns][4];  // One half is decoded while the other is multiplied.
   Cursor at;
   for (int step = 0, previous = 0; step < n_step; ++step, at.advance(given.n_stage)) {
@@ -143,14 +164,21 @@ __device__ inline void consume(const Parameters& given, const Tile& tile,
     const uint64_t a = describe<gmma::Major::K>(own.a, 0);
     shared.ring.wait_until_full(at);
     const typename Own::Factors factors[] = {own.factors[column], own.factors[column + 8]};
+    gpu::Vector<T> codes[Own::kRowVectors][2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int n = 0; n < 2 * Own::kRowVectors; ++n) {
+        // A lone block has the registers to load both halves at once. Earlier still is slower.
+        const int v = n / 2, loaded_in = Own::kMaxBlocks == 1 ? 0 : 2 * v / Own::kRowVectors;
+        if (half == loaded_in)
+          codes[v][n % 2] = bit_cast<gpu::Vector<T>>(own.codes[column + n % 2 * 8][v ^ flips]);
+      }
 #pragma unroll
       for (int n = 0; n < 4 * kRuns; ++n) {
         const int run = half * kRuns + n / 4, lower = n % 2,
                   word = (2 * run + n / 2 % 2) * Decoder::kBits / 4;
-        const auto [words] =
-            bit_cast<gpu::Vector<T>>(own.codes[column + 8 * lower][word / 4 ^ flips]);
+        const auto& words = codes[word / 4][lower].words;
         uint32_t& pair = fragments[half][n / 4][n % 4];
         pair = Decoder::decode(words[word % 4], words[word % 4 | 1], selector,
                                factors[lower].pairs[run / 2], run % 2);
@@ -160,9 +188,7 @@ __device__ inline void consume(const Parameters& given, const Tile& tile,
       cute::warpgroup_arrive();
 #pragma unroll
       for (int i = 0; i < kRuns; ++i) {
-        const int run = half * kRuns + i;
-        multiply_add<T>(fragments[half][i],
-                        a + (run / 4 * sizeof(own.a[0]) + run % 4 * 2 * kRun) / 16, sums);
+        multiply_add<T>(fragments[half][i], a + half * kTileM * kBox / 8 + 2 * i, sums);
       }
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<1>();
@@ -172,59 +198,49 @@ __device__ inline void consume(const Parameters& given, const Tile& tile,
   }
   cute::warpgroup_wait<0>();
   pin(sums);
-  sync_consumers();  // The sums replace the stages.
+}
+
+// Each block of a cluster finishes a share of the tile's rows. This leaves their totals in
+// `shared.sums`, and returns how many they are.
+template <typename Decoder, int kSplit, int kTileM>
+__device__ inline int write_totals(const Parameters& given, Shared<Decoder::kBits, kTileM>& shared,
+                                   const float (&sums)[kTileM / 2]) {
+  constexpr int kShare = kTileM / 2 / kSplit;
+  float shares[kShare];
+  if constexpr (kSplit > 1) {
+    if (given.n_split < kSplit) return write_totals<Decoder, kSplit / 2>(given, shared, sums);
+    using Sum = ClusterSum<kSplit, kTileM / 2>;
+    static_assert(sizeof(typename Sum::Inbox) <= sizeof(shared.stages[0]));
+    const auto inbox_of = [&](int rank) -> void* {
+      return &shared.stages[given.steps_of(rank).count % given.n_stage];
+    };
+    cute::cluster_wait();
+    Sum::run(sums, inbox_of, shared.has_sums, shares);
+  }
+  sync_consumers();  // The totals replace the stages.
+  const float* const totals = kSplit > 1 ? shares : sums;
+  const uint32_t column = own_column();
   const ColumnTerms terms[] = {shared.terms[column], shared.terms[column + 8]};
 #pragma unroll
-  for (int i = 0; i < kTileM / 2; ++i) {
+  for (int i = 0; i < kShare; ++i) {
     const ColumnTerms& own = terms[i / 2 % 2];
     shared.sums[i / 4 * 8 + gpu::lane() % 4 * 2 + i % 2][column + i / 2 % 2 * 8] =
-        sums[i] * (Decoder::kSumFactor * own.outer_scale) + own.bias;
+        totals[i] * (Decoder::kSumFactor * own.outer_scale) + own.bias;
   }
+  return 2 * kShare;
 }
 
-// Adds up the cluster's sums of some rows, in this block's memory. A thread has all its loads in
-// flight at once, since those from another block are slow.
-template <int kSplit, int kTileM>
-__device__ inline void gather_sums(float (*sums)[kTileN + 4]) {
-  constexpr int kVectors = kTileN / 4, kOwn = kTileM / kSplit * kVectors / kConsumerThreads;
-  const auto own = [&](int i) {
-    const int index = i * kConsumerThreads + threadIdx.x - kWarpgroup;
-    return reinterpret_cast<float4*>(sums[index / kVectors]) + index % kVectors;
-  };
-  float4 totals[kOwn] = {};
-#pragma unroll
-  for (int n = 0; n < kSplit * kOwn; ++n) {
-    const float4 part = *static_cast<float4*>(__cluster_map_shared_rank(own(n % kOwn), n / kOwn));
-    float4& total = totals[n % kOwn];
-    total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
-  }
-#pragma unroll
-  for (int i = 0; i < kOwn; ++i) *own(i) = totals[i];
-}
-
-// Each block of a cluster finishes a share of the tile's rows.
-template <typename T, typename Decoder, int kTileM>
-__device__ inline void finish(const Parameters& given, Tile tile,
-                              Shared<Decoder::kBits, kTileM>& shared) {
-  const int n_split = given.n_split, share = kTileM / n_split, top = blockIdx.x % n_split * share;
-  tile.rows = {tile.rows.first + top, min(share, tile.rows.count - top)};
-  auto* const sums = shared.sums + top;
-  if (n_split > 1) {
-    cute::cluster_sync();
-    n_split == 2 ? gather_sums<2, kTileM>(sums)
-                 : gather_sums<Shared<Decoder::kBits, kTileM>::kMaxSplit, kTileM>(sums);
-    cute::cluster_arrive_relaxed();
-  }
+template <typename T>
+__device__ inline void finish(const Parameters& given, const Tile& tile,
+                              const float (*totals)[kTileN + 4]) {
   sync_consumers();
   const TileEpilogue<T, kTileN, kConsumerThreads, false> epilogue(given.epilogue, tile,
                                                                   threadIdx.x - kWarpgroup);
   epilogue.template run<Form::kPlain>([&](int row, int v) {
-    const auto* from = reinterpret_cast<const float4*>(sums[row]) + 2 * v;
+    const auto* from = reinterpret_cast<const float4*>(totals[row]) + 2 * v;
     const float4 a = from[0], b = from[1];
     return gpu::round_to<T>({a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w});
   });
-  __syncwarp();
-  if (n_split > 1) cute::cluster_wait();  // The other blocks may still read this one's sums.
 }
 
 template <typename T, typename Decoder, int kTileM>
@@ -235,6 +251,7 @@ __global__ void __launch_bounds__(kThreads, Shared<Decoder::kBits, kTileM>::kMax
   Own& shared = *reinterpret_cast<Own*>(memory);
   if (threadIdx.x < kMaxStages) {
     shared.ring.init(threadIdx.x, kWarpgroup / gpu::kWarp, kConsumerThreads / gpu::kWarp);
+    if (threadIdx.x == 0) shared.has_sums.init(1);
     cutlass::arch::fence_barrier_init();
   }
   if (threadIdx.x == gpu::kWarp) {
@@ -243,21 +260,22 @@ __global__ void __launch_bounds__(kThreads, Shared<Decoder::kBits, kTileM>::kMax
   }
   __syncthreads();
   if (given.work.plan.tiles) gpu::wait_for_previous_kernel();
-  const int n_split = given.n_split, split = blockIdx.x % n_split;
-  Tile tile = given.work.tile(blockIdx.x / n_split);
+  const int rank = blockIdx.x % given.n_split;
+  Tile tile = given.work.tile(blockIdx.x / given.n_split);
   if (tile.rows.count == 0) return;
-  const int all_steps = (given.work.k + Own::kTileK - 1) / Own::kTileK;
-  const int first = all_steps * split / n_split, n_step = all_steps * (split + 1) / n_split - first;
+  const auto [first, n_step] = given.steps_of(rank);
   tile.k_range.first = first * Own::kTileK;
   if (uniform(threadIdx.x / kWarpgroup) == 0) {
     cutlass::arch::warpgroup_reg_dealloc<48>();
     produce<T, Decoder>(given, tile, shared, n_step);
-    __syncwarp();
-    for (int i = 0; i < 2 && n_split > 1; ++i) cute::cluster_sync();  // To match those in `finish`.
   } else {
     cutlass::arch::warpgroup_reg_alloc<Own::kMaxBlocks == 2 ? 96 : 224>();
-    consume<T, Decoder>(given, tile, shared, n_step);
-    finish<T, Decoder>(given, tile, shared);
+    if (given.n_split > 1) cute::cluster_arrive_relaxed();
+    float sums[kTileM / 2] = {};
+    multiply<T, Decoder>(given, tile, shared, n_step, sums);
+    const int n_row = write_totals<Decoder, Own::kMaxSplit>(given, shared, sums);
+    tile.rows = {tile.rows.first + rank * n_row, min(n_row, tile.rows.count - rank * n_row)};
+    finish<T>(given, tile, shared.sums);
   }
 }
 
@@ -274,13 +292,15 @@ void launch(Gpu device, const Product& product, const Plan& plan) {
   // Clusters of four leave some multiprocessors of each group unused.
   const int max_split =
       min<int>(n_tile <= n_processor / 5 ? Own::kMaxSplit : 2, product.k / kMinSplitK);
-  given.n_split = 1;
+  given.all_steps = ceil_div(product.k, Own::kTileK), given.n_split = 1;
   while (gpu::kLaunchesClusters && 2 * given.n_split <= max_split &&
          2 * given.n_split * n_tile <= n_processor) {
     given.n_split *= 2;
   }
-  // Two blocks on a multiprocessor hide each other's start and end. One alone gets more stages.
-  const int n_block = n_tile > n_processor ? Own::kMaxBlocks : 1;
+  // Two blocks on a multiprocessor hide each other's start and end. The second may be the next
+  // kernel's, which is worth more than stages if blocks are short.
+  const bool is_short = kTileM == 32 && given.n_split > 1;
+  const int n_block = n_tile > n_processor || is_short ? Own::kMaxBlocks : 1;
   constexpr int kHeader = offsetof(Own, stages), kStage = sizeof(typename Own::Stage);
   const int room = (gpu::max_shared_memory() - (n_block - 1) * gpu::kReservedSharedBytes) / n_block;
   given.n_stage = min((room - kHeader) / kStage, kMaxStages);
