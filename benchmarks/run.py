@@ -13,7 +13,7 @@ On the H100, this work stays well above its floor, by what limits it:
 - A second pass, or latency: `prune_gate_by_capacity` on millions of tokens, and
   `limit_by_capacity` on thousands of workers.
 - No tensor cores: a float32 prompt in `attention`.
-- Waiting, about 60 us: `validate=True`, where the check needs the whole op.
+- Waiting, 20 to 50 us: `validate=True`, where the check needs the whole op.
 """
 
 from __future__ import annotations
