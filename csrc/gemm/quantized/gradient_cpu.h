@@ -68,6 +68,7 @@ void stream_gradient(const PackedProduct& product, int first, int end) {
         Floats sums[kRows * kParts];
 #pragma GCC unroll 8
         for (int s = 0; s < kRows * kParts; ++s) std::memcpy(&sums[s], place(s), sizeof(Floats));
+        // Each run prefetches for one of the next kDepth rows, in turn.
         rows[0].prefetch(run, (kDepth + (run & (kDepth - 1))) * row_bytes);
 #pragma GCC unroll 8
         for (int i = 0; i < kDepth * kParts; ++i) {
@@ -180,14 +181,15 @@ void multiply_gradient(const PackedProduct& product, int first, int end) {
   visit_decoder<Isa, /*kIsExact=*/false>(product.b.element, [&](auto decoder) {
     using Decoder = decltype(decoder);
     if constexpr (Decoder::kBits == 4 && !Decoder::kIsInteger) {
-      if (product.byte_scales && product.b.group_size == kRun)
-        return stream_gradient<Isa, Decoder, 1>(product, first, end);
-      if (product.byte_scales && product.b.group_size == 2 * kRun && product.k % (2 * kRun) == 0)
-        return stream_gradient<Isa, Decoder, 2>(product, first, end);
+      visit_fp4_group_runs(product, [&](auto runs) {
+        stream_gradient<Isa, Decoder, decltype(runs)::value>(product, first, end);
+      });
+    } else {
+      stream_gradient<Isa, Decoder, 0>(product, first, end);
     }
-    stream_gradient<Isa, Decoder, 0>(product, first, end);
   });
-  // Run by run, so that the bits do not depend on how threads share the columns.
+  // Sums that may have overflowed early are done again in blocks. That goes run by run, so that the
+  // bits do not depend on how threads share the columns.
   for (int left = first; left < end; left += kRun) {
     if (!are_finite(product, product.k, left, left + kRun)) in_blocks(left, left + kRun);
   }

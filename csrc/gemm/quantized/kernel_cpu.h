@@ -198,16 +198,21 @@ struct Kernel {
   }
 };
 
+// Calls `function` with a kernel's kGroupRuns for FP4 codes: 1 for nvfp4, 2 for mxfp4, or else 0.
+template <typename Function>
+void visit_fp4_group_runs(const PackedProduct& product, Function function) {
+  if (product.byte_scales && product.b.group_size == kRun)
+    return function(std::integral_constant<int, 1>{});
+  if (product.byte_scales && product.b.group_size == 2 * kRun && product.k % (2 * kRun) == 0)
+    return function(std::integral_constant<int, 2>{});
+  function(std::integral_constant<int, 0>{});
+}
+
 template <typename Isa, bool kIsExact>
 void multiply_fp4(const PackedProduct& product, int first, int end) {
-  using Decoder = E2M1Decoder<Isa, kIsExact>;
-  if (product.byte_scales && product.b.group_size == kRun) {
-    return Kernel<Isa, Decoder, 1>::multiply(product, first, end);
-  }
-  if (product.byte_scales && product.b.group_size == 2 * kRun && product.k % (2 * kRun) == 0) {
-    return Kernel<Isa, Decoder, 2>::multiply(product, first, end);
-  }
-  Kernel<Isa, Decoder, 0>::multiply(product, first, end);
+  visit_fp4_group_runs(product, [&](auto runs) {
+    Kernel<Isa, E2M1Decoder<Isa, kIsExact>, decltype(runs)::value>::multiply(product, first, end);
+  });
 }
 
 // For some columns of a result of this width.

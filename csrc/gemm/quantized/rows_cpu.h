@@ -6,7 +6,8 @@
 namespace pco::gemm::quantized {
 namespace {
 
-// Calls `function` with the decoder of kernel_cpu.h that serves any groups of these codes.
+// Calls `function` with the decoder of kernel_cpu.h that serves any groups of these codes. kIsExact
+// is E2M1Decoder's.
 template <typename Isa, bool kIsExact = true, typename Function>
 void visit_decoder(Element element, Function function) {
   visit_encoding(element, [&](auto constant) {
@@ -47,7 +48,8 @@ class Row {
     __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(codes(run)) + bytes_ahead), 0, 2);
   }
 
-  // The first two are the product's. As local variables, they need not be read after each store.
+  // It runs in inner loops, where `read_groups` is too slow. For the same reason, the caller keeps
+  // the product's `type` and `byte_scales` in local variables.
   Group group(ScaleType type, const float* byte_scales, int64_t index) const {
     const auto* floats = reinterpret_cast<const float*>(scales_);
     if constexpr (Decoder::kIsInteger) {
@@ -76,13 +78,13 @@ class Row {
 template <typename Isa, typename Decoder>
 class Stretch {
  public:
-  static constexpr int kRunBytes = kRun * Decoder::kBits / 8, kParts = kRun / Isa::kLanes;
+  static constexpr int kParts = kRun / Isa::kLanes;
 
   // Its caller reads on along the rows, and after their end goes on `n_row` rows further down.
   Stretch(const PackedProduct& product, int left, int width, int n_row)
       : product_(product),
         ahead_((left + width < product.k ? width : int64_t{n_row} * product.k - left) / kRun *
-               kRunBytes),
+               Row<Decoder>::kRunBytes),
         first_run_(left / kRun),
         n_run_(width / kRun),
         first_group_(left / product.b.group_size),

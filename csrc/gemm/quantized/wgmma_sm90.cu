@@ -30,9 +30,10 @@ struct Parameters {
   Epilogue epilogue;  // Without the biases, which are added with the outer scales.
   int n_split, n_stage, all_steps;
 
-  // A block's share of K, by its rank in the cluster.
+  // A block's steps along K, by its rank in the cluster. `n_split` is 1, 2 or 4, so a shift by half
+  // of it divides by it.
   __device__ Rows steps_of(int rank) const {
-    const int shift = n_split / 2, first = all_steps * rank >> shift;  // It divides by 1, 2 or 4.
+    const int shift = n_split / 2, first = all_steps * rank >> shift;
     return {first, (all_steps * (rank + 1) >> shift) - first};
   }
 };
@@ -132,7 +133,9 @@ __device__ inline void produce(const Parameters& given, const Tile& tile,
       if (step == 0) copy_first(kEarlyStages, n_stage);
     }
     if (given.n_split == 1) return;
-    shared.ring.wait_until_empty(at);  // The next stage is for the other blocks' sums.
+    // The next stage becomes the inbox for the other blocks' sums. The cluster's barrier tells them
+    // when it is free: consumers arrive at their start, and wait in `write_totals`.
+    shared.ring.wait_until_empty(at);
     __syncwarp();
     cute::cluster_sync();
   };
@@ -169,7 +172,8 @@ __device__ inline void multiply(const Parameters& given, const Tile& tile,
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
       for (int n = 0; n < 2 * Own::kRowVectors; ++n) {
-        // A lone block has the registers to load both halves at once. Earlier still is slower.
+        // With one block on a multiprocessor, there are registers for both halves' codes at once.
+        // Loading them during the previous stage is slower.
         const int v = n / 2, loaded_in = Own::kMaxBlocks == 1 ? 0 : 2 * v / Own::kRowVectors;
         if (half == loaded_in)
           codes[v][n % 2] = bit_cast<gpu::Vector<T>>(own.codes[column + n % 2 * 8][v ^ flips]);

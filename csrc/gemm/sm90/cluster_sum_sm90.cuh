@@ -13,7 +13,8 @@ struct ClusterSum {
   // What each other block sends, as its consumers' threads hold it.
   using Inbox = float4[kBlocks - 1][kShare / 4][kConsumers * kWarpgroup];
 
-  // All consumers call this, once every `inbox_of(rank)` is free. `arrived` waits for one arrival.
+  // All consumers call this, once every block's inbox is free. `inbox_of(rank)` is the place of
+  // that block's inbox in shared memory. `arrived` is an unused barrier with a count of 1.
   template <typename InboxOf>
   __device__ static void run(const float (&sums)[kCount], InboxOf inbox_of,
                              ClusterTransactionBarrier& arrived, float (&totals)[kShare]) {
